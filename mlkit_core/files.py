@@ -1,0 +1,35 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+STAGING = ".mlkit-staging"
+
+
+@contextmanager
+def staged(folder: Path, superseded: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder whose files move into `folder` once all of them are safely on disk.
+
+    Old files that match a glob in `superseded` are then removed. The caller must be `folder`'s only writer.
+    """
+    staging = folder / STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        files = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
+        for name in files:
+            with (staging / name).open("rb+") as file:
+                os.fsync(file.fileno())
+        for name in files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).replace(folder / name)
+        for pattern in superseded:
+            for old in folder.glob(pattern):
+                if old.relative_to(folder) not in files:
+                    old.unlink()
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

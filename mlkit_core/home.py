@@ -1,0 +1,26 @@
+"""The folder that holds mlkit's state."""
+
+import os
+from pathlib import Path
+
+from mlkit_core.errors import Misconfigured
+
+
+def home_folder(*parts: str) -> Path:
+    """`MLKIT_HOME` or a folder inside it, created if missing."""
+    home = Path(os.environ.get("MLKIT_HOME") or _default_home()).expanduser().absolute()
+    folder = home.joinpath(*parts)
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Misconfigured(
+            "home_unusable", f"Cannot create {folder}: {error.strerror}.", "Set MLKIT_HOME to a writable folder."
+        ) from error
+    return folder
+
+
+def _default_home() -> str:
+    import platformdirs  # slow to import, and not needed with MLKIT_HOME
+
+    return platformdirs.user_data_dir("mlkit")

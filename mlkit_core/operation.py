@@ -1,0 +1,83 @@
+"""An operation is declared once; commands, JSON documents and man pages derive from the declaration."""
+
+import difflib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mlkit_core.errors import BadInput
+from mlkit_core.progress import Progress
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+class Request(BaseModel):
+    """The flat arguments of an operation. A field's docstring is its help text."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any], label: Callable[[str], str] = flag_name) -> Self:
+        """Validate `arguments`; `label` spells a field's name as the user wrote it."""
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        hint = "Run the command with --help to see what it accepts."
+        if not problem["loc"]:
+            raise BadInput("invalid_argument", f"{reason}.", hint)
+        field = str(problem["loc"][0])
+        if problem["type"] == "missing":
+            raise BadInput("missing_argument", f"{label(field)} is required.", hint)
+        if problem["type"] == "extra_forbidden":
+            near = difflib.get_close_matches(field, cls.model_fields, n=1)
+            hint = f"Did you mean {near[0]}?" if near else hint
+            raise BadInput("unknown_argument", f"{label(field)} is not known.", hint)
+        reason = reason[0].lower() + reason[1:]
+        raise BadInput("invalid_argument", f"{label(field)} cannot be {problem['input']!r}: {reason}.", hint)
+
+
+class Result(BaseModel):
+    """What an operation returns. Non-finite numbers become null in JSON."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True, ser_json_inf_nan="null")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Safety:
+    """What a caller may assume about an operation, in MCP's terms."""
+
+    read_only: bool
+    destructive: bool
+    idempotent: bool
+    open_world: bool
+
+
+RequestT = TypeVar("RequestT", bound=Request)
+ResultT = TypeVar("ResultT", bound=Result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation(Generic[RequestT, ResultT]):
+    command: str
+    tool: str | None
+    description: str
+    request: type[RequestT]
+    result: type[ResultT]
+    safety: Safety
+    handler: str
+    """`module:function`, imported only when the operation runs."""
+    positional: tuple[str, ...] = ()
+    """The fields that the command takes as arguments rather than as options."""
+    examples: tuple[str, ...] = ()
+    needs_torch: bool = False
+
+    def run(self, request: RequestT, progress: Progress) -> ResultT:
+        handler: Callable[[RequestT, Progress], ResultT] = pkgutil.resolve_name(self.handler)
+        return handler(request, progress)

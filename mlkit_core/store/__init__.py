@@ -1,0 +1,1 @@
+"""The SQLite database in `MLKIT_HOME`."""

@@ -1,0 +1,44 @@
+"""The database's layout. Version N is the first N migrations; a released migration never changes."""
+
+MIGRATIONS: tuple[str, ...] = (
+    """
+    CREATE TABLE runs (
+        id            TEXT PRIMARY KEY,
+        name          TEXT NOT NULL,
+        project       TEXT NOT NULL,
+        tags          TEXT NOT NULL,  -- JSON array
+        user          TEXT NOT NULL,
+        output        TEXT NOT NULL,
+        parameters    TEXT NOT NULL,  -- JSON object
+        result        TEXT,           -- JSON object
+        status        TEXT NOT NULL,
+        status_reason TEXT NOT NULL DEFAULT '',
+        stop_wanted   INTEGER NOT NULL DEFAULT 0,
+        step          INTEGER NOT NULL DEFAULT 0,
+        total_steps   INTEGER,
+        created       REAL NOT NULL,  -- seconds since 1970, like every time here
+        updated       REAL NOT NULL,
+        finished      REAL
+    );
+    CREATE INDEX runs_by_update ON runs (updated);
+
+    CREATE TABLE metrics (
+        run_id  TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        metric  TEXT NOT NULL,
+        variant TEXT NOT NULL,
+        step    INTEGER NOT NULL,
+        value   REAL,                 -- NULL where the value was not finite
+        time    REAL NOT NULL,
+        PRIMARY KEY (run_id, metric, variant, step)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE logs (
+        id     INTEGER PRIMARY KEY,
+        run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        level  TEXT NOT NULL,
+        text   TEXT NOT NULL,
+        time   REAL NOT NULL
+    );
+    CREATE INDEX logs_by_run ON logs (run_id, id);
+    """,
+)
