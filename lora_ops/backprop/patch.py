@@ -1,0 +1,144 @@
+"""`optimize_model`: puts the engine behind a PEFT model's `forward`."""
+
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, TypeVar, get_args
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from lora_ops.backprop.description import Unsupported
+from lora_ops.backprop.engine import Engine
+from lora_ops.backprop.head import Scores
+from lora_ops.backprop.packing import PackedBatch, next_token_labels, pack
+from lora_ops.choices import Backend, MemoryPolicy
+from mlkit_core.errors import BadInput
+
+ModelT = TypeVar("ModelT", bound=torch.nn.Module)
+
+_UNDERSTOOD = {
+    *("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "num_items_in_batch"),
+    *("use_cache", "return_dict", "fused_lm_head"),
+}
+_RESTATE_POSITIONS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+
+
+@dataclass
+class LossOutput(ModelOutput):  # type: ignore[misc]
+    """A loss without logits. The fields after them are filled for TRL, which passes `fused_lm_head=True`."""
+
+    loss: Tensor | None = None
+    logits: None = None
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
+    is_top1: Tensor | None = None
+    label_mask: Tensor | None = None
+
+
+def optimize_model(
+    peft_model: ModelT, memory: MemoryPolicy = "auto", *, backend: Backend = "auto", memory_limit: int | None = None
+) -> ModelT:
+    """Give a PEFT causal language model mlkit's backpropagation, in place, and return it.
+
+    A call with `labels` then returns the loss and no logits. A call without them, such as `generate` makes, is
+    unchanged. `model.mlkit_report` says which path and which kernels ran, and why.
+
+    Args:
+        peft_model: A model from `peft.get_peft_model` or `PeftModel.from_pretrained`.
+        memory: `keep` saves what is costly to recompute, `recompute` saves only each layer's input, and `auto`
+            keeps as many layers as memory allows, batch by batch.
+        backend: `triton`, `torch`, or `auto` for Triton on a GPU.
+        memory_limit: The bytes of tensor memory that `auto` plans for, weights and an AdamW state included.
+            By default, what is free on the device.
+    """
+    _validate(peft_model, memory, backend, memory_limit)
+    model: Any = peft_model
+    engine = Engine(model.get_base_model(), memory, backend, memory_limit)
+    try:
+        _require_adapter_in_layers(model)
+        engine.choose_path()
+    except Unsupported as reason:
+        engine.take_path("stock", str(reason))
+    model._mlkit_engine, model.mlkit_report = engine, engine.report
+    # On the PEFT wrapper, because trainers replace the forward of the model inside it.
+    model.forward = MethodType(_forward, model)
+    return peft_model
+
+
+def engine_of(model: Any) -> Engine:
+    engine: Engine = model._mlkit_engine
+    return engine
+
+
+def _validate(model: Any, memory: str, backend: str, memory_limit: int | None) -> None:
+    if not isinstance(model, PeftModel) or model.get_base_model().get_output_embeddings() is None:
+        raise BadInput(
+            "not_a_peft_model",
+            f"optimize_model takes a PEFT causal language model, and this {type(model).__name__} is not one.",
+            "Wrap an AutoModelForCausalLM with peft.get_peft_model first.",
+        )
+    for name, value, choices in (("memory", memory, get_args(MemoryPolicy)), ("backend", backend, get_args(Backend))):
+        if value not in choices:
+            raise BadInput("invalid_argument", f"{name} cannot be {value!r}.", f"Choose from {', '.join(choices)}.")
+    if memory_limit is not None and not (isinstance(memory_limit, int) and memory_limit > 0):
+        raise BadInput("invalid_argument", f"memory_limit cannot be {memory_limit!r}.", "Give a number of bytes.")
+
+
+def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    engine = engine_of(model)
+    if kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None:
+        try:
+            _require_adapter_in_layers(model)
+            return _loss(engine, _named_arguments(args, kwargs))
+        except Unsupported as reason:
+            engine.take_path("stock", str(reason))
+        finally:
+            model.mlkit_report = engine.report
+    return type(model).forward(model, *args, **kwargs)
+
+
+def _require_adapter_in_layers(model: Any) -> None:
+    config = model.active_peft_config
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise Unsupported("this kind of adapter acts on the prompt")
+
+
+def _named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > 2:
+        raise Unsupported("the call has more than two positional arguments")
+    named = dict(zip(("input_ids", "attention_mask"), args, strict=False), **kwargs)
+    given = {name: value for name, value in named.items() if value is not None and value is not False}
+    unknown = given.keys() - _UNDERSTOOD - (_RESTATE_POSITIONS if "position_ids" in given else set())
+    if unknown or "input_ids" not in given:
+        raise Unsupported(f"the call passes {', '.join(sorted(unknown)) or 'no input_ids'}")
+    return given
+
+
+def _loss(engine: Engine, call: dict[str, Any]) -> LossOutput:
+    shifted, for_trl = "shift_labels" in call, "fused_lm_head" in call
+    targets = call["shift_labels"] if shifted else next_token_labels(call["labels"])
+    batch = pack(
+        call["input_ids"], targets, call.get("attention_mask"), call.get("position_ids"), engine.shape.vocabulary
+    )
+    scores = engine.score(batch, entropy=for_trl) if len(batch.targets) else _no_scores(engine.model)
+    count = torch.as_tensor(call.get("num_items_in_batch", len(batch.targets)), device=scores.log_probs.device)
+    loss = -scores.log_probs.sum() / count.clamp(min=1)
+    if not for_trl:
+        return LossOutput(loss=loss)
+    width = targets.shape[1] - (not shifted)
+    padded = {name: _unpack(values, batch)[:, :width] for name, values in scores._asdict().items()}
+    return LossOutput(loss=loss, label_mask=batch.scored_mask[:, :width], **padded)
+
+
+def _no_scores(model: Any) -> Scores:
+    """Empty scores that still reach every trainable parameter, as DistributedDataParallel requires."""
+    nothing = torch.zeros(0, device=model.device)
+    reach = sum(parameter.sum() for parameter in model.parameters() if parameter.requires_grad)
+    return Scores(nothing + reach, nothing.bool(), nothing)
+
+
+def _unpack(values: Tensor, batch: PackedBatch) -> Tensor:
+    mask = batch.scored_mask.to(values.device)
+    return values.new_zeros(mask.shape).masked_scatter(mask, values)

@@ -1,0 +1,44 @@
+"""The large frozen products, which stay with the vendor's BLAS in both back ends."""
+
+import platform
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# oneDNN picks its float32 code by instruction set, where PyTorch's default, MKL, also looks at the vendor.
+_HAS_ONEDNN = (
+    platform.machine() in ("x86_64", "AMD64")
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x (rows, in) · weightᵀ (in, out) + bias. `weight` may be a transposed view."""
+    if _suits_onednn(x):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return product
+    return F.linear(x, weight, bias)
+
+
+def add_linear(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+    """total += x · weightᵀ, where no total yet means zero."""
+    if total is None:
+        return linear(x, weight)
+    if _suits_onednn(x) or total.dtype != x.dtype:
+        return total.add_(linear(x, weight))
+    return total.addmm_(x, weight.T)
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least float32, the type that sums are taken in. No copy if it is already."""
+    return x.to(wide_type(x.dtype))
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

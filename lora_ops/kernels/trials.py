@@ -1,0 +1,101 @@
+"""One call of each kernel on random data, for comparing back ends, types and speeds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lora_ops.kernels.attention import Rows
+from lora_ops.kernels.cross_entropy import SoftmaxState
+from lora_ops.kernels.dropout import Dropout
+from lora_ops.kernels.interface import Kernels
+from lora_ops.kernels.products import wide_type
+
+Draw = Callable[..., Tensor]
+"""Makes a random tensor of the given shape."""
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int = 300
+    inputs: int = 640
+    outputs: int = 2112
+    rank: int = 16
+    heads: int = 6
+    kv_heads: int = 2
+    head_size: int = 64
+    dropout: float = 0.0
+    cap: float | None = None
+    window: int | None = None
+
+
+def seeded_draw(device: torch.device, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Draw:
+    """Two draws with the same `rounded_to` (by default `dtype`) give the same numbers, whatever their types."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(rounded_to or dtype).to(device, dtype)
+
+
+def lora(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    x, dy = draw(case.tokens, case.inputs), draw(case.tokens, case.outputs)
+    a, b = draw(case.rank, case.inputs), draw(case.outputs, case.rank)
+    y, dx = (_output(draw(*like.shape)) for like in (dy, x))
+    da, db = (like.new_ones(like.shape, dtype=wide_type(like.dtype)) for like in (a, b))
+    dropout, scale = Dropout(case.dropout, seed=2**31 - 5, first_row=7), 1 / 32
+    u = kernels.lora_forward(x, a, b, scale, dropout, y)
+    du = kernels.lora_backward_b(dy, u, b, scale, db)
+    kernels.lora_backward_a(du, x, a, dropout, da, dx)
+    kernels.lora_backward_a(du, x, a, dropout, da, None)
+    return [u, y, du, db, da, dx, kernels.lora_forward(x, a, b, scale, dropout, None)]
+
+
+def rms_norm(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    results = []
+    for width in (case.inputs, case.head_size):
+        x, dy, skip = (draw(case.tokens, width) for _ in range(3))
+        weight = draw(width)
+        results.append(kernels.rms_norm_forward(x, weight, 0.01, x.dtype))
+        results += [kernels.rms_norm_backward(dy, x, weight, 0.01, residual) for residual in (skip, None)]
+    return results
+
+
+def rope(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    x = draw(case.tokens, case.heads, case.head_size)
+    cos, sin = (draw(case.tokens, case.head_size // 2).to(wide_type(x.dtype)) for _ in range(2))
+    return [kernels.rotate(x, cos, sin, backward) for backward in (False, True)]
+
+
+def swiglu(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    gate, up, dh = (draw(case.tokens, case.outputs) for _ in range(3))
+    return [kernels.swiglu_forward(gate, up), *kernels.swiglu_backward(dh, gate, up)]
+
+
+def cross_entropy(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    first, second = (_output(draw(case.tokens, case.outputs)).mul_(4) for _ in range(2))
+    targets = torch.arange(case.tokens, device=first.device) * 997 % (2 * case.outputs)
+    state = SoftmaxState.start(first, entropy=True)
+    kernels.absorb_logits(first, targets, case.cap, state)
+    rescale = kernels.absorb_logits(second, targets - case.outputs, case.cap, state)
+    return [first, second, rescale, *(figure for figure in state if figure is not None)]
+
+
+def attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    q, dout = (draw(case.tokens, case.heads, case.head_size).contiguous() for _ in range(2))
+    k, v = (draw(case.tokens, case.kv_heads, case.head_size).contiguous() for _ in range(2))
+    short = case.tokens // 3
+    rows = Rows((short, case.tokens - short) if short else (case.tokens,), q.device)
+    out, lse = kernels.attention_forward(q, k, v, rows, case.window)
+    return [out, *kernels.attention_backward(dout, q, k, v, out, lse, rows, case.window)]
+
+
+TRIALS = (lora, rms_norm, rope, swiglu, cross_entropy, attention)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """‖actual - expected‖ / ‖expected‖; infinite if either holds a NaN."""
+    difference = (actual.to(expected.device).double() - expected.double()).norm()
+    return float((difference / expected.double().norm().clamp(min=1e-30)).nan_to_num(nan=torch.inf, posinf=torch.inf))
+
+
+def _output(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,34 @@
+"""Measures tensor memory: what the allocator handed out, not what the process holds."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+
+@dataclass
+class Peak:
+    bytes: int = 0
+
+
+@contextmanager
+def measuring_peak(device: torch.device) -> Iterator[Peak]:
+    """Measure the most tensor memory that the block holds at once, above what was held on entering it."""
+    peak = Peak()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated(device) - before
+        return
+    # The CPU allocator keeps no statistics, but it tells the profiler of every allocation.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "100")
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield peak
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    peak.bytes = max(accumulate((event.nbytes() for event in events), initial=0))
