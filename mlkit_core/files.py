@@ -1,6 +1,7 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,5 +32,10 @@ def staged(folder: Path, superseded: Sequence[str] = ()) -> Iterator[Path]:
             for old in folder.glob(pattern):
                 if old.relative_to(folder) not in files:
                     old.unlink()
+    except Exception as error:
+        # Libraries written in Rust, such as safetensors, give the system's error only as text.
+        if number := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(folder)) from error
+        raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)

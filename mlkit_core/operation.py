@@ -16,6 +16,14 @@ def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+@dataclass(frozen=True)
+class Flag:
+    """How a field looks on the command line, where its type does not say. Goes in `Annotated`."""
+
+    metavar: str | None = None
+    negatable: bool = False
+
+
 class Request(BaseModel):
     """The flat arguments of an operation. A field's docstring is its help text."""
 

@@ -1,26 +1,47 @@
 """How a handler reports what it is doing, and learns that it should stop."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import Literal
+
+from mlkit_core.text import printable
+
+Level = Literal["info", "warning"]
+Listener = Callable[[str, Level], None]
 
 
 class Progress:
-    """Discards every report. A front end overrides the three reporting methods."""
+    """Discards every report. A front end overrides `show` and `advance`."""
 
     def __init__(self) -> None:
         self.stop_requested = False
         self._stops_gracefully = False
+        self._listeners: list[Listener] = [self.show]
 
-    def note(self, message: str) -> None:
+    def note(self, message: str, level: Level = "info") -> None:
         """Say what is happening."""
+        for listener in self._listeners:
+            listener(message, level)
 
     def warn(self, message: str) -> None:
         """Say something that the user should not miss."""
+        self.note(message, "warning")
+
+    def show(self, message: str, level: Level) -> None:
+        """Put a note or a warning before the user."""
 
     def advance(self, done: int, total: int, **figures: float) -> None:
         """Report that `done` of `total` steps are finished."""
+
+    @contextmanager
+    def copying_to(self, listener: Listener) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
 
     @contextmanager
     def graceful_stop(self) -> Iterator[None]:
@@ -49,3 +70,24 @@ class Progress:
         if insisting or not self._stops_gracefully:
             raise KeyboardInterrupt
         self.stop_requested = True
+
+
+class LineProgress(Progress):
+    """Reports in plain lines, for logs: every note, and about twenty of a task's steps."""
+
+    def __init__(self, write: Callable[[str], object]) -> None:
+        super().__init__()
+        self._write = write
+
+    def show(self, message: str, level: Level) -> None:
+        # A closed terminal or pipe is no reason to lose the work.
+        with suppress(OSError):
+            self._write(printable(f"Warning: {message}" if level == "warning" else message))
+
+    def advance(self, done: int, total: int, **figures: float) -> None:
+        if done in (1, total) or done % max(1, total // 20) == 0:
+            self.show(f"{done}/{total}  {format_figures(figures)}".rstrip(), "info")
+
+
+def format_figures(figures: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in figures.items())

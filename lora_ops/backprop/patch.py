@@ -54,8 +54,13 @@ def optimize_model(
             By default, what is free on the device.
     """
     _validate(peft_model, memory, backend, memory_limit)
-    model: Any = peft_model
-    engine = Engine(model.get_base_model(), memory, backend, memory_limit)
+    install_engine(peft_model, memory, backend, memory_limit)
+    return peft_model
+
+
+def install_engine(model: Any, memory: MemoryPolicy, backend: Backend, memory_limit: int | None) -> None:
+    """The work of `optimize_model`, which also takes a model without an adapter."""
+    engine = Engine(model.get_base_model() if isinstance(model, PeftModel) else model, memory, backend, memory_limit)
     try:
         _require_adapter_in_layers(model)
         engine.choose_path()
@@ -64,7 +69,6 @@ def optimize_model(
     model._mlkit_engine, model.mlkit_report = engine, engine.report
     # On the PEFT wrapper, because trainers replace the forward of the model inside it.
     model.forward = MethodType(_forward, model)
-    return peft_model
 
 
 def engine_of(model: Any) -> Engine:
@@ -100,8 +104,8 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _require_adapter_in_layers(model: Any) -> None:
-    config = model.active_peft_config
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+    config = getattr(model, "active_peft_config", None)
+    if config and (config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)):
         raise Unsupported("this kind of adapter acts on the prompt")
 
 

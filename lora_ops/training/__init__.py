@@ -1,0 +1,1 @@
+"""Training, evaluating and merging. Handlers check what they can before they import torch."""

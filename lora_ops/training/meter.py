@@ -1,7 +1,7 @@
 """Measures tensor memory: what the allocator handed out, not what the process holds."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -32,3 +32,29 @@ def measuring_peak(device: torch.device) -> Iterator[Peak]:
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     peak.bytes = max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+class Meter:
+    """The peak of a whole run. Measuring slows a CPU, so there only a pass larger than any before it is measured."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._largest: dict[bool, int] = {}
+        self._peak = 0
+
+    @contextmanager
+    def watching(self, tokens: int) -> Iterator[None]:
+        training = torch.is_grad_enabled()
+        if self._device.type == "cuda" or tokens <= self._largest.get(training, 0):
+            yield
+            return
+        self._largest[training] = tokens
+        with measuring_peak(self._device) as peak:
+            yield
+        self._peak = max(self._peak, peak.bytes)
+
+    def peak_bytes(self, resident: Iterable[torch.Tensor]) -> int:
+        """`resident` are the tensors that outlive a pass, which a GPU's own statistics already count."""
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return self._peak + sum(tensor.nbytes for tensor in resident)

@@ -1,0 +1,52 @@
+"""The `mlkit` command. Its own help needs click alone; a noun's operations are imported when it is used."""
+
+import sys
+
+import click
+
+NOUNS = {
+    "optimize": ("lora_ops.operations", "Fine-tune a language model with LoRA, in little memory."),
+}
+CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(NOUNS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in NOUNS:
+            return None
+        from .commands import build_group
+
+        return build_group(name, *NOUNS[name])
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in NOUNS.items()])
+
+
+@click.group("mlkit", cls=Root, context_settings=CONTEXT)
+@click.version_option(package_name="mlkit-cli", message="mlkit %(version)s")
+def root() -> None:
+    """Fine-tune language models with LoRA in little memory, with exact gradients.
+
+    Data goes to standard output, and progress and errors to standard error. Every command takes --json.
+    """
+
+
+def run(arguments: list[str], owns_process: bool = False) -> int:
+    """Run a command line and return its exit code."""
+    try:
+        return int(root.main(arguments, "mlkit", standalone_mode=False, obj=owns_process) or 0)
+    except click.exceptions.NoArgsIsHelpError as bare:
+        bare.show()
+        return bare.exit_code
+    except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - the last stop
+        from .errors import report_error
+
+        return report_error(error, as_json="--json" in arguments, debug="--debug" in arguments)
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:], owns_process=True))

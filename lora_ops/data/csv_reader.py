@@ -1,0 +1,109 @@
+"""Reads delimited text as spreadsheets save it. Every cell stays text."""
+
+import csv
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TextIO
+
+from lora_ops.data.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Table, column_key, list_columns, make_record
+from mlkit_core.errors import BadInput
+
+DELIMITERS = ",;\t|"
+HEADER_SEARCH_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    padded: bool = False
+    """Whether a space follows each delimiter."""
+    quoted: bool = True
+    header: tuple[str, ...] = ()
+    header_line: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.header if name.strip()]
+
+
+def find_layout(text: TextIO, recognises: Callable[[list[str]], bool]) -> Layout:
+    """The delimiter and the header row: the first that `recognises` accepts, or failing that the widest."""
+    candidates = []
+    for delimiter in DELIMITERS:
+        for line, cells in islice(_rows(text, Layout(delimiter), strict=False), HEADER_SEARCH_ROWS):
+            if isinstance(cells, list):
+                padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                header = tuple(cell.strip().strip('"') for cell in cells)
+                candidates.append(Layout(delimiter, padded, header=header, header_line=line))
+    if known := [layout for layout in candidates if recognises(layout.names)]:
+        # A title such as "Text" can pass for a header of one column.
+        return min(known, key=lambda layout: (len(layout.names) == 1, layout.header_line))
+    top = min((layout.header_line for layout in candidates if len(layout.names) > 1), default=0)
+    first = [layout for layout in candidates if layout.header_line == top] or candidates or [Layout(",")]
+    return max(first, key=lambda layout: len(layout.names))
+
+
+def read_csv(text: TextIO, layout: Layout, name: str, warn: Callable[[str], None]) -> Table:
+    keys = [column_key(column) for column in layout.names]
+    if repeated := [column for column, key in zip(layout.names, keys, strict=True) if keys.count(key) > 1]:
+        raise BadInput(
+            "ambiguous_columns",
+            f"{name}, line {layout.header_line}: the column {repeated[0]} appears twice. "
+            f"Columns found: {list_columns(layout.names)}.",
+            "Rename or remove one of them.",
+        )
+    if layout.delimiter == "\t" and _quotes_are_text(text, layout):
+        warn(f"{name} does not quote its cells, so its quotation marks were read as text.")
+        layout = replace(layout, quoted=False)
+    return Table("tsv" if layout.delimiter == "\t" else "csv", _records(text, layout))
+
+
+def _quotes_are_text(text: TextIO, layout: Layout) -> bool:
+    """Whether a tab-separated file breaks the rules of quoting, and yet has one whole row on each line."""
+    if not any(record.problem for record in _records(text, layout)):
+        return False
+    return not any(record.problem for record in _records(text, replace(layout, quoted=False)))
+
+
+def _records(text: TextIO, layout: Layout) -> Iterator[Record]:
+    header = layout.header
+    needed = max(index for index, name in enumerate(header) if name) + 1
+    columns = dict.fromkeys(layout.names)
+    for line, cells in _rows(text, layout, strict=True):
+        place = f"line {line}"
+        if line <= layout.header_line:
+            continue
+        if isinstance(cells, str):
+            yield Record(place, columns, cells)
+        elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
+            yield Record(place, columns, f"the row has {len(cells)} cells and the header has {needed}")
+        elif tuple(cell.strip().lstrip("\ufeff") for cell in cells) != header:  # joined files repeat their header
+            yield make_record(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+
+
+def _rows(text: TextIO, layout: Layout, strict: bool) -> Iterator[tuple[int, list[str] | str]]:
+    """The first line and the cells of each row that is not empty; for a broken row, what is wrong."""
+    text.seek(0)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    if text.read(1) != "\ufeff":
+        text.seek(0)
+    reader = csv.reader(
+        text,
+        delimiter=layout.delimiter,
+        skipinitialspace=layout.padded,
+        quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+        strict=strict,
+    )
+    while True:
+        line = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            quoting = f"a quotation mark is out of place or never closed, up to line {reader.line_num}"
+            yield line, TOO_LONG if "field limit" in str(error) else quoting
+        else:
+            if any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
+                yield line, cells

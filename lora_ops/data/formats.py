@@ -1,0 +1,133 @@
+"""Recognises a data format by its columns, and reads its rows as conversations or as plain text."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lora_ops.data.messages import Conversation, as_text, one_turn, read_tools, read_turns
+from lora_ops.data.records import InvalidRow, column_key, list_columns, parsed
+from mlkit_core.errors import BadInput
+
+_TURN_COLUMNS = ("messages", "conversations", "conversation")
+_PAIRS = (
+    ("alpaca", ("instruction",), ("output", "response")),
+    ("prompt_completion", ("prompt",), ("completion", "response", "output")),
+    ("question_answer", ("question",), ("answer", "response")),
+    ("prompt_completion", ("input",), ("output",)),
+)
+_CONTEXT_COLUMNS = ("input", "context")
+_SYSTEM_COLUMNS = ("system", "systemprompt")
+_TOOL_COLUMNS = ("tools", "functions")
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    columns: tuple[str, ...]
+    """The keys of the columns that each row needs: its turns, its text, or its prompt and response."""
+
+    @property
+    def used_columns(self) -> set[str]:
+        if self.name == "text":
+            return set(self.columns)
+        extras = ("history", *self._context_columns) if len(self.columns) == 2 else ()
+        return {*self.columns, *_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *extras}
+
+    def read(self, fields: dict[str, Any]) -> Conversation | str:
+        row = {column_key(name): value for name, value in fields.items()}
+        if len(row) < len(fields):
+            raise InvalidRow("two columns have the same name, but for case or spacing")
+        if missing := [column for column in self.columns if column not in row]:
+            raise InvalidRow(f"there is no {missing[0]} column, which the other rows have")
+        if self.name == "text":
+            return as_text(row["text"], "text")
+        turns = read_turns(row[self.columns[0]], self.columns[0]) if len(self.columns) == 1 else self._read_pair(row)
+        system = _first_text(row, _SYSTEM_COLUMNS)
+        if system and not any(message["role"] == "system" for message in turns.messages):
+            turns = one_turn("system", system) + turns
+        return turns + Conversation([], [], read_tools(next(filter(None, map(row.get, _TOOL_COLUMNS)), None)))
+
+    @property
+    def _context_columns(self) -> list[str]:
+        return [] if self.name == "columns" else [column for column in _CONTEXT_COLUMNS if column not in self.columns]
+
+    def _read_pair(self, row: dict[str, Any]) -> Conversation:
+        prompt_column, response_column = self.columns
+        prompt, response = row[prompt_column], row[response_column]
+        if isinstance(prompt, list):
+            before = read_turns(prompt, prompt_column)
+        else:
+            parts = (as_text(prompt, prompt_column), _first_text(row, self._context_columns))
+            if not (text := "\n\n".join(part for part in parts if part.strip())):
+                raise InvalidRow(f"{prompt_column} is empty")
+            before = one_turn("user", text)
+        if isinstance(response, list):
+            after = read_turns(response, response_column)
+        else:
+            after = one_turn("assistant", as_text(response, response_column))
+        return _read_history(row.get("history")) + before.as_context() + after
+
+
+@dataclass(frozen=True)
+class FormatFinder:
+    prompt_column: str | None = None
+    response_column: str | None = None
+
+    def recognises(self, columns: Iterable[str]) -> bool:
+        return bool(self._candidates({column_key(name) for name in columns}))
+
+    def find(self, where: str, fields: dict[str, Any]) -> Format:
+        formats = self._candidates({column_key(name) for name in fields})
+        if not formats:
+            raise self.unknown(where, fields)
+        if len(formats) > 1:
+            choices = " or ".join("/".join(each.columns) for each in formats)
+            raise BadInput(
+                "ambiguous_columns",
+                f"{where}: the data could be in {choices}. Columns found: {list_columns(fields)}.",
+                "Choose with --prompt-column and --response-column, or remove the columns not to be used.",
+            )
+        return formats[0]
+
+    def unknown(self, where: str, columns: Iterable[str]) -> BadInput:
+        named = " and ".join(filter(None, (self.prompt_column, self.response_column)))
+        problem = f"no prompt and response were found with {named}" if named else "the format is not recognised"
+        return BadInput(
+            "unknown_format",
+            f"{where}: {problem}. Columns found: {list_columns(columns)}.",
+            "Name two of them with --prompt-column and --response-column, or use messages, conversations, "
+            "instruction/output, prompt/completion, question/answer or text.",
+        )
+
+    def _candidates(self, keys: Collection[str]) -> list[Format]:
+        if self.prompt_column or self.response_column:
+            prompts = [column_key(self.prompt_column)] if self.prompt_column else [n for p in _PAIRS for n in p[1]]
+            replies = [column_key(self.response_column)] if self.response_column else [n for p in _PAIRS for n in p[2]]
+            return _pairs("columns", sorted(set(prompts)), sorted(set(replies)), keys)
+        # Data sets often carry a prompt or a rendered text beside their turns, and the richer form wins.
+        turns = [
+            Format("messages" if key == "messages" else "sharegpt", (key,)) for key in _TURN_COLUMNS if key in keys
+        ]
+        *named_pairs, input_output = (_pairs(*pair, keys) for pair in _PAIRS)
+        text = [Format("text", ("text",))] if "text" in keys else []
+        return turns or [each for pairs in named_pairs for each in pairs] or input_output or text
+
+
+def _pairs(name: str, prompts: Iterable[str], responses: Collection[str], keys: Collection[str]) -> list[Format]:
+    return [Format(name, (p, r)) for p in prompts for r in responses if p != r and p in keys and r in keys]
+
+
+def _first_text(row: dict[str, Any], columns: Iterable[str]) -> str:
+    return next((text for column in columns if (text := as_text(row.get(column), column)).strip()), "")
+
+
+def _read_history(value: Any) -> Conversation:
+    pairs = parsed(value, "history") or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise InvalidRow("history is not a list of [prompt, response] pairs")
+    turns = [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return read_turns(turns, "history")

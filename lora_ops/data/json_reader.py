@@ -1,0 +1,102 @@
+"""Reads JSON Lines, a JSON array, an object that wraps one, and objects that simply follow each other."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, TextIO
+
+from lora_ops.data.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Record, Table, make_record
+from mlkit_core.errors import BadInput
+
+_BLANK = " \t\r\n\ufeff\x1a"
+_GAP = re.compile(f"[{_BLANK},]*")
+_WRAPPER = re.compile(r'\{\s*"(?:data|rows|train|examples|records|items|instances)"\s*:\s*(?=\[)', re.IGNORECASE)
+_OPENING = re.compile(r'\{\s*["\'}]|\[\s*[\[\]{"]')
+
+
+def looks_like_json(text: TextIO) -> bool:
+    text.seek(0)
+    return bool(_OPENING.match(text.read(65536).lstrip(_BLANK)))
+
+
+def looks_like_json_lines(text: TextIO) -> bool:
+    """Whether one of the first lines is, from its first column, a whole row. A broken first row is allowed for."""
+    first = list(islice(_lines(text), 5))
+    if first and (_WRAPPER.match(first[0][1]) or first[0][1].strip() in ("[", "{")):
+        return False
+    for _, line in first:
+        record = _parse_line(0, line)
+        if line.startswith("{") and (record.fields or record.problem in (TOO_LONG, TOO_DEEP)):
+            return not first[0][1].startswith("[")
+    return len(first) > 1 and all(line.startswith("[") and _parse_line(0, line).fields for _, line in first)
+
+
+def read_json(text: TextIO, name: str) -> Table:
+    if looks_like_json_lines(text):
+        return Table("jsonl", (_parse_line(number, line) for number, line in _lines(text)))
+    text.seek(0)
+    return Table("json", _document_records(text.read(), name))
+
+
+def _lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank. Of one past the limit, only enough is kept to show that it is."""
+    text.seek(0)
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 2):
+        number += 1
+        if line.strip(_BLANK):
+            yield number, line.lstrip("\ufeff").removesuffix("\n")
+        while line and not line.endswith("\n"):
+            line = text.readline(MAX_ROW_CHARACTERS)
+
+
+def _parse_line(number: int, line: str) -> Record:
+    place = f"line {number}"
+    if len(line) >= MAX_ROW_CHARACTERS + 1:
+        return Record(place, {}, TOO_LONG)
+    try:
+        return make_record(place, JSON.decode(line.rstrip(_BLANK + ",")))
+    except (ValueError, RecursionError) as error:
+        return Record(place, {}, _syntax_problem(error))
+
+
+def _syntax_problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"the JSON is not valid at column {error.colno} ({error.msg.removesuffix(' at')})"
+    return TOO_DEEP if isinstance(error, RecursionError) else f"the JSON is not valid ({error})"
+
+
+def _document_records(document: str, name: str) -> Iterator[Record]:
+    line, counted_to = 1, 0
+    for index, (start, value) in enumerate(_values(document, name), start=1):
+        line, counted_to = line + document.count("\n", counted_to, start), start
+        yield make_record(f"line {line} (item {index})", value)
+
+
+def _values(document: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each row and its offset. Rows are decoded one at a time, so that only the text is held whole."""
+
+    def broken(offset: int, problem: str) -> BadInput:
+        message = f"{name}, line {document.count(chr(10), 0, offset) + 1}: {problem}."
+        return BadInput("invalid_json", message, "Mend the file there. Only JSON Lines can be read past a broken row.")
+
+    at, closers = 0, ""
+    while (at := _GAP.match(document, at).end()) < len(document):  # type: ignore[union-attr]
+        if closers and document[at] == closers[0]:
+            at, closers = at + 1, closers[1:]
+        elif closers == "}":
+            raise broken(at, "the object holds more than one list of rows, so it is unclear which to read")
+        elif not closers and (wrapper := _WRAPPER.match(document, at)):
+            at, closers = wrapper.end() + 1, "]}"
+        elif not closers and document[at] == "[":
+            at, closers = at + 1, "]"
+        else:
+            try:
+                value, end = JSON.raw_decode(document, at)
+            except (ValueError, RecursionError) as error:
+                raise broken(getattr(error, "pos", at), _syntax_problem(error)) from None
+            yield at, value
+            at = end
+    if closers:
+        raise broken(at, f"the file ends before its closing {closers[0]}")

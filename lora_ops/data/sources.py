@@ -1,0 +1,143 @@
+"""Opens `--data`: a file, standard input or a Hub data set. The content decides how it is read."""
+
+import io
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from lora_ops.data.csv_reader import find_layout, read_csv
+from lora_ops.data.encoding import choose_encoding
+from lora_ops.data.formats import FormatFinder
+from lora_ops.data.json_reader import looks_like_json, looks_like_json_lines, read_json
+from lora_ops.data.records import Record, Table, make_record
+from lora_ops.pretrained import explain_hub_error
+from mlkit_core.errors import BadInput, Misconfigured, NotFound, first_line
+
+STDIN = "-"
+_HUB_NAME = re.compile(r"(?P<path>(?P<owner>\w[\w-]*)/[\w.-]+)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>\S+))?")
+_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx?|gz|zip)$", re.IGNORECASE)
+_ARCHIVES = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed with gzip",
+    b"version https://git-lfs": "a Git LFS pointer, not the data itself",
+}
+
+
+def locate(data: str | None) -> str:
+    """`data` as it can be found again from any folder."""
+    if data is None:
+        raise BadInput("missing_argument", "--data is required.", "Give a file, or - for standard input.")
+    if data == STDIN:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise BadInput("no_input", "Nothing is piped to standard input.", "Pipe the data in, or name a file.")
+        return data
+    path = Path(data).expanduser()
+    if path.is_dir():
+        raise BadInput("bad_path", f"{data} is a folder.", "Name the data file inside it.")
+    if path.exists():
+        return str(path.absolute())
+    hub = _HUB_NAME.fullmatch(data)
+    if hub and not _FILE_SUFFIX.search(data) and not Path(hub["owner"]).exists():
+        return data
+    raise NotFound("data_not_found", f"There is no file {data}.", "Check the path.")
+
+
+def display_name(located: str) -> str:
+    path = Path(located)
+    if located == STDIN:
+        return "standard input"
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else located
+
+
+@contextmanager
+def open_table(
+    located: str, encoding: str | None, finder: FormatFinder, warn: Callable[[str], None]
+) -> Iterator[Table]:
+    if hub := _HUB_NAME.fullmatch(located):
+        yield Table("hub", _numbered(_hub_rows(hub)))
+        return
+    with ExitStack() as stack:
+        file = sys.stdin.buffer if located == STDIN else stack.enter_context(Path(located).open("rb"))
+        if located == STDIN or not file.seekable():
+            file = stack.enter_context(spooled(file))
+        yield _read(file, display_name(located), encoding, finder, warn)
+
+
+@contextmanager
+def spooled(stream: BinaryIO) -> Iterator[BinaryIO]:
+    """A copy of a pipe that can be read more than once."""
+    with tempfile.TemporaryFile() as file:
+        shutil.copyfileobj(stream, file)
+        file.seek(0)
+        yield file
+
+
+def _read(file: BinaryIO, name: str, encoding: str | None, finder: FormatFinder, warn: Callable[[str], None]) -> Table:
+    start = file.read(32)
+    if start.startswith(b"PAR1"):
+        return Table("parquet", _numbered(_parquet_rows(file, name)))
+    for magic, kind in _ARCHIVES.items():
+        if start.startswith(magic):
+            hint = "Give the data itself as JSONL, JSON, CSV, TSV or Parquet."
+            raise BadInput("unknown_container", f"{name} is {kind}.", hint)
+    # Universal newlines: a line break inside a cell is "\n" however the file was saved.
+    text = io.TextIOWrapper(file, choose_encoding(file, name, encoding, warn))
+    if looks_like_json(text):
+        return read_json(text, name)
+    layout = find_layout(text, finder.recognises)
+    if finder.recognises(layout.names):
+        return read_csv(text, layout, name, warn)
+    if looks_like_json_lines(text):
+        return read_json(text, name)
+    if not layout.names:
+        return Table("csv", iter(()))
+    raise finder.unknown(f"{name}, line {layout.header_line}", layout.names)
+
+
+def _numbered(rows: Iterable[Any]) -> Iterator[Record]:
+    return (make_record(f"row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _parquet_rows(file: BinaryIO, name: str) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256):
+            yield from map(_without_nulls, batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        message = f"{name} is not a whole Parquet file: {first_line(error)}."
+        raise BadInput("invalid_parquet", message, "Export or download it again.") from error
+
+
+def _hub_rows(hub: re.Match[str]) -> Iterator[Any]:
+    try:
+        import datasets
+    except ImportError:
+        raise Misconfigured(
+            "missing_extra",
+            f"{hub[0]} is not a file, and reading it from the Hub needs the datasets package.",
+            "Check the path, or run: pip install datasets",
+        ) from None
+    try:
+        rows = datasets.load_dataset(hub["path"], hub["subset"], split=hub["split"] or "train")
+    except Exception as error:  # datasets raises many kinds
+        raise explain_hub_error(error, hub[0], "data set") or BadInput(
+            "bad_data_set",
+            f"Cannot load {hub[0]}: {' '.join(str(error).split()).rstrip('.')}.",
+            "Name it as OWNER/NAME[:SUBSET][@SPLIT].",
+        ) from error
+    return map(_without_nulls, rows)
+
+
+def _without_nulls(value: Any, nested: bool = False) -> Any:
+    """Arrow gives each nested object the keys of all the others, as nulls, which would end up in tool calls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item, True) for key, item in value.items() if item is not None or not nested}
+    return [_without_nulls(item, True) for item in value] if isinstance(value, list) else value

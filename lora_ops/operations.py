@@ -1,0 +1,77 @@
+"""The `optimize` operations."""
+
+from typing import Any
+
+from lora_ops import requests, results
+from mlkit_core.operation import Operation, Safety
+
+_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+_READS_MODELS = Safety(read_only=True, destructive=False, idempotent=True, open_world=True)
+_WRITES_MODELS = Safety(read_only=False, destructive=True, idempotent=False, open_world=True)
+
+OPERATIONS: tuple[Operation[Any, Any], ...] = (
+    Operation(
+        command="optimize inspect",
+        tool="inspect_training_data",
+        description="Show what training would see in a data file. "
+        "Gives its format, counts, lengths and samples with the supervised text marked, without loading weights.",
+        request=requests.InspectRequest,
+        result=results.InspectResult,
+        safety=_READS_MODELS,
+        handler="lora_ops.data.inspection:inspect_data",
+        examples=(
+            f"{_MODEL} --data chats.jsonl",
+            f"{_MODEL} --data faq.csv --prompt-column Issue --response-column Fix",
+        ),
+    ),
+    Operation(
+        command="optimize train",
+        tool="start_lora_training",
+        description="Fine-tune a language model with LoRA. "
+        "Leaves an adapter that PEFT loads, and records the run in the local store.",
+        request=requests.TrainRequest,
+        result=results.TrainResult,
+        safety=_WRITES_MODELS,
+        handler="lora_ops.training.train:train",
+        needs_torch=True,
+        examples=(
+            f"{_MODEL} --data chats.jsonl --output my-adapter",
+            "--config run.toml --lr 1e-4 --eval-fraction 0.1 --detach",
+            "--output my-adapter --resume",
+        ),
+    ),
+    Operation(
+        command="optimize cancel",
+        tool="cancel_lora_training",
+        description="Stop a run, with a checkpoint to resume from. A run that has already ended is left as it is.",
+        request=requests.CancelRequest,
+        result=results.CancelResult,
+        safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=False),
+        handler="lora_ops.training.cancel:cancel",
+        positional=("task_id",),
+        examples=("local-3f9c2a71d0be",),
+    ),
+    Operation(
+        command="optimize eval",
+        tool="evaluate_lora_adapter",
+        description="Measure a model's loss, with or without an adapter. "
+        "The loss covers the tokens that training would supervise.",
+        request=requests.EvalRequest,
+        result=results.EvalResult,
+        safety=_READS_MODELS,
+        handler="lora_ops.training.evaluate:evaluate",
+        needs_torch=True,
+        examples=("--adapter my-adapter --data held-out.jsonl", f"{_MODEL} --data held-out.jsonl --json"),
+    ),
+    Operation(
+        command="optimize merge",
+        tool="merge_lora_adapter",
+        description="Fold an adapter into its base model. The result is a standalone model that needs no PEFT.",
+        request=requests.MergeRequest,
+        result=results.MergeResult,
+        safety=_WRITES_MODELS,
+        handler="lora_ops.training.merge:merge",
+        needs_torch=True,
+        examples=("--adapter my-adapter --output my-model",),
+    ),
+)

@@ -1,0 +1,46 @@
+"""`optimize eval`."""
+
+import math
+import sys
+
+from lora_ops.data.dataset import load_dataset
+from lora_ops.data.sources import locate
+from lora_ops.pretrained import find_pretrained
+from lora_ops.requests import EvalRequest
+from lora_ops.results import EvalResult
+from mlkit_core.errors import Failed
+from mlkit_core.progress import Progress
+
+
+def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
+    pretrained, data = find_pretrained(request, request.trust_remote_code), locate(request.data)
+    from lora_ops.training.hardware import choose_hardware, explaining_exhaustion
+
+    hardware = choose_hardware(request)
+    dataset = load_dataset(data, request, pretrained, progress)
+    from lora_ops.backprop.patch import install_engine
+    from lora_ops.training.batches import count_supervised
+    from lora_ops.training.fitting import preferred_tokens
+    from lora_ops.training.loading import load_adapter, load_base
+    from lora_ops.training.runner import Runner
+
+    with explaining_exhaustion():
+        model = load_base(pretrained, hardware)
+        if pretrained.adapter:
+            model = load_adapter(model, pretrained.adapter, trainable=False)
+        install_engine(model, "keep", request.backend, None)
+        runner = Runner(model, hardware, preferred_tokens(model))
+        loss = runner.evaluate(dataset.examples, progress.advance)
+    if not math.isfinite(loss):
+        raise Failed("non_finite_loss", "The loss is not finite.", "Try --dtype float32, and check the weights.")
+    return EvalResult(
+        loss=loss,
+        perplexity=math.exp(loss) if loss < math.log(sys.float_info.max) else None,
+        supervised_tokens=count_supervised(dataset.examples),
+        rows=len(dataset.examples),
+        model=pretrained.name,
+        adapter=str(pretrained.adapter.folder) if pretrained.adapter else None,
+        peak_bytes=runner.peak_bytes(),
+        **runner.execution(),
+        **dataset.counts(),
+    )

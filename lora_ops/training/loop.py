@@ -1,0 +1,110 @@
+"""The training loop."""
+
+import math
+import shlex
+import time
+from dataclasses import dataclass
+
+import torch
+
+from lora_ops.data.examples import Example
+from lora_ops.training.artifacts import Artifacts
+from lora_ops.training.batches import count_tokens
+from lora_ops.training.job import Job
+from lora_ops.training.optimizer import Optimizer
+from lora_ops.training.runner import Runner
+from lora_ops.training.schedule import Schedule
+from lora_ops.training.state import TrainingState
+from mlkit_core.errors import Failed, Interrupted
+from mlkit_core.progress import Progress
+from mlkit_core.store.runs import RunRecorder
+
+CHECKPOINT_SECONDS = 300
+
+
+@dataclass
+class Loop:
+    job: Job
+    state: TrainingState
+    schedule: Schedule
+    held_out: list[Example]
+    runner: Runner
+    optimizer: Optimizer
+    artifacts: Artifacts
+    recorder: RunRecorder
+    progress: Progress
+    _saved_at: float = 0.0
+
+    def run(self) -> None:
+        state, total = self.state, self.schedule.total_steps
+        eval_every = self.job.settings.eval_every or self.schedule.steps_per_epoch
+        # From here on the run can be resumed, and a disk without room for it is found out now.
+        self._save()
+        while state.step < total:
+            if self.progress.stop_requested or self.recorder.stop_wanted():
+                self._save()
+                hint = f"Continue with: mlkit optimize train --resume --output {shlex.quote(str(self.job.output))}"
+                raise Interrupted(
+                    "stopped", f"Stopped after step {state.step:,} of {total:,}, with a checkpoint.", hint
+                )
+            self.progress.advance(state.step + 1, total, loss=self._step())
+            if self.held_out and (state.step % eval_every == 0 or state.step == total):
+                self._evaluate()
+            self._note_memory()
+            if state.step < total and self._checkpoint_is_due():
+                self._save()
+        self._require_finite_weights()
+
+    def _step(self) -> float:
+        state, started = self.state, time.perf_counter()
+        rows, learning_rate = self.schedule.rows(state.step), self.schedule.learning_rate(state.step)
+        torch.manual_seed(self.schedule.dropout_seed(state.step))
+        loss = self.runner.backpropagate(rows, self.optimizer.scaler.scale)
+        norm = self.optimizer.step(learning_rate)
+
+        state.step += 1
+        state.tokens += count_tokens(rows)
+        state.seconds += time.perf_counter() - started
+        state.first_loss, state.last_loss = loss if state.step == 1 else state.first_loss, loss
+        values = {"loss": loss, "learning_rate": learning_rate, "grad_norm": norm}
+        self.recorder.report(state.step, {(metric, "train"): value for metric, value in values.items()})
+        self._require(math.isfinite(loss), "The loss")
+        if self.optimizer.scaler.is_enabled() and not math.isfinite(norm):
+            self.progress.note(f"Step {state.step:,} overflowed float16, and was skipped to lower the loss scale")
+        else:
+            self._require(math.isfinite(norm), "The gradient")
+        return loss
+
+    def _evaluate(self) -> None:
+        loss = self.runner.evaluate(self.held_out)
+        self.recorder.report(self.state.step, {("loss", "val"): loss})
+        self._require(math.isfinite(loss), "The held-out loss")
+        self.artifacts.keep_if_best(self.state.step, loss)
+        self.progress.note(f"Step {self.state.step:,}: held-out loss {loss:.4f}")
+
+    def _note_memory(self) -> None:
+        state, kept = self.state, self.runner.fewest_kept_layers
+        state.peak_bytes = max(state.peak_bytes, self.runner.peak_bytes(self.optimizer.own_tensors()))
+        state.fewest_kept_layers = kept if state.fewest_kept_layers is None else min(kept, state.fewest_kept_layers)
+
+    def _checkpoint_is_due(self) -> bool:
+        if every := self.job.settings.checkpoint_every:
+            return self.state.step % every == 0
+        return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
+
+    def _save(self) -> None:
+        self._require_finite_weights()
+        self.artifacts.save_checkpoint(self.state)
+        self._saved_at = time.monotonic()
+
+    def _require_finite_weights(self) -> None:
+        self._require(self.optimizer.is_finite(), "The adapter")
+
+    def _require(self, finite: bool, what: str) -> None:
+        if not finite:
+            narrow = ", or with --dtype bfloat16 or float32" if self.optimizer.scaler.is_enabled() else ""
+            raise Failed(
+                "non_finite_loss",
+                f"{what} is not finite at step {self.state.step:,}, so no adapter was written.",
+                f"Train again with a lower --lr{narrow}.",
+            )

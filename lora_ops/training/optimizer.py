@@ -1,0 +1,54 @@
+"""AdamW over the adapter, with clipping and, for float16, loss scaling."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_ops.requests import TrainSettings
+from lora_ops.training.hardware import Hardware
+
+
+class Optimizer:
+    def __init__(self, model: Any, settings: TrainSettings, hardware: Hardware) -> None:
+        self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.scaler = torch.GradScaler(hardware.device.type, enabled=hardware.dtype == torch.float16)
+        self._max_norm = settings.max_grad_norm or math.inf
+        self._adamw = torch.optim.AdamW(self.parameters.values(), weight_decay=settings.weight_decay, fused=True)
+        # Allocated once, so that every step needs the same memory.
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def step(self, learning_rate: float) -> float:
+        """Apply and clear the gradients; return their norm. In float16 a step that overflowed is skipped."""
+        self.scaler.unscale_(self._adamw)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self._max_norm)
+        self._adamw.param_groups[0]["lr"] = learning_rate
+        self.scaler.step(self._adamw)
+        self.scaler.update()
+        self._adamw.zero_grad(set_to_none=False)
+        return float(norm)
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([parameter.isfinite().all() for parameter in self.parameters.values()]).all())
+
+    def weights(self) -> dict[str, Tensor]:
+        return {f"weight/{name}": parameter.detach() for name, parameter in self.parameters.items()}
+
+    def moments(self) -> dict[str, Tensor]:
+        states = ((name, self._adamw.state.get(parameter, {})) for name, parameter in self.parameters.items())
+        return {f"{part}/{name}": tensor for name, state in states for part, tensor in state.items()}
+
+    def own_tensors(self) -> list[Tensor]:
+        return [*self.moments().values(), *(p.grad for p in self.parameters.values() if p.grad is not None)]
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Take back what `weights` and `moments` gave."""
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            parameter = self.parameters[name]
+            if part == "weight":
+                parameter.detach().copy_(tensor)
+            else:
+                self._adamw.state[parameter][part] = tensor.to(parameter.device, copy=True)

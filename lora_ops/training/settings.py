@@ -1,0 +1,97 @@
+"""Where a run's settings come from: flags over a settings file, or over a checkpoint."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lora_ops.pretrained import Adapter
+from lora_ops.requests import TrainRequest, TrainSettings
+from mlkit_core.errors import BadInput, NotFound, first_line
+from mlkit_core.operation import flag_name
+
+SETTINGS_FILE = "mlkit_settings.yaml"
+
+_FREE_ON_RESUME = {"device", "backend", "memory", "memory_limit", "checkpoint_every", "data", "eval_data", "encoding"}
+"""These do not change what is learned. The data may have moved, and is checked by its tokens."""
+_ADAPTER_KEYS = {
+    "rank": "r",
+    "alpha": "lora_alpha",
+    "dropout": "lora_dropout",
+    "rslora": "use_rslora",
+    "dora": "use_dora",
+}
+
+
+def with_config_file(request: TrainRequest) -> TrainRequest:
+    if request.config is None:
+        return request
+    path = Path(request.config).expanduser()
+    written = {str(key).replace("-", "_"): value for key, value in _read_mapping(path).items() if value is not None}
+    if misplaced := written.keys() & (TrainRequest.model_fields.keys() - {*TrainSettings.model_fields, "output"}):
+        key = min(misplaced)
+        raise BadInput("invalid_argument", f"{key} cannot be set in {path}.", f"Pass {flag_name(key)} as a flag.")
+    flags = request.model_dump(exclude_unset=True)
+    if flags.keys() & {"eval_data", "eval_fraction"}:
+        written = {key: value for key, value in written.items() if key not in ("eval_data", "eval_fraction")}
+    return TrainRequest.parse(written | flags, lambda key: flag_name(key) if key in flags else f"{key} in {path}")
+
+
+def given_settings(request: TrainRequest) -> dict[str, Any]:
+    return request.model_dump(include=set(TrainSettings.model_fields), exclude_unset=True)
+
+
+def resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    for key, value in given.items():
+        if key not in _FREE_ON_RESUME and value not in (saved.get(key), "auto"):
+            message = f"The run began with {flag_name(key)} {saved.get(key)}, and cannot resume with {value}."
+            raise BadInput("settings_changed", message, "Drop that setting, or begin again with --overwrite.")
+    return saved | {key: value for key, value in given.items() if key in _FREE_ON_RESUME}
+
+
+def settings_of_adapter(adapter: Adapter, given: dict[str, Any]) -> dict[str, Any]:
+    """What an existing adapter has already decided."""
+    decided = {key: adapter.config[name] for key, name in _ADAPTER_KEYS.items() if name in adapter.config}
+    targets = adapter.config.get("target_modules") or []
+    if targets:
+        decided["targets"] = [targets] if isinstance(targets, str) else sorted(targets)
+    for key in decided.keys() & given.keys():
+        if decided[key] != (sorted(given[key]) if key == "targets" else given[key]):
+            message = f"The adapter has {flag_name(key)} {decided[key]}, and cannot continue with {given[key]}."
+            raise BadInput("settings_changed", message, "Drop that setting, or train a new adapter.")
+    return decided
+
+
+def write_settings(settings: TrainSettings, folder: Path) -> None:
+    header = f"# To repeat this run: mlkit optimize train --config {SETTINGS_FILE} --output NEW_FOLDER\n"
+    body = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    (folder / SETTINGS_FILE).write_text(header + body, encoding="utf-8")
+
+
+def _read_mapping(path: Path) -> dict[Any, Any]:
+    if not path.exists():
+        raise NotFound("config_not_found", f"There is no file {path}.", "Check the path given to --config.")
+    content, hint = path.read_bytes(), "Write one setting a line: rank = 16 in TOML, or rank: 16 in YAML."
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
+        mapping = _read_yaml(text) if is_yaml else tomllib.loads(text)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        reason = " ".join(str(error).split()) if isinstance(error, yaml.YAMLError) else first_line(error)
+        raise BadInput("invalid_config", f"Cannot read {path}: {reason}.", hint) from None
+    if not isinstance(mapping, dict):
+        raise BadInput("invalid_config", f"{path} does not hold settings.", hint)
+    return mapping
+
+
+def _read_yaml(text: str) -> Any:
+    """Scalars stay text for the request to convert, so that `name: 007` and `tag: no` mean what they say."""
+    document = yaml.compose(text, yaml.SafeLoader)
+    if not isinstance(document, yaml.MappingNode):
+        return None
+    keys = [key.value for key, _ in document.value]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]} is set twice")
+    nulls = [key.value for key, value in document.value if value.tag.endswith(":null")]
+    return {key: value for key, value in yaml.load(text, yaml.BaseLoader).items() if key not in nulls}

@@ -1,0 +1,53 @@
+"""What a checkpoint holds besides tensors. Read without torch."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from mlkit_core.errors import BadInput, Misconfigured, first_line
+
+CHECKPOINT_FILE = "mlkit_checkpoint.safetensors"
+BEST_FILE = "mlkit_best.safetensors"
+CHECKPOINT_FORMAT = 1
+
+
+class TrainingState(BaseModel):
+    """The order of the rows and the dropout masks follow from the seed and the step, so no generator is saved."""
+
+    task_id: str
+    settings: dict[str, Any]
+    data_fingerprint: str
+    micro_batch_tokens: int
+    """Saved because the split into micro-batches decides the order of additions."""
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    first_loss: float | None = None
+    last_loss: float | None = None
+    peak_bytes: int = 0
+    fewest_kept_layers: int | None = None
+    loss_scaler: dict[str, float | int] = {}
+
+    def as_metadata(self) -> dict[str, str]:
+        return {"mlkit_format": str(CHECKPOINT_FORMAT), "state": self.model_dump_json()}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, framework="numpy") as file:  # type: ignore[no-untyped-call]
+        return dict(file.metadata() or {})
+
+
+def read_state(folder: Path) -> TrainingState | None:
+    path = folder / CHECKPOINT_FILE
+    if not path.is_file():
+        return None
+    try:
+        metadata = read_metadata(path)
+        if int(metadata["mlkit_format"]) > CHECKPOINT_FORMAT:
+            raise Misconfigured("checkpoint_too_new", f"{path} is from a newer mlkit.", "Upgrade mlkit to resume it.")
+        return TrainingState.model_validate_json(metadata["state"])
+    except (SafetensorError, KeyError, ValueError) as error:
+        message = f"{path} is damaged: {first_line(error)}."
+        raise BadInput("bad_checkpoint", message, "Restore it, or begin again with --overwrite.") from error

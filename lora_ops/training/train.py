@@ -1,0 +1,49 @@
+"""`optimize train`."""
+
+from collections.abc import Callable
+
+from lora_ops.requests import TrainRequest
+from lora_ops.results import TrainResult
+from lora_ops.training.detach import start_detached
+from lora_ops.training.job import Job, claim_job
+from lora_ops.training.settings import with_config_file
+from mlkit_core.progress import Progress
+from mlkit_core.store.runs import RunRecorder, recording
+
+
+def train(request: TrainRequest, progress: Progress) -> TrainResult:
+    request = with_config_file(request)
+    return start_detached(request) if request.detach else train_here(request, progress)
+
+
+def train_here(request: TrainRequest, progress: Progress, on_start: Callable[[Job], None] | None = None) -> TrainResult:
+    with claim_job(request, progress) as job:
+        settings = job.settings
+        with (
+            recording(
+                job.task_id,
+                name=settings.name or job.task_id,
+                project=settings.project,
+                tags=settings.tag,
+                output=str(job.output),
+                parameters=settings.model_dump(mode="json"),
+            ) as recorder,
+            progress.copying_to(recorder.log),
+        ):
+            if on_start:
+                on_start(job)
+            progress.note(f"Task {job.task_id}: training {settings.model}")
+            result = _run(job, recorder, progress)
+            recorder.complete(result.model_dump_json())
+    return result
+
+
+def _run(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
+    from lora_ops.training.hardware import choose_hardware, explaining_exhaustion
+
+    # Before peft is imported: that imports Triton, which must know by then whether to interpret.
+    hardware = choose_hardware(job.settings)
+    from lora_ops.training.run import TrainingRun
+
+    with explaining_exhaustion():
+        return TrainingRun(job, hardware, recorder, progress).execute()

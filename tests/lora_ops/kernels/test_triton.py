@@ -1,0 +1,148 @@
+"""The Triton kernels against float64: on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lora_ops.kernels import trials
+from lora_ops.kernels.cross_entropy import SoftmaxState
+from lora_ops.kernels.dropout import Dropout
+from lora_ops.kernels.interface import TWINS, triton_kernels
+from lora_ops.kernels.trials import TRIALS, Case, relative_error, seeded_draw
+from tests.models import DEVICE
+
+pytest.importorskip("triton")
+
+# The interpreter gets bfloat16 products wrong.
+HALF_TYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
+SMALL = Case(tokens=35, inputs=131, outputs=150, rank=5, heads=3, kv_heads=1, head_size=16, dropout=0.2, cap=3.0)
+CASES = {
+    "small": SMALL,
+    "ones": Case(tokens=1, inputs=3, outputs=1, rank=1, heads=1, kv_heads=1, head_size=2),
+    "long": replace(SMALL, tokens=261, inputs=9, outputs=20, dropout=0.0, cap=None, window=7),
+    "wide": replace(SMALL, tokens=3, inputs=2100, outputs=2100, rank=70, heads=9, head_size=132),
+}
+every_trial = pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.__name__)
+
+
+def errors(kernels, trial, case, dtype, layout=lambda draw: draw):
+    expected = trial(TWINS, layout(seeded_draw(torch.device("cpu"), torch.float64, rounded_to=dtype)), case)
+    actual = trial(kernels, layout(seeded_draw(DEVICE, dtype)), case)
+    return [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+
+
+@every_trial
+@pytest.mark.parametrize("case", CASES)
+def test_float32(trial, case):
+    if (trial, case) == (trials.attention, "ones"):
+        case = "small"  # a lone token has no gradient in q and k to be relative to
+    assert max(errors(triton_kernels(), trial, CASES[case], torch.float32)) < 1e-5
+
+
+@every_trial
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+def test_16_bits_are_as_good_as_pytorch(trial, dtype):
+    ours, pytorch = (errors(kernels, trial, SMALL, dtype) for kernels in (triton_kernels(), TWINS))
+    for our_error, their_error in zip(ours, pytorch, strict=True):
+        assert our_error <= 2 * their_error + 1e-6
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="each new shape is a compilation")
+@settings(max_examples=15)
+@given(
+    st.builds(
+        Case,
+        tokens=st.integers(2, 70),
+        inputs=st.integers(3, 260),
+        outputs=st.integers(1, 260),
+        rank=st.integers(1, 80),
+        heads=st.integers(1, 9),
+        head_size=st.sampled_from([4, 6, 22]),
+        dropout=st.sampled_from([0.0, 0.1, 0.6]),
+        cap=st.sampled_from([None, 5.0]),
+    )
+)
+def test_odd_shapes(case):
+    for trial in set(TRIALS) - {trials.attention}:
+        assert max(errors(triton_kernels(), trial, case, torch.float32)) < 1e-5, trial.__name__
+
+
+LAYOUTS = {
+    "sliced": lambda draw: lambda *shape: draw(*shape[:-1], shape[-1] + 3)[..., 1:-2],
+    "stepped": lambda draw: lambda *shape: draw(*shape[:-1], 2 * shape[-1])[..., ::2],
+    "transposed": lambda draw: lambda *shape: draw(*shape[::-1]).permute(*reversed(range(len(shape)))),
+    "expanded rows": lambda draw: lambda *shape: draw(1, *shape[1:]).expand(shape),
+    "expanded columns": lambda draw: lambda *shape: draw(*shape[:-1], 1).expand(shape),
+}
+
+
+@pytest.mark.parametrize("trial", [trials.lora, trials.rms_norm, trials.rope, trials.swiglu], ids=lambda t: t.__name__)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strided_inputs(trial, layout):
+    # With every column alike, the norm's gradient is a difference of nearly equal terms.
+    tolerance = 1e-3 if (trial, layout) == (trials.rms_norm, "expanded columns") else 1e-5
+    for kernels in (triton_kernels(), TWINS):
+        assert max(errors(kernels, trial, SMALL, torch.float32, LAYOUTS[layout])) < tolerance
+
+
+@every_trial
+def test_inputs_are_left_unchanged(trial):
+    draw, drawn = seeded_draw(DEVICE, torch.float32), []
+
+    def remembering(*shape):
+        tensor = draw(*shape)
+        drawn.append((tensor, tensor.clone()))
+        return tensor
+
+    for kernels in (triton_kernels(), TWINS):
+        trial(kernels, remembering, SMALL)
+    assert all(torch.equal(*pair) for pair in drawn)
+
+
+def run_all_on(kernels, x, y):
+    """Every kernel, with `x` and `y` (tokens, width) as its wide operands. Returns the last rows of the results."""
+    draw, (tokens, width) = seeded_draw(DEVICE, x.dtype), x.shape
+    a, b, weight = draw(16, width) / 16, draw(width, 16) / 16, draw(width)
+    angles = draw(width // 4).float().expand(tokens, -1)
+    da, db = (torch.zeros(m.shape, device=DEVICE) for m in (a, b))
+    dropout = Dropout(0.25, seed=3, first_row=2**20 - tokens)
+    state = SoftmaxState.start(x, entropy=False)
+
+    def results():
+        yield kernels.rms_norm_forward(x, weight, 1e-5, x.dtype)
+        yield kernels.rms_norm_backward(y, x, weight, 1e-5, y)
+        yield kernels.rotate(x.unflatten(1, (2, -1)), angles.cos(), angles.sin(), False)
+        yield kernels.swiglu_forward(x, y)
+        yield from kernels.swiglu_backward(y, x, y)
+        yield (u := kernels.lora_forward(x, a, b, 1.0, dropout, y))
+        yield (du := kernels.lora_backward_b(y, u, b, 1.0, db))
+        kernels.lora_backward_a(du, x, a, dropout, da, y)
+        yield y
+        kernels.absorb_logits(x, torch.ones(tokens, dtype=torch.long, device=DEVICE), None, state)
+        yield from (x, state.rest)
+
+    return [result[-2:].clone() for result in results()]
+
+
+def assert_last_rows_match_twins(x, y):
+    expected = run_all_on(TWINS, x[-2:].clone(), y[-2:].clone())
+    for actual, wanted in zip(run_all_on(triton_kernels(), x, y), expected, strict=True):
+        assert relative_error(actual, wanted) < 5e-3
+
+
+def test_offsets_past_32_bits():
+    # Rows 2^30 elements apart: only the pages that are touched take memory.
+    memory = torch.empty(3 * 2**30 + 64, dtype=torch.float16, device=DEVICE)
+    x, y = (memory.as_strided((4, 32), (2**30, 1), offset) for offset in (0, 32))
+    draw = seeded_draw(DEVICE, torch.float16)
+    assert_last_rows_match_twins(x.copy_(draw(4, 32)), y.copy_(draw(4, 32)))
+
+
+@pytest.mark.gpu
+def test_tensors_of_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of GPU memory")
+    assert_last_rows_match_twins(*(torch.randn(2**19 + 8, 4096, dtype=torch.float16, device=DEVICE) for _ in range(2)))
