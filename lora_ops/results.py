@@ -20,7 +20,7 @@ class DataCounts(Result):
     """Rows left out: invalid, or with nothing to learn."""
     truncated_rows: int | None = None
     """Rows that were cut to the maximum length, and still used."""
-    warnings: list[str] = []  # noqa: RUF012 - pydantic copies defaults
+    warnings: list[str] = []
     """What was guessed, rewritten or left out."""
 
 

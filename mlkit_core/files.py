@@ -25,6 +25,8 @@ def staged(folder: Path, superseded: Sequence[str] = ()) -> Iterator[Path]:
         for name in files:
             with (staging / name).open("rb+") as file:
                 os.fsync(file.fileno())
+            # safetensors leaves its files readable by their owner alone; the new folder's mode follows the umask.
+            (staging / name).chmod(staging.stat().st_mode & 0o666)
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(folder / name)

@@ -10,6 +10,8 @@ if not torch.cuda.is_available():
 # The models here are tiny, and the test processes already share the cores.
 torch.set_num_threads(1)
 
+pytest_plugins = ["tests.workspace"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -12,7 +12,7 @@ from lora_ops.kernels.interface import Kernels
 from lora_ops.planning.tiling import Tiling
 
 FrozenWeight = Callable[[torch.dtype], Tensor]
-"""Gives the dense (out, in) matrix. It is asked for at each product and never saved, so it may be stored in any form."""
+"""Gives the dense (out, in) matrix. Called at each product and never saved, so the weight may have any form."""
 
 
 class Unsupported(Exception):

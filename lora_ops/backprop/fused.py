@@ -21,7 +21,7 @@ def fused_hidden_states(model: Any, decoder: Decoder, batch: PackedBatch, comput
     for index, layer in enumerate(decoder.layers):
         x = LayerCall(layer, compute, positions)(x, keep=index >= first_kept)
     x = x[batch.scored]
-    hidden: Tensor = _NormNode.apply(x, decoder.final_norm, compute)
+    hidden: Tensor = _NormNode.apply(x, decoder.final_norm, compute)  # type: ignore[no-untyped-call]
     return hidden
 
 

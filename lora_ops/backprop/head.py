@@ -38,7 +38,8 @@ class Head(NamedTuple):
             hidden = hidden.to(self.module.weight.device, compute.dtype)  # type: ignore[arg-type]
             differentiate = torch.is_grad_enabled() and hidden.requires_grad
             sweep = _Sweep(self.module, self.cap, compute, entropy)
-            return Scores(*_FrozenHeadNode.apply(hidden, targets.to(hidden.device), sweep, differentiate))
+            targets = targets.to(hidden.device)
+            return Scores(*_FrozenHeadNode.apply(hidden, targets, sweep, differentiate))  # type: ignore[no-untyped-call]
         parts = [
             checkpoint(self._score_through_module, hidden[chunk], targets[chunk], use_reentrant=False)
             for chunk in chunks(len(hidden), MODULE_HEAD_TOKENS)

@@ -43,7 +43,7 @@ class LayerCall:
         """Map x (tokens, hidden) to the layer's output. Unless `keep`, only x is saved for the backward pass."""
         parameters = [matrix for adapter in self.layer.adapters for matrix in (adapter.a, adapter.b)]
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters))
-        y: Tensor = _LayerNode.apply(self, keep and trains, x, *parameters)
+        y: Tensor = _LayerNode.apply(self, keep and trains, x, *parameters)  # type: ignore[no-untyped-call]
         return y
 
     def forward(self, x: Tensor, keep: bool) -> tuple[Tensor, _Kept | None]:

@@ -30,7 +30,7 @@ class LossOutput(ModelOutput):  # type: ignore[misc]
     """A loss without logits. The fields after them are filled for TRL, which passes `fused_lm_head=True`."""
 
     loss: Tensor | None = None
-    logits: None = None
+    logits: Tensor | None = None
     log_probs: Tensor | None = None
     entropy: Tensor | None = None
     is_top1: Tensor | None = None

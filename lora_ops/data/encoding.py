@@ -16,7 +16,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 # Read as Windows-1252, other alphabets turn into long runs of accents, or into symbols inside words.
-_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[A-Za-z][\xa1-\xac\xaf\xb1-\xb3\xb6\xb8\xb9\xbc-\xbf¥ŒŸˆ‡ƒ][a-z]")
+_SYMBOLS = r"\xa1-\xac\xaf\xb1-\xb3\xb6\xb8\xb9\xbc-\xbf\u0178\u0192\u02c6\u2021"
+_NOT_WESTERN = re.compile(rf"[\xc0-\xff{_SYMBOLS}]{{4}}|[A-Za-z\xc0-\xff][{_SYMBOLS}][a-z\xe0-\xff]")
 
 
 def choose_encoding(file: BinaryIO, name: str, given: str | None, warn: Callable[[str], None]) -> str:

@@ -108,7 +108,7 @@ class FormatFinder:
         turns = [
             Format("messages" if key == "messages" else "sharegpt", (key,)) for key in _TURN_COLUMNS if key in keys
         ]
-        *named_pairs, input_output = (_pairs(*pair, keys) for pair in _PAIRS)
+        *named_pairs, input_output = (_pairs(name, prompts, replies, keys) for name, prompts, replies in _PAIRS)
         text = [Format("text", ("text",))] if "text" in keys else []
         return turns or [each for pairs in named_pairs for each in pairs] or input_output or text
 

@@ -49,7 +49,7 @@ class _Block(NamedTuple):
 def attention_forward(q: Tensor, k: Tensor, v: Tensor, rows: Rows, window: int | None) -> tuple[Tensor, Tensor]:
     out = torch.empty_like(q)
     lse = q.new_empty(q.shape[:2], dtype=wide_type(q.dtype))
-    for queries, keys, mask in _blocks(rows, window, q.dtype):
+    for queries, keys, mask in _blocks(rows, window, _working_type(q)):
         inputs = _heads_first(q[queries], k[keys], v[keys])
         if q.is_cpu:
             block_out, block_lse = _cpu_forward(*inputs, is_causal=mask is None, attn_mask=mask)
@@ -64,7 +64,7 @@ def attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rows: Rows, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for queries, keys, mask in _blocks(rows, window, q.dtype):
+    for queries, keys, mask in _blocks(rows, window, _working_type(q)):
         block_dout, *inputs = _heads_first(dout[queries], q[queries], k[keys], v[keys])
         if q.is_cpu:
             saved = _heads_first(out[queries], lse[queries])
@@ -104,7 +104,12 @@ def _blocks(rows: Rows, window: int | None, dtype: torch.dtype) -> Iterator[_Blo
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+    return [tensor.to(_working_type(tensor)).transpose(0, 1)[None] for tensor in tensors]
+
+
+def _working_type(tensor: Tensor) -> torch.dtype:
+    """A CPU's 16-bit attention is slower than its float32 one, even with native bfloat16."""
+    return wide_type(tensor.dtype) if tensor.is_cpu else tensor.dtype
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:

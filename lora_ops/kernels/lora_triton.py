@@ -12,7 +12,7 @@ from lora_ops.kernels.tiles_triton import adjacent_columns, block_range, load_ti
 RANK_TILES = (16, 32, 64)
 """A rank is padded to one of these. A larger one is worked through in slices."""
 TOKEN_TILE = 32
-WIDTH_TILE = 128
+WIDTH_TILE = 64
 TOKENS_PER_PROGRAM = 256
 """How many tokens a backward program sums in registers before it adds to dA or dB."""
 
@@ -140,7 +140,7 @@ def _rank_slices(rank: int) -> list[tuple[slice, int, dict[str, int]]]:
     for start in range(0, rank, RANK_TILES[-1]):
         length = min(rank - start, RANK_TILES[-1])
         padded = next(size for size in RANK_TILES if size >= length)
-        config = {"TOKENS": TOKEN_TILE, "WIDTH": WIDTH_TILE, "RANK": padded, "num_warps": 8, "num_stages": 2}
+        config = {"TOKENS": TOKEN_TILE, "WIDTH": WIDTH_TILE, "RANK": padded, "num_warps": 4, "num_stages": 2}
         slices.append((slice(start, start + length), length, config))
     return slices
 

@@ -58,7 +58,7 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
 def _located(given: dict[str, Any]) -> dict[str, Any]:
     """Paths made absolute, so that the run can be resumed or repeated from any folder."""
     given = {key: value for key, value in given.items() if value is not None}
-    located = {key: locate(given[key]) for key in ("data", "eval_data") if key in given}
+    located: dict[str, str] = {key: locate(given[key]) for key in ("data", "eval_data") if key in given}
     if given.keys() & {"model", "adapter"}:
         pretrained = _find_model(given, trust_remote_code=False)
         located["model"] = pretrained.name

@@ -86,7 +86,7 @@ def load_adapter(base: Any, adapter: Adapter, trainable: bool) -> Any:
             model = PeftModel.from_pretrained(
                 base, str(adapter.folder), is_trainable=trainable, torch_device=str(base.device)
             )
-        with safe_open(adapter.folder / ADAPTER_WEIGHTS, framework="pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(adapter.folder / ADAPTER_WEIGHTS, framework="pt") as file:
             saved = set(file.keys())
         expected = set(get_peft_model_state_dict(model, save_embedding_layers=False))
         if odd := (expected - saved) | {name for name in saved - expected if "lora_" in name}:

@@ -35,7 +35,7 @@ class TrainingState(BaseModel):
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, framework="numpy") as file:  # type: ignore[no-untyped-call]
+    with safe_open(path, framework="numpy") as file:
         return dict(file.metadata() or {})
 
 

@@ -1,0 +1,126 @@
+"""Memory and time of one forward and backward pass on a dense sequence: mlkit beside PEFT, in one run."""
+
+import argparse
+import copy
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tabulate import tabulate
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks.timing import DEVICE, SMALL_MODEL, machine, seconds
+from lora_ops import optimize_model
+from lora_ops.kernels.products import linear
+from lora_ops.kernels.trials import relative_error
+from lora_ops.planning.shape import Shape
+from lora_ops.training.meter import measuring_peak
+
+RANK = 16
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+COUNTERPARTS = {"mlkit keep": "PEFT", "mlkit recompute": "PEFT, checkpointing"}
+
+
+def build_variants(options: argparse.Namespace) -> dict[str, Any]:
+    dtype = getattr(torch, options.dtype)
+    torch.manual_seed(0)
+    if options.llama_8b_layers:
+        with DEVICE:
+            config = LlamaConfig(num_hidden_layers=options.llama_8b_layers, **LLAMA_8B)
+            base = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    else:
+        base = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
+    lora = LoraConfig(r=RANK, lora_dropout=options.dropout, target_modules="all-linear", task_type="CAUSAL_LM")
+    plain = get_peft_model(base, lora).train()
+    for name, parameter in plain.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.01)
+
+    def sharing_parameters() -> Any:
+        return copy.deepcopy(plain, {id(parameter): parameter for parameter in plain.parameters()})
+
+    checkpointing = sharing_parameters()
+    enable = getattr(checkpointing, "activation_checkpointing_enable", checkpointing.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
+    return {
+        "PEFT": plain,
+        "mlkit keep": optimize_model(sharing_parameters(), "keep"),
+        "PEFT, checkpointing": checkpointing,
+        "mlkit recompute": optimize_model(sharing_parameters(), "recompute"),
+    }
+
+
+def needed_operations(shape: Shape, tokens: int) -> int:
+    """The floating-point operations in a step's products, when nothing is recomputed."""
+    h, q, kv, wide = shape.hidden, shape.q_width, shape.kv_width, shape.intermediate
+    sides = [(h, q), (h, kv), (h, kv), (q, h), (h, wide), (h, wide), (wide, h)]
+    frozen = 2 * sum(inputs * outputs for inputs, outputs in sides)  # y and dX
+    low_rank = 3 * RANK * sum(map(sum, sides))
+    attention = 3 * tokens * q  # two products forward and four back, each over half of the keys
+    return 2 * tokens * (shape.layers * (frozen + low_rank + attention) + 2 * h * shape.vocabulary)
+
+
+def product_rate(dtype: torch.dtype) -> float:
+    """Operations per second of a large square product, by the faster of PyTorch's routes."""
+    size = 2048 if DEVICE.type == "cpu" else 8192
+    x = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    return 2 * size**3 / min(seconds(lambda: linear(x, x), 8), seconds(lambda: x @ x, 8))
+
+
+def make_step(model: Any, ids: torch.Tensor, dtype: torch.dtype) -> Callable[[], None]:
+    def step() -> None:
+        model.zero_grad(set_to_none=False)
+        with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+
+    return step
+
+
+def main(options: argparse.Namespace) -> None:
+    variants, dtype = build_variants(options), getattr(torch, options.dtype)
+    shape = Shape.from_config(variants["PEFT"].config.to_dict())
+    ids = torch.randint(shape.vocabulary, (1, options.tokens), device=DEVICE)
+    steps = {name: make_step(model, ids, dtype) for name, model in variants.items()}
+
+    memory, gradients = {}, {}
+    for name, step in steps.items():
+        step()
+        with measuring_peak(DEVICE) as peak:
+            step()
+        memory[name] = peak.bytes
+        gradients[name] = torch.cat([p.grad.flatten() for p in variants[name].parameters() if p.requires_grad])
+
+    # The variants take turns, so that a noisy neighbour slows them alike.
+    rounds = [({n: seconds(step) for n, step in steps.items()}, product_rate(dtype)) for _ in range(options.rounds)]
+    times = {name: [taken[name] for taken, _ in rounds] for name in steps}
+    rate = median(rate for _, rate in rounds)
+    limit = needed_operations(shape, options.tokens) / rate
+
+    rows = []
+    for name in steps:
+        row = [name, f"{memory[name] / 2**20:,.0f}", f"{median(times[name]):.3f}"]
+        row += [f"{min(times[name]):.3f}-{max(times[name]):.3f}", f"{limit / median(times[name]):.0%}"]
+        if other := COUNTERPARTS.get(name):
+            row += [f"{memory[other] / memory[name]:.2f}x", f"{median(times[other]) / median(times[name]):.2f}x"]
+            row += ["" if options.dropout else f"{relative_error(gradients[name], gradients[other]):.1e}"]
+        rows.append(row)
+    print(
+        f"{machine()}; {options.tokens} tokens, {options.dtype}, {variants['mlkit keep'].mlkit_report.backend} kernels"
+    )
+    print(f"Product limit: {rate / 1e9:,.0f} GFLOP/s, or {limit:.3f} s a step")
+    headers = ["", "step MiB", "median s", "range", "of limit", "less memory", "faster", "gradient difference"]
+    print(tabulate(rows, headers, disable_numparse=True))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--llama-8b-layers", type=int, help="use this many random layers at Llama-8B's widths instead")
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--rounds", type=int, default=5)
+    main(parser.parse_args())

@@ -1,0 +1,30 @@
+"""Timing, and naming the machine that a figure is from."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    _synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    _synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def machine() -> str:
+    if DEVICE.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def _synchronize() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()

@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlkit_cli.manpages import pages
+
+from lora_ops.data import inspection
+from lora_ops.operations import OPERATIONS
+from tests.workspace import chat, spawn, write_jsonl
+
+ROOT = Path(__file__).parents[2]
+
+
+def modules_imported_by(*arguments):
+    code = "import atexit, sys; atexit.register(lambda: print(*(k for k, v in sys.modules.items() if v)))\n"
+    command = [sys.executable, "-c", code + "from mlkit_cli.main import main; main()", *map(str, arguments)]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split())
+
+
+def test_help_and_inspect_stay_light(model, data):
+    assert not modules_imported_by("--help") & {"pydantic", "lora_ops", "mlkit_core", "tabulate"}
+    assert not modules_imported_by("optimize", "train", "--help") & {"torch", "transformers", "numpy"}
+    assert "torch" not in modules_imported_by("optimize", "inspect", "--model", model, "--data", data)
+
+
+def test_the_man_pages_are_fresh():
+    assert {path.name: path.read_text() for path in (ROOT / "man").iterdir()} == pages(), "run: make man"
+
+
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.command)
+def test_operations_are_described(mlkit, operation):
+    for fields in (operation.request.model_fields, operation.result.model_fields):
+        assert all(field.description for field in fields.values())
+    assert f"mlkit {operation.command} {operation.examples[0]}" in mlkit(operation.command, "--help", json=False).out
+
+
+def test_an_error_has_a_cause_and_a_next_step(mlkit):
+    outcome = mlkit("optimize cancel", "local-0", json=False)
+    assert (outcome.code, outcome.out) == (3, "")
+    assert outcome.err == "Error: No run has the id local-0.\nUse the task id that training printed.\n"
+    assert mlkit("optimize cancel", "local-0").error(3).keys() == {"code", "category", "message", "hint"}
+    assert mlkit("optimise").error(2)["category"] == "user_fixable"
+
+
+def test_a_traceback_needs_debug(mlkit, monkeypatch):
+    monkeypatch.setattr(inspection, "inspect_data", lambda *_: 1 / 0)
+    outcome = mlkit("optimize inspect")
+    assert (outcome.error(1)["category"], "Traceback" in outcome.err) == ("fatal", False)
+    assert "Traceback" in mlkit("optimize inspect", debug=True).err
+
+
+def test_inspect_marks_the_supervised_text_and_passes_no_escapes(mlkit, model, tmp_path):
+    data = write_jsonl(tmp_path / "d", [chat("Q\x1b]0;title\x07", "A")])
+    out = mlkit("optimize inspect", model=model, data=data, json=False).out
+    assert "Q\\x1b]0;title\\x07" in out
+    assert "⟦A<|im_end|>⟧" in out
+    assert "█" in out
+
+
+def test_progress_goes_to_standard_error_in_plain_lines(train):
+    outcome = train()
+    assert "3/3  loss" in outcome.err
+    assert "\r" not in outcome.err
+    assert json.loads(train(output="quiet", quiet=True).out)["steps"] == 3
+
+
+def test_a_closed_pipe_is_silent(model, data):
+    reading, writing = os.pipe()
+    os.close(reading)
+    process = spawn("optimize", "inspect", "--model", model, "--data", data, stdout=writing)
+    os.close(writing)
+    assert (process.communicate()[1], process.returncode) == ("", 0)

@@ -1,0 +1,213 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, GenerationConfig
+
+from lora_ops.kernels.trials import relative_error
+from lora_ops.planning.tiling import Tiling
+from lora_ops.training import fitting, runner
+from mlkit_core.store.database import transaction
+from mlkit_core.store.runs import find_run
+from tests.workspace import chat, save_model, spawn, write_jsonl
+
+
+def series(task_id, metric="loss", variant="train"):
+    with transaction() as db:
+        query = "SELECT value FROM metrics WHERE run_id = ? AND metric = ? AND variant = ? ORDER BY step"
+        return [value for (value,) in db.execute(query, (task_id, metric, variant))]
+
+
+def weights(folder):
+    return torch.cat([tensor.flatten() for tensor in load_file(Path(folder, "adapter_model.safetensors")).values()])
+
+
+def test_a_run_learns_and_is_recorded(train, mlkit, model, data):
+    result = train(epochs=4).result
+    losses = series(result["task_id"])
+    assert (result["steps"], len(losses), losses[-1]) == (12, 12, result["final_loss"])
+    assert result["final_loss"] < 0.8 * result["first_loss"]
+    assert result["tokens"] == 4 * mlkit("optimize inspect", model=model, data=data).result["tokens"]
+    assert (result["path"], result["memory"]) == ("fused", "keep")
+    assert find_run(result["task_id"]).status == "completed"
+    assert not list(Path("out").glob("*checkpoint*"))
+
+
+def test_training_equals_a_plain_peft_loop(train, model, data):
+    options = {"batch_size": 10, "warmup": 0, "schedule": "linear", "weight_decay": 0.1, "max_grad_norm": 0.5}
+    train(output="start", max_steps=1)
+    result = train(adapter="start", epochs=3, **options).result
+
+    plain, tokenizer = (
+        AutoPeftModelForCausalLM.from_pretrained("start", is_trainable=True),
+        AutoTokenizer.from_pretrained(model),
+    )
+    chats = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
+    batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
+    batch["labels"] = torch.full_like(batch["input_ids"], -100)
+    for row, messages in enumerate(chats):
+        end = int(batch["attention_mask"][row].sum()) - 1
+        reply = slice(end - len(messages[1]["content"]) - 1, end)
+        batch["labels"][row, reply] = batch["input_ids"][row, reply]
+    parameters = [parameter for parameter in plain.parameters() if parameter.requires_grad]
+    optimizer, losses = torch.optim.AdamW(parameters, weight_decay=0.1), []
+    for step in range(3):
+        optimizer.param_groups[0]["lr"] = 0.01 * (1 - step / 3)
+        loss = plain(**batch).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    plain.save_pretrained("plain")
+    assert series(result["task_id"]) == pytest.approx(losses, rel=1e-5)
+    assert relative_error(weights("out"), weights("plain")) < 1e-4
+
+
+def test_micro_batches_change_nothing(train, monkeypatch):
+    runs = []
+    for tokens in (1, 100, 10_000):
+        tiling = Tiling(mlp_tokens=1, head_tokens=1, head_vocabulary=1, micro_batch_tokens=tokens)
+        monkeypatch.setattr(fitting, "tiling_for", lambda device, tiling=tiling: tiling)
+        task_id = train(output=tokens, batch_size=8, epochs=2).result["task_id"]  # each epoch ends on a short step
+        runs.append(series(task_id) + series(task_id, "grad_norm"))
+    assert runs[0] == pytest.approx(runs[2], rel=1e-5)
+    assert runs[1] == pytest.approx(runs[2], rel=1e-5)
+
+
+def test_the_triton_kernels_train_to_the_twins_losses(train, model, data, monkeypatch):
+    pytest.importorskip("triton")
+    twin = train(backend="torch", max_steps=3, batch_size=1, dropout=0.1, device="cpu").result
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    process = spawn("optimize", "train", "--config", "out/mlkit_settings.yaml", "--backend", "triton", "--json")
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    result = json.loads(out)
+    assert result["backend"] == "triton"
+    assert series(result["task_id"]) == pytest.approx(series(twin["task_id"]), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "path"),
+    [
+        ("gemma2", {}, "general"),
+        ("phi3", {"memory": "recompute"}, "general"),
+        ("gpt2", {}, "general"),
+        ("llama", {"dora": True}, "general"),
+        ("qwen3", {"dtype": "bfloat16", "rslora": True, "dropout": 0.1, "targets": "q_proj,down_proj"}, "fused"),
+        ("qwen2", {"dtype": "float16", "epochs": 6}, "fused"),
+    ],
+)
+def test_other_models_train_and_say_how(train, mlkit, data, tmp_path, architecture, options, path):
+    model = save_model(tmp_path / "model", architecture)
+    outcome = train(model=model, **{"epochs": 3} | options)
+    assert outcome.result["path"] == path
+    assert ("Warning: mlkit is using its general path" in outcome.err) == (path == "general")
+    before, after = (
+        mlkit("optimize eval", data=data, **each).result for each in ({"model": model}, {"adapter": "out"})
+    )
+    assert after["loss"] < 0.95 * before["loss"]
+
+
+def test_the_adapter_carries_its_template_and_stop_token(train, tmp_path):
+    train(max_steps=1)
+    assert GenerationConfig.from_pretrained("out").eos_token_id == [
+        2,
+        AutoTokenizer.from_pretrained("out").vocab["<|im_end|>"],
+    ]
+    train(model=save_model(tmp_path / "base", template=None), output="plain", max_steps=1)
+    rendered = AutoTokenizer.from_pretrained("plain").apply_chat_template(chat("Q", "A")["messages"], tokenize=False)
+    assert rendered == "<s>User: Q\n\nAssistant: A</s>\n\n"
+
+
+def test_the_best_adapter_is_kept(train, mlkit, tmp_path):
+    held_out = write_jsonl(tmp_path / "held.jsonl", [chat("Say", "ha ha xyzzy")])
+    result = train(eval_data=held_out, eval_every=2, max_steps=21, lr=0.05).result
+    losses = series(result["task_id"], variant="val")
+    assert len(losses) == 11
+    assert result["eval_loss"] == min(losses) < losses[-1]
+    assert result["best_step"] == 2 * (losses.index(min(losses)) + 1)
+    evaluated = mlkit("optimize eval", adapter=result["task_id"], data=held_out, dtype="float32").result
+    assert evaluated["loss"] == pytest.approx(result["eval_loss"], rel=1e-5)
+
+
+def test_evaluation_takes_no_more_memory(train, data):
+    options = {"memory": "recompute", "max_steps": 1, "batch_size": 10, "device": "cpu"}
+    plain, evaluated = train(**options).result, train(output="other", eval_data=data, **options).result
+    assert (
+        evaluated["peak_bytes"]
+        == plain["peak_bytes"]
+        < train(output="keep", **options | {"memory": "keep"}).result["peak_bytes"]
+    )
+
+
+def test_held_out_rows_are_not_trained_on(train):
+    assert train(eval_fraction=0.2, batch_size=1).result["steps"] == 8
+
+
+def test_a_memory_limit_is_kept(train):
+    options = {"batch_size": 10, "max_steps": 1, "device": "cpu"}
+    limit = train(**options).result["peak_bytes"] * 2 // 3
+    assert train(output="limited", memory_limit=limit, **options).result["peak_bytes"] <= limit
+
+
+def test_a_non_finite_loss_fails_and_spares_the_old_adapter(train, monkeypatch):
+    train(max_steps=1)
+    good, real, calls = weights("out"), runner.loss_share, iter([1, 1, torch.nan])
+    monkeypatch.setattr(runner, "loss_share", lambda *arguments: real(*arguments) * next(calls))
+    error = train(overwrite=True, checkpoint_every=1).error(1)
+    assert (error["code"], "step 3" in error["message"]) == ("non_finite_loss", True)
+    assert torch.equal(weights("out"), good)
+    assert all(tensor.isfinite().all() for tensor in load_file("out/mlkit_checkpoint.safetensors").values())
+    with transaction() as db:
+        task_id = db.execute("SELECT id FROM runs WHERE status = 'failed'").fetchone()[0]
+    assert series(task_id)[2] is None
+
+
+def test_an_existing_output_needs_overwrite_and_keeps_other_files(train):
+    Path("out").mkdir()
+    Path("out/README.md").write_text("mine")
+    assert train().error(2)["code"] == "output_exists"
+    assert train(overwrite=True, max_steps=1).code == 0
+    assert Path("out/README.md").read_text() == "mine"
+    assert Path("out/adapter_model.safetensors").stat().st_mode == Path("out/README.md").stat().st_mode
+
+
+@pytest.mark.parametrize(
+    ("options", "exit_code", "words"),
+    [
+        ({"model": "./nowhere"}, 3, "no folder ./nowhere"),
+        ({"model": "."}, 2, "config.json"),
+        ({"model": None}, 2, "--model is required"),
+        ({"data": "data/none.jsonl"}, 3, "no file data/none.jsonl"),
+        ({"data": None}, 2, "--data is required"),
+        ({"adapter": "local-000000000000"}, 3, "No run has the id"),
+        ({"rank": 0}, 2, "--rank cannot be '0'"),
+        ({"lr": "nan"}, 2, "--lr cannot be"),
+        ({"memory": "low"}, 2, "'auto', 'keep', 'recompute'"),
+        ({"memory_limit": "lots"}, 2, "--memory-limit cannot be"),
+        ({"device": "cuda:99"}, 2, "GPU"),
+        ({"ranks": 4}, 2, "--rank"),
+        ({"targets": "q_proj,k_prj"}, 2, "k_prj. Choose from down_proj"),
+        ({"targets": "lm_head"}, 2, "share their weights"),
+        ({"max_length": 513}, 2, "at most 512 tokens"),
+        ({"eval_fraction": 0.99}, 2, "none of the 10 rows"),
+        ({"eval_fraction": 0.1, "eval_data": "x"}, 2, "exclude each other"),
+        ({"output": "chats.jsonl/out"}, 2, "not a folder"),
+        ({"memory_limit": "10KiB"}, 1, "The weights of"),
+        ({"memory_limit": "420KiB", "memory": "keep"}, 1, "--memory recompute"),
+    ],
+)
+def test_mistakes_get_a_clear_error(train, options, exit_code, words):
+    error = train(**options).error(exit_code)
+    assert words in f"{error['message']} {error['hint']}"
+    assert not Path("out").exists()
+
+
+def test_running_out_of_memory_is_explained(train, monkeypatch):
+    monkeypatch.setattr(runner, "loss_share", lambda *arguments: torch.empty(2**60, dtype=torch.uint8))
+    error = train().error(1)
+    assert (error["code"], "--memory recompute" in error["hint"]) == ("out_of_memory", True)

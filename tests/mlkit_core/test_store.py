@@ -1,0 +1,74 @@
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from mlkit_core.errors import BadInput, Misconfigured, NotFound
+from mlkit_core.store import database
+from mlkit_core.store.database import transaction
+from mlkit_core.store.runs import find_run, recording
+from mlkit_core.store.schema import MIGRATIONS
+
+
+def record(run_id="local-1"):
+    return recording(run_id, name="n", project="p", tags=[], output="o", parameters={})
+
+
+def test_a_run_is_in_progress_only_while_its_process_holds_it():
+    with record():
+        assert find_run("local-1").status == "in_progress"
+        with pytest.raises(BadInput, match="still in progress"), record():
+            pass
+    assert (find_run("local-1").status, find_run("local-1").status_reason) == ("failed", "The training process died.")
+
+
+@pytest.mark.parametrize(("raised", "status"), [(KeyboardInterrupt, "stopped"), (ZeroDivisionError, "failed")])
+def test_an_exception_ends_the_run(raised, status):
+    with pytest.raises(raised), record():
+        raise raised
+    assert find_run("local-1").status == status
+
+
+def test_an_unknown_run():
+    with pytest.raises(NotFound):
+        find_run("' OR 1 --")
+
+
+def test_many_writers_can_start_on_an_empty_home():
+    def write(number):
+        with record(f"local-{number}") as recorder:
+            recorder.report(1, {("loss", "train"): number})
+            recorder.complete("{}")
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, range(16)))
+    with transaction() as db:
+        assert tuple(db.execute("SELECT count(*), sum(value) FROM metrics").fetchone()) == (16, 120)
+        assert db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+
+
+def test_a_migration_keeps_the_data_and_a_failed_one_changes_nothing(monkeypatch):
+    with record() as recorder:
+        recorder.complete("{}")
+    monkeypatch.setattr(database, "MIGRATIONS", (*MIGRATIONS, "DELETE FROM runs; not sql"))
+    with pytest.raises(Misconfigured):
+        find_run("local-1")
+    monkeypatch.setattr(database, "MIGRATIONS", (*MIGRATIONS, "ALTER TABLE runs ADD extra TEXT"))
+    with transaction() as db:
+        assert [tuple(row) for row in db.execute("SELECT id, extra FROM runs")] == [("local-1", None)]
+
+
+def test_a_newer_database_is_refused_untouched(home):
+    with closing(sqlite3.connect(home / "mlkit.db")) as db:
+        db.execute("PRAGMA user_version = 999")
+    before = (home / "mlkit.db").read_bytes()
+    with pytest.raises(Misconfigured, match="Upgrade mlkit"):
+        find_run("local-1")
+    assert (home / "mlkit.db").read_bytes() == before
+
+
+def test_a_damaged_database_is_named(home):
+    (home / "mlkit.db").write_text("not a database" * 100)
+    with pytest.raises(Misconfigured, match=r"mlkit\.db"):
+        find_run("local-1")

@@ -1,0 +1,89 @@
+"""Fixtures for whole commands: a tiny model on disk, a chat file, and `mlkit` itself."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import pytest
+
+from tests.models import tiny_model
+from tests.tokenizer import CHATML, VOCABULARY, byte_tokenizer
+
+
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]}
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def save_model(folder, model_type="llama", template=CHATML, **overrides):
+    tiny_model(model_type, vocab_size=VOCABULARY, **overrides).save_pretrained(folder)
+    byte_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def spawn(*arguments, **options):
+    """`mlkit` in a process of its own."""
+    command = [sys.executable, "-m", "mlkit_cli", *map(str, arguments)]
+    return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def result(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def error(self, exit_code):
+        assert (self.code, self.out) == (exit_code, ""), self.err
+        return json.loads(self.err.splitlines()[-1])["error"]
+
+
+@pytest.fixture
+def mlkit(capsys, tmp_path, monkeypatch):
+    """Runs a command line in this process, in an empty folder. Keywords become flags."""
+    from mlkit_cli.main import run
+
+    monkeypatch.chdir(tmp_path)
+
+    def call(command, *arguments, json=True, **options):
+        line = [*command.split(), *map(str, arguments), *["--json"] * json]
+        for name, value in options.items():
+            line += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+        capsys.readouterr()
+        return Outcome(run(line), *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_jsonl(tmp_path / "chats.jsonl", [chat(f"Say {n}", "ha " * (1 + n * 7 % 10)) for n in range(10)])
+
+
+@pytest.fixture
+def train(mlkit, model, data):
+    defaults = {"model": model, "data": data, "output": "out", "batch_size": 4, "lr": 0.01, "dtype": "float32"}
+    return lambda **options: mlkit("optimize train", **{k: v for k, v in (defaults | options).items() if v is not None})
