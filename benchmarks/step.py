@@ -79,19 +79,30 @@ def make_step(model: Any, ids: torch.Tensor, dtype: torch.dtype) -> Callable[[],
     return step
 
 
+def gradient(model: Any) -> torch.Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def true_gradient(plain: Any, ids: torch.Tensor) -> torch.Tensor:
+    wide = copy.deepcopy(plain).double()
+    wide(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    return gradient(wide)
+
+
 def main(options: argparse.Namespace) -> None:
     variants, dtype = build_variants(options), getattr(torch, options.dtype)
     shape = Shape.from_config(variants["PEFT"].config.to_dict())
     ids = torch.randint(shape.vocabulary, (1, options.tokens), device=DEVICE)
     steps = {name: make_step(model, ids, dtype) for name, model in variants.items()}
 
-    memory, gradients = {}, {}
+    truth = None if options.dropout or DEVICE.type == "cuda" else true_gradient(variants["PEFT"], ids)
+    memory, errors = {}, {}
     for name, step in steps.items():
         step()
         with measuring_peak(DEVICE) as peak:
             step()
         memory[name] = peak.bytes
-        gradients[name] = torch.cat([p.grad.flatten() for p in variants[name].parameters() if p.requires_grad])
+        errors[name] = "" if truth is None else f"{relative_error(gradient(variants[name]), truth):.1e}"
 
     # The variants take turns, so that a noisy neighbour slows them alike.
     rounds = [({n: seconds(step) for n, step in steps.items()}, product_rate(dtype)) for _ in range(options.rounds)]
@@ -102,16 +113,15 @@ def main(options: argparse.Namespace) -> None:
     rows = []
     for name in steps:
         row = [name, f"{memory[name] / 2**20:,.0f}", f"{median(times[name]):.3f}"]
-        row += [f"{min(times[name]):.3f}-{max(times[name]):.3f}", f"{limit / median(times[name]):.0%}"]
+        row += [f"{min(times[name]):.3f}-{max(times[name]):.3f}", f"{limit / median(times[name]):.0%}", errors[name]]
         if other := COUNTERPARTS.get(name):
             row += [f"{memory[other] / memory[name]:.2f}x", f"{median(times[other]) / median(times[name]):.2f}x"]
-            row += ["" if options.dropout else f"{relative_error(gradients[name], gradients[other]):.1e}"]
         rows.append(row)
     print(
         f"{machine()}; {options.tokens} tokens, {options.dtype}, {variants['mlkit keep'].mlkit_report.backend} kernels"
     )
     print(f"Product limit: {rate / 1e9:,.0f} GFLOP/s, or {limit:.3f} s a step")
-    headers = ["", "step MiB", "median s", "range", "of limit", "less memory", "faster", "gradient difference"]
+    headers = ["", "step MiB", "median s", "range", "of limit", "gradient error", "less memory", "faster"]
     print(tabulate(rows, headers, disable_numparse=True))
 
 

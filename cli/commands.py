@@ -8,26 +8,22 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from mlkit_core.operation import Operation
+from mlkit_core.operation import Operation, Result
 
 from .options import parameters_of
 from .output import echo
 from .progress import terminal_progress
-from .views import render
+from .views import render, render_csv
 
 
 class OperationCommand(click.Command):
-    def __init__(self, operation: Operation[Any, Any]) -> None:
-        super().__init__(
-            operation.command.split()[-1],
-            params=list(parameters_of(operation)),
-            help=operation.description,
-            short_help=operation.description.split(". ")[0] + ".",
-        )
+    def __init__(self, name: str, operation: Operation[Any, Any]) -> None:
+        summary = operation.description.split(". ")[0] + "."
+        super().__init__(name, params=list(parameters_of(operation)), help=operation.description, short_help=summary)
         self.operation = operation
         self.examples = [f"mlkit {operation.command} {example}" for example in operation.examples]
 
-    def invoke(self, ctx: click.Context) -> None:
+    def invoke(self, ctx: click.Context) -> int:
         operation = self.operation
         given = {
             name: value
@@ -38,23 +34,41 @@ class OperationCommand(click.Command):
         if ctx.obj and not operation.needs_torch:
             _hide_torch()
         with terminal_progress(ctx.params["quiet"]) as progress:
-            result = operation.run(request, progress)
-        echo(result.model_dump_json(indent=2, ensure_ascii=True) if ctx.params["as_json"] else render(result))
+
+            def print_part(part: Result) -> None:
+                progress.stop_requested |= not echo(_text(part, ctx.params, indent=None))
+
+            progress.on_emit = print_part
+            result: Result = operation.run(request, progress)
+        if not given.get("follow") and (text := _text(result, ctx.params, indent=2)):
+            echo(text)
+        return result.exit_code()
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
             formatter.write("".join(f"  {example}\n" for example in self.examples))
 
 
-class _OrderedGroup(click.Group):
+class Noun(click.Group):
+    """Builds a command only when it is asked for."""
+
+    def __init__(self, name: str, module: str, views: str, summary: str) -> None:
+        super().__init__(name, help=summary)
+        importlib.import_module(views, __package__)
+        declared = ((str(each.command).split(), each) for each in importlib.import_module(module).OPERATIONS)
+        self._operations = {words[1]: operation for words, operation in declared if words[0] == name}
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(self._operations)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return OperationCommand(name, self._operations[name]) if name in self._operations else None
 
 
-def build_group(noun: str, module: str, summary: str) -> click.Group:
-    operations = importlib.import_module(module).OPERATIONS
-    commands = [OperationCommand(operation) for operation in operations if operation.command.split()[0] == noun]
-    return _OrderedGroup(noun, commands, help=summary)
+def _text(result: Result, options: dict[str, Any], indent: int | None) -> str:
+    if options["as_json"]:
+        return result.model_dump_json(indent=indent, ensure_ascii=True)
+    return render_csv(result) if options.get("format") == "csv" else render(result)
 
 
 def _hide_torch() -> None:

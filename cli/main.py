@@ -4,8 +4,11 @@ import sys
 
 import click
 
+# For each noun: the module of its operations, the module of their views, and its summary.
 NOUNS = {
-    "optimize": ("lora_ops.operations", "Fine-tune a language model with LoRA, in little memory."),
+    "optimize": ("lora_ops.operations", ".views.optimize", "Fine-tune a language model with LoRA, in little memory."),
+    "tasks": ("clearml_ops.operations", ".views.tasks", "Query and compare runs, in ClearML or on this machine."),
+    "models": ("clearml_ops.operations", ".views.tasks", "Query and download models, in ClearML or on this machine."),
 }
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -17,19 +20,19 @@ class Root(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in NOUNS:
             return None
-        from .commands import build_group
+        from .commands import Noun
 
-        return build_group(name, *NOUNS[name])
+        return Noun(name, *NOUNS[name])
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in NOUNS.items()])
+            formatter.write_dl([(name, summary) for name, (*_, summary) in NOUNS.items()])
 
 
 @click.group("mlkit", cls=Root, context_settings=CONTEXT)
 @click.version_option(package_name="mlkit-cli", message="mlkit %(version)s")
 def root() -> None:
-    """Fine-tune language models with LoRA in little memory, with exact gradients.
+    """Fine-tune language models with LoRA in little memory, and query the runs.
 
     Data goes to standard output, and progress and errors to standard error. Every command takes --json.
     """

@@ -14,6 +14,7 @@ from .main import CONTEXT, root
 ENVIRONMENT = {
     "MLKIT_HOME": "The folder for mlkit's database and logs. By default the platform's user data folder.",
     "HF_TOKEN": "A Hugging Face token, for private and gated models.",
+    "CLEARML_CONFIG_FILE, CLEARML_API_HOST, ...": "A ClearML server and its credentials, as for ClearML's SDK.",
     "NO_COLOR": "Turns colour off.",
 }
 

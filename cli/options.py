@@ -6,41 +6,49 @@ from typing import Any
 import click
 from pydantic.fields import FieldInfo
 
-from mlkit_core.operation import Flag, Operation, flag_name
+from mlkit_core.operation import Flag, Operation
+
+from .views import has_rows
 
 _METAVARS = {"integer": "N", "number": "X"}
 
 
 def parameters_of(operation: Operation[Any, Any]) -> Iterator[click.Parameter]:
-    schemas = operation.request.model_json_schema()["properties"]
-    for name, field in operation.request.model_fields.items():
-        # An optional field's schema is "this or null".
-        schema = schemas[name].get("anyOf", [schemas[name]])[0]
-        if name in operation.positional:
-            yield click.Argument([name], required=field.is_required())
-        else:
-            yield _option(name, field, schema)
+    fields, schemas = operation.request.model_fields, operation.request.model_json_schema()["properties"]
+    for name in operation.positional:
+        many = schemas[name].get("type") == "array"
+        yield click.Argument([name], required=fields[name].is_required(), nargs=-1 if many else 1)
+    for name, field in fields.items():
+        if name not in operation.positional:
+            # An optional field's schema is "this or null".
+            yield _option(name, field, schemas[name].get("anyOf", [schemas[name]])[0], operation.request.flag_of(name))
+    if has_rows(operation.result):
+        yield click.Option(["--format"], type=click.Choice(["table", "csv"]), help="How to print the rows.")
     yield click.Option(["--json", "as_json"], is_flag=True, help="Print the result, or the error, as JSON.")
     yield click.Option(["--quiet", "-q"], is_flag=True, help="Print no progress or warnings.")
     yield click.Option(["--debug"], is_flag=True, expose_value=False, help="Print a traceback with an error.")
 
 
-def _option(name: str, field: FieldInfo, schema: dict[str, Any]) -> click.Option:
-    look = next((item for item in field.metadata if isinstance(item, Flag)), Flag())
-    flag, help_text = flag_name(name), _help_text(field)
+def _option(name: str, field: FieldInfo, schema: dict[str, Any], look: Flag) -> click.Option:
+    flag, help_text, many = str(look.name), _help_text(field), schema.get("type") == "array"
     if schema.get("type") == "boolean":
-        return click.Option([f"{flag}/--no-{flag[2:]}" if look.negatable else flag], is_flag=True, help=help_text)
-    if "enum" in schema:
-        return click.Option([flag], type=click.Choice(schema["enum"]), help=help_text)
+        return click.Option([f"{flag}/--no-{flag[2:]}" if look.negatable else flag, name], is_flag=True, help=help_text)
     metavar = look.metavar or _METAVARS.get(schema.get("type", ""), "TEXT")
-    kind = click.Path(readable=False) if "FILE" in metavar or "DIR" in metavar else click.STRING  # for completion
-    return click.Option([flag], type=kind, metavar=metavar, multiple=schema.get("type") == "array", help=help_text)
+    kind: click.ParamType[Any] = click.STRING
+    if choices := schema.get("items", schema).get("enum"):
+        if len(choices) <= 4:
+            return click.Option([flag, name], type=click.Choice(choices), multiple=many, help=help_text)
+        metavar, kind, help_text = name.upper(), click.Choice(choices), f"{help_text} One of {', '.join(choices)}."
+    elif "FILE" in metavar or "DIR" in metavar:
+        kind = click.Path(readable=False)  # for the shell's completion
+    return click.Option([flag, name], type=kind, metavar=metavar, multiple=many, help=help_text)
 
 
 def _help_text(field: FieldInfo) -> str:
     default = field.get_default()
     if field.is_required():
         return f"{field.description}  [required]"
-    if default is None or default is False or field.default_factory:
+    if default is None or default is False or default == [] or field.default_factory:
         return field.description or ""
-    return f"{field.description}  [default: {','.join(default) if isinstance(default, list) else default}]"
+    shown = ",".join(default) if isinstance(default, list) else "on" if default is True else default
+    return f"{field.description}  [default: {shown}]"

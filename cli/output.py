@@ -11,7 +11,8 @@ def uses_colour(err: bool = False) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def echo(text: str, err: bool = False) -> None:
+def echo(text: str, err: bool = False) -> bool:
+    """Print a line, and say whether anyone is still reading."""
     stream = sys.stderr if err else sys.stdout
     encoding = stream.encoding or "utf-8"
     try:
@@ -19,3 +20,5 @@ def echo(text: str, err: bool = False) -> None:
     except BrokenPipeError:
         # The reader has had enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True

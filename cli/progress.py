@@ -4,9 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
-
-from tqdm import tqdm
+from typing import Any
 
 from mlkit_core.progress import LineProgress, Progress, format_figures
 
@@ -15,12 +13,15 @@ from .output import echo
 
 class BarProgress(LineProgress):
     def __init__(self) -> None:
-        super().__init__(lambda line: tqdm.write(line, file=sys.stderr))
-        self._bar: tqdm[NoReturn] | None = None
+        super().__init__(lambda line: self._bar.write(line, sys.stderr) if self._bar else echo(line, err=True))
+        self._bar: Any = None
 
-    def advance(self, done: int, total: int, **figures: float) -> None:
-        if self._bar is None:
-            self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True, file=sys.stderr)
+    def advance(self, done: int, total: int, unit: str = "step", **figures: float) -> None:
+        from tqdm import tqdm
+
+        if self._bar is None or self._bar.total != total:
+            self.close()
+            self._bar = tqdm(total=total, initial=done, unit=unit, dynamic_ncols=True, file=sys.stderr)
         self._bar.set_postfix_str(format_figures(figures), refresh=False)
         self._bar.update(done - self._bar.n)
 

@@ -104,6 +104,9 @@ def _find_adapter(name: str) -> Adapter:
         if run.status != "completed":
             message = f"The run {name} has no adapter: its status is {run.status}."
             raise BadInput("run_unfinished", message, "Let it finish, or continue it with optimize train --resume.")
+        if run.replaced_by:
+            message = f"The adapter of {name} was overwritten by the run {run.replaced_by}."
+            raise NotFound("adapter_not_found", message, "Use that run, or train again into another --output.")
         folder = Path(run.output)
     if not (folder / ADAPTER_CONFIG).is_file():
         hint = "Give the output folder or the task id of a finished run."

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
 from lora_ops.choices import Backend, DType, MemoryPolicy
-from mlkit_core.operation import Flag, Request
+from mlkit_core.operation import Flag, Request, Text
 
 ALL_LINEAR = "all-linear"
 
@@ -32,7 +32,6 @@ def _known_device(name: str) -> str:
     return name
 
 
-Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Switch = Annotated[bool, Flag(negatable=True)]
@@ -129,6 +128,8 @@ class TrainSettings(HardwareOptions, DataOptions):
     """The project that the run is filed under."""
     tag: Names = Field(default_factory=list)
     """A tag for the run; may be repeated."""
+    track: Switch = True
+    """Mirror the run to ClearML, if that is configured."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

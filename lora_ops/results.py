@@ -60,6 +60,8 @@ class _TrainFigures(RunState):
     """The adapter's folder."""
     log: str | None = None
     """The file that a detached run writes its progress to."""
+    clearml_task_id: str | None = None
+    """The run's task in ClearML, once all of the run is there."""
     steps: int | None = None
     """Optimizer steps taken."""
     tokens: int | None = None

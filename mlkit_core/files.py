@@ -7,6 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import Timeout
+
+from mlkit_core.errors import BadInput
+from mlkit_core.locks import named_lock
+
 STAGING = ".mlkit-staging"
 
 
@@ -41,3 +46,14 @@ def staged(folder: Path, superseded: Sequence[str] = ()) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    try:
+        held = named_lock(f"output {folder}").acquire(timeout=0)
+    except Timeout:
+        hint = "Wait for it or cancel it, or choose another --output."
+        raise BadInput("output_in_use", f"Another mlkit process is writing to {folder}.", hint) from None
+    with held:
+        yield

@@ -3,13 +3,17 @@
 import difflib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
+
+Text = Annotated[str, Field(min_length=1)]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""Lets a list of one be given as its item."""
 
 
 def flag_name(field: str) -> str:
@@ -22,16 +26,26 @@ class Flag:
 
     metavar: str | None = None
     negatable: bool = False
+    name: str | None = None
 
 
 class Request(BaseModel):
     """The flat arguments of an operation. A field's docstring is its help text."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
 
     @classmethod
-    def parse(cls, arguments: Mapping[str, Any], label: Callable[[str], str] = flag_name) -> Self:
-        """Validate `arguments`; `label` spells a field's name as the user wrote it."""
+    def flag_of(cls, field: str) -> Flag:
+        metadata = cls.model_fields[field].metadata if field in cls.model_fields else ()
+        flag = next((item for item in metadata if isinstance(item, Flag)), Flag())
+        return replace(flag, name=flag.name or flag_name(field))
+
+    @classmethod
+    def parse(cls, arguments: Mapping[str, Any], label: Callable[[str], str | None] | None = None) -> Self:
+        """Validate `arguments`; `label` spells a field's name as the user wrote it, by default as its flag."""
+        label = label or (lambda field: cls.flag_of(field).name)
         try:
             return cls.model_validate(arguments)
         except ValidationError as error:
@@ -54,7 +68,10 @@ class Request(BaseModel):
 class Result(BaseModel):
     """What an operation returns. Non-finite numbers become null in JSON."""
 
-    model_config = ConfigDict(use_attribute_docstrings=True, ser_json_inf_nan="null")
+    model_config = ConfigDict(use_attribute_docstrings=True, ser_json_inf_nan="null", defer_build=True)
+
+    def exit_code(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +90,7 @@ ResultT = TypeVar("ResultT", bound=Result)
 
 @dataclass(frozen=True, kw_only=True)
 class Operation(Generic[RequestT, ResultT]):
-    command: str
+    command: str | None
     tool: str | None
     description: str
     request: type[RequestT]

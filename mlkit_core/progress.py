@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Literal
+from typing import Any, Literal
 
 from mlkit_core.text import printable
 
@@ -17,6 +17,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.stop_requested = False
+        self.on_emit: Callable[[Any], None] = lambda item: None
         self._stops_gracefully = False
         self._listeners: list[Listener] = [self.show]
 
@@ -29,11 +30,21 @@ class Progress:
         """Say something that the user should not miss."""
         self.note(message, "warning")
 
+    def warn_all(self, messages: list[str]) -> list[str]:
+        """Warn of each, and hand them back for the result."""
+        for message in messages:
+            self.warn(message)
+        return messages
+
+    def emit(self, item: Any) -> None:
+        """Hand over a part of the result before the rest, as when following a log."""
+        self.on_emit(item)
+
     def show(self, message: str, level: Level) -> None:
         """Put a note or a warning before the user."""
 
-    def advance(self, done: int, total: int, **figures: float) -> None:
-        """Report that `done` of `total` steps are finished."""
+    def advance(self, done: int, total: int, unit: str = "step", **figures: float) -> None:
+        """Report that `done` of `total` units are finished."""
 
     @contextmanager
     def copying_to(self, listener: Listener) -> Iterator[None]:
@@ -84,9 +95,9 @@ class LineProgress(Progress):
         with suppress(OSError):
             self._write(printable(f"Warning: {message}" if level == "warning" else message))
 
-    def advance(self, done: int, total: int, **figures: float) -> None:
+    def advance(self, done: int, total: int, unit: str = "step", **figures: float) -> None:
         if done in (1, total) or done % max(1, total // 20) == 0:
-            self.show(f"{done}/{total}  {format_figures(figures)}".rstrip(), "info")
+            self.show(f"{unit} {done}/{total}  {format_figures(figures)}".rstrip(), "info")
 
 
 def format_figures(figures: Mapping[str, float]) -> str:

@@ -28,3 +28,11 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("MLKIT_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_clearml(monkeypatch):
+    """The developer's own ClearML is out of reach, unless a test configures one."""
+    for name in [name for name in os.environ if name.startswith(("CLEARML_", "TRAINS_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("CLEARML_CONFIG_FILE", os.devnull)

@@ -20,7 +20,12 @@ def looks_like_json(text: TextIO) -> bool:
     return bool(_OPENING.match(text.read(65536).lstrip(_BLANK)))
 
 
-def looks_like_json_lines(text: TextIO) -> bool:
+def holds_json(text: TextIO) -> bool:
+    """Whether JSON opens on one of the first lines, as it does under a comment or a code fence."""
+    return any(line.strip() in ("[", "{") or _OPENING.match(line) for _, line in islice(_lines(text), 5))
+
+
+def _is_json_lines(text: TextIO) -> bool:
     """Whether one of the first lines is, from its first column, a whole row. A broken first row is allowed for."""
     first = list(islice(_lines(text), 5))
     if first and (_WRAPPER.match(first[0][1]) or first[0][1].strip() in ("[", "{")):
@@ -33,7 +38,7 @@ def looks_like_json_lines(text: TextIO) -> bool:
 
 
 def read_json(text: TextIO, name: str) -> Table:
-    if looks_like_json_lines(text):
+    if _is_json_lines(text):
         return Table("jsonl", (_parse_line(number, line) for number, line in _lines(text)))
     text.seek(0)
     return Table("json", _document_records(text.read(), name))

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from lora_ops.data.csv_reader import find_layout, read_csv
 from lora_ops.data.encoding import choose_encoding
 from lora_ops.data.formats import FormatFinder
-from lora_ops.data.json_reader import looks_like_json, looks_like_json_lines, read_json
+from lora_ops.data.json_reader import holds_json, looks_like_json, read_json
 from lora_ops.data.records import Record, Table, make_record
 from lora_ops.pretrained import explain_hub_error
 from mlkit_core.errors import BadInput, Misconfigured, NotFound, first_line
@@ -93,7 +93,7 @@ def _read(file: BinaryIO, name: str, encoding: str | None, finder: FormatFinder,
     layout = find_layout(text, finder.recognises)
     if finder.recognises(layout.names):
         return read_csv(text, layout, name, warn)
-    if looks_like_json_lines(text):
+    if holds_json(text):
         return read_json(text, name)
     if not layout.names:
         return Table("csv", iter(()))

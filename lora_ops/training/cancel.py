@@ -12,7 +12,7 @@ POLL_SECONDS = 0.2
 
 
 def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
-    request_stop(request.task_id)
+    request_stop(find_run(request.task_id).id)
     deadline = time.monotonic() + request.timeout
     while (run := find_run(request.task_id)).status == "in_progress":
         if time.monotonic() >= deadline:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 
 from lora_ops.data.dataset import load_dataset
 from lora_ops.data.sources import locate
@@ -30,7 +31,7 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
             model = load_adapter(model, pretrained.adapter, trainable=False)
         install_engine(model, "keep", request.backend, None)
         runner = Runner(model, hardware, preferred_tokens(model))
-        loss = runner.evaluate(dataset.examples, progress.advance)
+        loss = runner.evaluate(dataset.examples, partial(progress.advance, unit="batch"))
     if not math.isfinite(loss):
         raise Failed("non_finite_loss", "The loss is not finite.", "Try --dtype float32, and check the weights.")
     return EvalResult(

@@ -9,10 +9,11 @@ from typing import Any
 from lora_ops.data.sources import locate
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Pretrained, find_pretrained
 from lora_ops.requests import ModelOptions, TrainRequest, TrainSettings
-from lora_ops.training.output import is_empty, require_writable, sole_writer
+from lora_ops.training.output import is_empty, require_writable
 from lora_ops.training.settings import given_settings, resumed_settings, settings_of_adapter
 from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
 from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.files import sole_writer
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import new_run_id
 

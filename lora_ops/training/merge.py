@@ -6,9 +6,9 @@ from typing import Any
 from lora_ops.pretrained import ADAPTER_CONFIG, find_pretrained
 from lora_ops.requests import HardwareOptions, MergeRequest
 from lora_ops.results import MergeResult
-from lora_ops.training.output import require_writable, sole_writer
+from lora_ops.training.output import require_writable
 from mlkit_core.errors import BadInput
-from mlkit_core.files import staged
+from mlkit_core.files import sole_writer, staged
 from mlkit_core.progress import Progress
 
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")

@@ -1,26 +1,10 @@
 """Guarding an output folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import Timeout
 
 from mlkit_core.errors import BadInput
 from mlkit_core.files import STAGING
-from mlkit_core.locks import named_lock
-
-
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    try:
-        held = named_lock(f"output {folder}").acquire(timeout=0)
-    except Timeout:
-        hint = "Wait for it or cancel it, or choose another --output."
-        raise BadInput("output_in_use", f"Another mlkit process is writing to {folder}.", hint) from None
-    with held:
-        yield
 
 
 def is_empty(folder: Path) -> bool:

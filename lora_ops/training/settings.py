@@ -13,7 +13,17 @@ from mlkit_core.operation import flag_name
 
 SETTINGS_FILE = "mlkit_settings.yaml"
 
-_FREE_ON_RESUME = {"device", "backend", "memory", "memory_limit", "checkpoint_every", "data", "eval_data", "encoding"}
+_FREE_ON_RESUME = {
+    "track",
+    "device",
+    "backend",
+    "memory",
+    "memory_limit",
+    "checkpoint_every",
+    "data",
+    "eval_data",
+    "encoding",
+}
 """These do not change what is learned. The data may have moved, and is checked by its tokens."""
 _ADAPTER_KEYS = {
     "rank": "r",

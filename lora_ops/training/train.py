@@ -1,12 +1,15 @@
 """`optimize train`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from clearml_ops.tracking.launch import finish_tracking, start_tracking
 from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
 from lora_ops.training.detach import start_detached
 from lora_ops.training.job import Job, claim_job
 from lora_ops.training.settings import with_config_file
+from mlkit_core.errors import Failed
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import RunRecorder, recording
 
@@ -18,24 +21,33 @@ def train(request: TrainRequest, progress: Progress) -> TrainResult:
 
 def train_here(request: TrainRequest, progress: Progress, on_start: Callable[[Job], None] | None = None) -> TrainResult:
     with claim_job(request, progress) as job:
-        settings = job.settings
-        with (
-            recording(
-                job.task_id,
-                name=settings.name or job.task_id,
-                project=settings.project,
-                tags=settings.tag,
-                output=str(job.output),
-                parameters=settings.model_dump(mode="json"),
-            ) as recorder,
-            progress.copying_to(recorder.log),
-        ):
-            if on_start:
-                on_start(job)
-            progress.note(f"Task {job.task_id}: training {settings.model}")
-            result = _run(job, recorder, progress)
-            recorder.complete(result.model_dump_json())
+        mirroring = None
+        try:
+            with _recording(job) as recorder, progress.copying_to(recorder.log):
+                if on_start:
+                    on_start(job)
+                progress.note(f"Task {job.task_id}: training {job.settings.model}")
+                mirroring = start_tracking(job.task_id, progress) if job.settings.track else None
+                result = _run(job, recorder, progress)
+                recorder.complete(result.model_dump_json())
+        except Failed:
+            if mirroring:
+                finish_tracking(mirroring, job.task_id, progress)
+            raise
+    result.clearml_task_id = finish_tracking(mirroring, job.task_id, progress) if mirroring else None
     return result
+
+
+def _recording(job: Job) -> AbstractContextManager[RunRecorder]:
+    settings = job.settings
+    return recording(
+        job.task_id,
+        name=settings.name or job.task_id,
+        project=settings.project,
+        tags=settings.tag,
+        output=str(job.output),
+        parameters=settings.model_dump(mode="json"),
+    )
 
 
 def _run(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:

@@ -21,26 +21,60 @@ Series = tuple[str, str]
 """A metric and its variant, such as ("loss", "train")."""
 
 
+_SELECT_RUNS = """
+    SELECT *, (
+        SELECT id FROM runs later
+        WHERE later.output = runs.output AND later.status = 'completed' AND later.finished > runs.finished
+    ) AS replaced_by FROM runs
+"""
+
+
 @dataclass(frozen=True)
 class Run:
     id: str
+    name: str
+    project: str
+    tags: list[str]
+    user: str
+    output: str
+    parameters: dict[str, Any]
+    result: dict[str, Any] | None
     status: Status
     status_reason: str
-    output: str
     step: int
+    total_steps: int | None
+    created: float
+    updated: float
+    finished: float | None
+    replaced_by: str | None
+    """A later run that wrote its own adapter to the same folder."""
 
 
 def new_run_id() -> str:
     return f"local-{uuid.uuid4().hex[:12]}"
 
 
-def find_run(run_id: str) -> Run:
-    mark_dead_runs()
+def all_runs() -> list[Run]:
+    return _select_runs("ORDER BY created")
+
+
+def find_run(id_or_prefix: str) -> Run:
+    runs = _select_runs("WHERE substr(id, 1, length(?1)) = ?1 ORDER BY id LIMIT 2", id_or_prefix)
+    if not runs:
+        raise NotFound("task_not_found", f"No run has the id {id_or_prefix}.", "See: mlkit tasks list --source local")
+    if len(runs) > 1 and runs[0].id != id_or_prefix:
+        raise BadInput("ambiguous_id", f"Several ids begin with {id_or_prefix}.", "Give more of the id.")
+    return runs[0]
+
+
+def _select_runs(clauses: str, *values: str) -> list[Run]:
+    _mark_dead_runs()
     with transaction() as db:
-        row = db.execute("SELECT id, status, status_reason, output, step FROM runs WHERE id = ?", (run_id,)).fetchone()
-    if row is None:
-        raise NotFound("task_not_found", f"No run has the id {run_id}.", "Use the task id that training printed.")
-    return Run(**row)
+        rows = [dict(row) for row in db.execute(_SELECT_RUNS + clauses, values)]
+    for row in rows:
+        del row["stop_wanted"]
+        row |= {column: json.loads(row[column] or "null") for column in ("tags", "parameters", "result")}
+    return [Run(**row) for row in rows]
 
 
 def request_stop(run_id: str) -> None:
@@ -48,7 +82,7 @@ def request_stop(run_id: str) -> None:
         db.execute("UPDATE runs SET stop_wanted = 1 WHERE id = ? AND status = 'in_progress'", (run_id,))
 
 
-def mark_dead_runs() -> None:
+def _mark_dead_runs() -> None:
     """A live run holds its lock, so a run in progress whose lock is free has lost its process."""
     with transaction() as db:
         for run_id, updated in db.execute("SELECT id, updated FROM runs WHERE status = 'in_progress'").fetchall():
@@ -85,7 +119,7 @@ class RunRecorder:
             (self.id, *series, step, value if math.isfinite(value) else None, now) for series, value in values.items()
         ]
         with transaction() as db:
-            db.executemany("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?)", points)
+            db.executemany("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?, 0)", points)
             db.execute("UPDATE runs SET step = ?, updated = ? WHERE id = ?", (step, now, self.id))
 
     def stop_wanted(self) -> bool:

@@ -20,7 +20,7 @@ MIGRATIONS: tuple[str, ...] = (
         updated       REAL NOT NULL,
         finished      REAL
     );
-    CREATE INDEX runs_by_update ON runs (updated);
+    CREATE INDEX runs_by_output ON runs (output, finished);
 
     CREATE TABLE metrics (
         run_id  TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
@@ -29,6 +29,7 @@ MIGRATIONS: tuple[str, ...] = (
         step    INTEGER NOT NULL,
         value   REAL,                 -- NULL where the value was not finite
         time    REAL NOT NULL,
+        sent    INTEGER NOT NULL DEFAULT 0,  -- whether the run's mirror has it
         PRIMARY KEY (run_id, metric, variant, step)
     ) WITHOUT ROWID;
 
@@ -37,8 +38,17 @@ MIGRATIONS: tuple[str, ...] = (
         run_id TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
         level  TEXT NOT NULL,
         text   TEXT NOT NULL,
-        time   REAL NOT NULL
+        time   REAL NOT NULL,
+        sent   INTEGER NOT NULL DEFAULT 0
     );
     CREATE INDEX logs_by_run ON logs (run_id, id);
+
+    CREATE TABLE mirrors (
+        run_id   TEXT PRIMARY KEY REFERENCES runs (id) ON DELETE CASCADE,
+        server   TEXT NOT NULL,
+        task_id  TEXT NOT NULL,
+        model_id TEXT,
+        state    TEXT
+    );
     """,
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from mlkit_cli.manpages import pages
 
+from clearml_ops.operations import OPERATIONS as QUERIES
 from lora_ops.data import inspection
 from lora_ops.operations import OPERATIONS
 from tests.workspace import chat, spawn, write_jsonl
@@ -24,13 +25,16 @@ def test_help_and_inspect_stay_light(model, data):
     assert not modules_imported_by("--help") & {"pydantic", "lora_ops", "mlkit_core", "tabulate"}
     assert not modules_imported_by("optimize", "train", "--help") & {"torch", "transformers", "numpy"}
     assert "torch" not in modules_imported_by("optimize", "inspect", "--model", model, "--data", data)
+    assert not modules_imported_by("tasks", "list") & {"torch", "clearml", "requests", "numpy"}
 
 
 def test_the_man_pages_are_fresh():
     assert {path.name: path.read_text() for path in (ROOT / "man").iterdir()} == pages(), "run: make man"
 
 
-@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.command)
+@pytest.mark.parametrize(
+    "operation", [each for each in OPERATIONS + QUERIES if each.command], ids=lambda operation: operation.command
+)
 def test_operations_are_described(mlkit, operation):
     for fields in (operation.request.model_fields, operation.result.model_fields):
         assert all(field.description for field in fields.values())
@@ -40,7 +44,7 @@ def test_operations_are_described(mlkit, operation):
 def test_an_error_has_a_cause_and_a_next_step(mlkit):
     outcome = mlkit("optimize cancel", "local-0", json=False)
     assert (outcome.code, outcome.out) == (3, "")
-    assert outcome.err == "Error: No run has the id local-0.\nUse the task id that training printed.\n"
+    assert outcome.err == "Error: No run has the id local-0.\nSee: mlkit tasks list --source local\n"
     assert mlkit("optimize cancel", "local-0").error(3).keys() == {"code", "category", "message", "hint"}
     assert mlkit("optimise").error(2)["category"] == "user_fixable"
 

@@ -177,6 +177,7 @@ BROKEN_FILES = {
     "two formats": ("prompt,completion,question,answer\na,b,c,d\n", "prompt/completion or question/answer"),
     "cut array": (json.dumps(ROWS, indent=1)[:-2], "ends before its closing ]"),
     "broken array": (json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 7: the JSON is not valid"),
+    "fenced array": ("```json\n" + json.dumps(ROWS, indent=1), "line 1: the JSON is not valid"),
     "two splits": (json.dumps({"train": ROWS, "test": ROWS}), "unclear which to read"),
     "mixed encodings": (table().encode() + "é,b\n".encode("cp1252"), "line 6: the text is not valid utf-8"),
     "gzip": (gzip.compress(JSONL.encode()), "gzip"),

@@ -1,0 +1,109 @@
+"""Downloading artifacts and models: all of the files or none, and only inside the target folder."""
+
+import hashlib
+import re
+import shutil
+import zipfile
+from collections import Counter
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+from clearml_ops.entities import Artifact
+from clearml_ops.lookup import find_task, near_names
+from clearml_ops.models import find_models
+from clearml_ops.requests import DownloadArtifactRequest, DownloadModelRequest
+from clearml_ops.results import Download, DownloadedFile
+from clearml_ops.sources.interface import Source
+from clearml_ops.transfer import fetch
+from mlkit_core.errors import BadInput, Failed, NotFound, Unavailable
+from mlkit_core.files import sole_writer, staged
+from mlkit_core.progress import Progress
+
+
+def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> Download:
+    source, task = find_task(request.source, request.task_id)
+    chosen = [each for each in task.artifacts if each.uri and request.artifact in (None, each.key)]
+    if not chosen:
+        near = near_names(request.artifact or "", [each.key for each in task.artifacts])
+        hint = f"Did you mean {' or '.join(near)}?" if near else f"See: mlkit tasks artifacts {task.details.id}"
+        raise NotFound("artifact_not_found", f"The task has no artifact {request.artifact or 'to download'}.", hint)
+    return _download(source, chosen, request, progress)
+
+
+def download_model(request: DownloadModelRequest, progress: Progress) -> Download:
+    source, found = find_models(request)
+    models = [found.model] if found.model else found.output[-1:]
+    if not (files := [file for model in models for file in source.model_files(model)]):
+        raise NotFound("model_not_found", "There are no weights under that id.", "See: mlkit models list")
+    return _download(source, files, request, progress)
+
+
+def _download(
+    source: Source,
+    artifacts: list[Artifact],
+    request: DownloadArtifactRequest | DownloadModelRequest,
+    progress: Progress,
+) -> Download:
+    folder = Path(request.output).expanduser().resolve()
+    names = [_file_name(artifact) for artifact in artifacts]
+    uses, verified = Counter(names), {}
+    with sole_writer(folder), staged(folder) as staging:
+        for number, (artifact, name) in enumerate(zip(artifacts, names, strict=True), start=1):
+            # Artifacts whose files share a name each get a folder.
+            path = staging / name if uses[name] == 1 else staging / f"{number}-{_safe(artifact.key)}" / name
+            unpacks = request.extract and path.suffix == ".zip"
+            if not unpacks:
+                _require_free(folder, path.relative_to(staging), request.overwrite)
+            path.parent.mkdir(exist_ok=True)
+            progress.note(f"Downloading {artifact.key}")
+            fetch(source, artifact.uri or "", path, progress)
+            _verify(artifact, path)
+            for file in _unpack(path, alone=len(artifacts) == 1) if unpacks else [path]:
+                _require_free(folder, file.relative_to(staging), request.overwrite)
+                verified[folder / file.relative_to(staging)] = bool(artifact.sha256)
+    files = [
+        DownloadedFile(path=str(path), size_bytes=path.stat().st_size, verified=ok) for path, ok in verified.items()
+    ]
+    return Download(source=source.name, files=files)
+
+
+def _file_name(artifact: Artifact) -> str:
+    return _safe(unquote(PurePosixPath(urlsplit(artifact.uri or "").path).name) or artifact.key)
+
+
+def _safe(name: str) -> str:
+    """A server's text as one plain file name."""
+    return re.sub(r"^\.|[\x00-\x1f\x7f/\\:]", "_", name) or "_"
+
+
+def _require_free(folder: Path, name: Path, overwrite: bool) -> None:
+    target = folder / name
+    if not target.parent.resolve().is_relative_to(folder):
+        raise BadInput("bad_path", f"{target} leads out of {folder} through a link.", "Choose another --output.")
+    if target.is_dir() or (not overwrite and (target.exists() or target.is_symlink())):
+        raise BadInput("output_exists", f"{target} exists.", "Choose another --output, or pass --overwrite.")
+
+
+def _verify(artifact: Artifact, path: Path) -> None:
+    if artifact.sha256:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != artifact.sha256.lower():
+                message = f"{artifact.key} does not match its stored hash, and was not kept."
+                raise Unavailable(
+                    "hash_mismatch", message, "Try again. If that fails too, the stored file has changed."
+                )
+
+
+def _unpack(archive: Path, alone: bool) -> list[Path]:
+    """Replace the archive by its files. zipfile keeps them inside the folder, and makes no links."""
+    folder = archive.parent if alone else archive.with_suffix("")
+    packed = archive.rename(archive.with_name(".mlkit-archive"))
+    try:
+        with zipfile.ZipFile(packed) as files:
+            if sum(member.file_size for member in files.infolist()) > shutil.disk_usage(packed).free:
+                raise Failed("disk_full", f"There is no room to unpack {archive.name}.", "Free some space.")
+            return [Path(files.extract(member, folder)) for member in files.infolist() if not member.is_dir()]
+    except zipfile.BadZipFile as error:
+        raise BadInput("bad_archive", f"{archive.name} is not a whole zip file.", "Leave out --extract.") from error
+    finally:
+        packed.unlink()

@@ -1,0 +1,54 @@
+"""The operations that read models."""
+
+from dataclasses import replace
+
+from clearml_ops.entities import ModelDetails
+from clearml_ops.lookup import base_query, find_model, find_tasks, model_not_found, open_source
+from clearml_ops.requests import ListModelsRequest, ModelRequest
+from clearml_ops.results import ModelFile, ModelFiles, ModelInfo, ModelPage
+from clearml_ops.sources.interface import Source
+from mlkit_core.errors import NotFound
+from mlkit_core.progress import Progress
+
+
+def list_models(request: ListModelsRequest, progress: Progress) -> ModelPage:
+    source, window = open_source(request.source, request.task_id), request.window()
+    task_id = find_tasks(source, [request.task_id])[0].details.id if request.task_id else None
+    query = replace(base_query(source, request), framework=request.framework, task_id=task_id)
+    return ModelPage(**request.page(source.list_models(query, window), source.count_models(query)), source=source.name)
+
+
+def show_model(request: ModelRequest, progress: Progress) -> ModelInfo:
+    return find_models(request)[1]
+
+
+def model_artifacts(request: ModelRequest, progress: Progress) -> ModelFiles:
+    source, found = find_models(request)
+
+    def files(models: list[ModelDetails]) -> list[ModelFile]:
+        return [
+            ModelFile(id=model.id, name=model.name, framework=model.framework, url=file.uri, uri=file.uri)
+            for model in models
+            for file in source.model_files(model)
+        ]
+
+    made = [found.model] if found.model else found.output
+    return ModelFiles(source=source.name, input_models=files(found.input), output_models=files(made))
+
+
+def find_models(request: ModelRequest) -> tuple[Source, ModelInfo]:
+    reference = request.model_id or request.task_id or ""
+    source = open_source(request.source, reference)
+    if request.model_id and (model := find_model(source, reference)):
+        return source, ModelInfo(source=source.name, model=model, input=[], output=[])
+    try:
+        task = find_tasks(source, [reference])[0]
+    except NotFound:
+        if request.task_id:
+            raise
+        raise model_not_found(source, reference) from None
+    models = {model.id: model for model in source.models_starting_with(task.input_model_ids + task.output_model_ids)}
+    used, made = (
+        [models[key] for key in ids if key in models] for ids in (task.input_model_ids, task.output_model_ids)
+    )
+    return source, ModelInfo(source=source.name, model=None, input=used, output=made)

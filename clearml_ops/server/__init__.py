@@ -1,0 +1,1 @@
+"""Reaching a ClearML server: its settings and its REST API."""

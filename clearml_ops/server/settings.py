@@ -1,0 +1,108 @@
+"""Finds the server and the credentials where ClearML's SDK does, without importing it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from mlkit_core.errors import Misconfigured
+
+HOSTED_API = "https://api.clear.ml"
+SETUP_HINT = "Run clearml-init, or set CLEARML_API_HOST, CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    api: str
+    files: str
+    keys: tuple[str, str] | None = field(repr=False)
+    token: str | None = field(repr=False)
+    verify: bool | str
+    """Whether to check the certificate, or the CA bundle to check it against."""
+
+
+def find_settings() -> ServerSettings | None:
+    """None if nothing is configured. The environment takes precedence over the file."""
+    files = [_parse(path) for path in _config_files()]
+
+    def setting(variable: str, *keys: str) -> str | None:
+        given = (os.environ.get(f"{prefix}_{variable}") for prefix in ("CLEARML", "TRAINS"))
+        written = (config.get(key, None) for config in files for key in keys)
+        return next((str(value) for value in (*given, *written) if value not in (None, "")), None)
+
+    api, token = setting("API_HOST", "api.api_server", "api.host"), setting("AUTH_TOKEN")
+    key = setting("API_ACCESS_KEY", "api.credentials.access_key")
+    secret = setting("API_SECRET_KEY", "api.credentials.secret_key")
+    if not (api or key or secret or token):
+        return None
+    if not (token or (key and secret)):
+        raise Misconfigured(
+            "no_credentials", "ClearML is configured without an access key and a secret key.", SETUP_HINT
+        )
+    api = _address(api or HOSTED_API)
+    return ServerSettings(
+        api=api,
+        files=_address(setting("FILES_HOST", "api.files_server") or _usual_file_server(api)),
+        keys=(key, secret) if key and secret else None,
+        token=token,
+        verify=_verification(setting("API_HOST_VERIFY_CERT", "api.verify_certificate")),
+    )
+
+
+def _config_files() -> list[Path]:
+    if named := os.environ.get("CLEARML_CONFIG_FILE") or os.environ.get("TRAINS_CONFIG_FILE"):
+        path = Path(os.path.expandvars(named)).expanduser()
+        if not path.exists():
+            message = f"CLEARML_CONFIG_FILE names {path}, which does not exist."
+            raise Misconfigured("bad_clearml_config", message, "Correct the variable, or unset it.")
+        return [path]
+    return [path for name in ("clearml.conf", "trains.conf") if (path := Path.home() / name).is_file()]
+
+
+def _parse(path: Path) -> Any:
+    from pyhocon import ConfigFactory
+
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        return ConfigFactory.parse_string(text.replace("\r\n", "\n"), basedir=str(path.parent)) or {}
+    except Exception as error:  # noqa: BLE001 - the parser raises many kinds
+        # The parser's own message may quote a secret.
+        where = f" near line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise Misconfigured(
+            "bad_clearml_config", f"Cannot read {path}{where}.", "Mend it, or run clearml-init."
+        ) from None
+
+
+def _address(text: str) -> str:
+    address = text.strip().rstrip("/")
+    try:
+        parts = urlsplit(address)
+        usable = (
+            parts.scheme in ("http", "https", "s3", "gs", "azure", "file") and parts.port != 0 and not parts.password
+        )
+    except ValueError:
+        usable = False
+    if not usable:
+        message = "A ClearML host is not a plain address such as https://api.example.com."
+        raise Misconfigured(
+            "bad_clearml_config", message, "Check CLEARML_API_HOST, CLEARML_FILES_HOST and clearml.conf."
+        )
+    return address
+
+
+def _usual_file_server(api: str) -> str:
+    return api.replace("://api.", "://files.", 1) if "://api." in api else re.sub(r":8008\b", ":8081", api)
+
+
+def _verification(value: str | None) -> bool | str:
+    if value is None or value.lower() in ("1", "true", "yes", "on"):
+        return True
+    if value.lower() in ("0", "false", "no", "off"):
+        return False
+    if not Path(value).expanduser().exists():
+        hint = "Set verify_certificate to true, false or a CA bundle's path."
+        raise Misconfigured("bad_clearml_config", f"There is no CA bundle at {value}.", hint)
+    return str(Path(value).expanduser())

@@ -1,0 +1,1 @@
+"""One interface to tasks and models, and its two implementations."""

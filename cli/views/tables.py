@@ -1,0 +1,105 @@
+"""Tables and CSV."""
+
+import csv
+import io
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from functools import singledispatch
+from typing import Any
+
+from mlkit_core.operation import Result
+from mlkit_core.text import printable, shortened
+from mlkit_core.units import format_bytes
+
+NARROWEST_COLUMN = 14
+
+
+@singledispatch
+def render(result: Result) -> str:
+    return field_table(result)
+
+
+@singledispatch
+def rows_of(result: Result) -> list[list[Any]]:
+    """A header and rows with every value in full, for CSV."""
+    raise NotImplementedError
+
+
+def has_rows(result_type: type[Result]) -> bool:
+    return rows_of.dispatch(result_type) is not rows_of.dispatch(object)
+
+
+def render_csv(result: Result) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows_of(result))
+    return text.getvalue().removesuffix("\n")
+
+
+def field_table(result: Result) -> str:
+    """The result's values, a line each. A field's reason stands beside it, and warnings were shown already."""
+    fields = {name: value for name, value in result if name != "warnings" and _fits_a_line(value)}
+    rows = []
+    for name, value in fields.items():
+        if name.removesuffix("_reason") not in fields.keys() - {name}:
+            reason = f" ({fields[f'{name}_reason']})" if f"{name}_reason" in fields else ""
+            shown = format_bytes(value) if name.endswith("_bytes") else cell(value)
+            rows.append((name.replace("_bytes", "_memory").replace("_", " "), shown + reason))
+    return table(rows)
+
+
+def table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), shrink: Sequence[int] = ()) -> str:
+    """On a terminal, the columns in `shrink` are cut to make the table fit."""
+    from tabulate import tabulate
+
+    cells = [[printable(cell(value)) for value in row] for row in ([headers] if headers else []) + list(rows)]
+    if shrink and cells and sys.stdout.isatty():
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        while sum(widths) + 2 * len(widths) > shutil.get_terminal_size().columns + 1:
+            if widths[widest := max(shrink, key=widths.__getitem__)] <= NARROWEST_COLUMN:
+                break
+            widths[widest] -= 1
+        cells = [[shortened(text, width) for text, width in zip(row, widths, strict=True)] for row in cells]
+    return tabulate(cells, tablefmt="plain", disable_numparse=True)
+
+
+def cell(value: Any) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
+        case int():
+            return f"{value:,}"
+        case datetime():
+            return f"{value.astimezone():%Y-%m-%d %H:%M}"
+        case list():
+            return ", ".join(map(cell, value))
+        case dict():
+            return ", ".join(f"{key} {cell(item)}" for key, item in value.items())
+    return str(value)
+
+
+def literal(value: Any) -> str:
+    """A stored value with its type showing: "007" is not 7."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _fits_a_line(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return value not in (None, "", [], {}) and not isinstance(first, Result)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, list | dict | bool):
+        return literal(value)
+    if isinstance(value, str):
+        # A spreadsheet would run a cell that opens like a formula.
+        return "'" * value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\n")) + printable(value)
+    return value

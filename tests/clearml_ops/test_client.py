@@ -1,0 +1,132 @@
+"""Settings, failures and retries."""
+
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+from clearml_ops.server import client
+from clearml_ops.server.settings import find_settings
+from tests.clearml_ops.servers import data, recorded_error
+
+CONF = """
+api {
+    api_server: https://api.example.test
+    credentials { "access_key" = "key", "secret_key" = "hush" }  # as clearml-init writes it
+    verify_certificate: false
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(client, "BACKOFF_SECONDS", (0, 0))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_file_is_read_and_the_environment_wins(tmp_path, monkeypatch, encoding):
+    (tmp_path / "clearml.conf").write_text(CONF, encoding=encoding, newline="\r\n")
+    monkeypatch.delenv("CLEARML_CONFIG_FILE")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("CLEARML_API_ACCESS_KEY", "other")
+    settings = find_settings()
+    assert (settings.api, settings.files) == ("https://api.example.test", "https://files.example.test")
+    assert (settings.keys, settings.verify) == (("other", "hush"), False)
+    assert "hush" not in repr(settings)
+
+
+@pytest.mark.parametrize("text", ['api { credentials { secret_key = "hush" ', "api.api_server: http://127.0.0.1:1"])
+def test_a_broken_configuration_is_an_error_that_shows_no_secret(mlkit, monkeypatch, text):
+    Path("conf").write_text(text)
+    monkeypatch.setenv("CLEARML_CONFIG_FILE", "conf")
+    assert "hush" not in str(mlkit("tasks list").error(4))
+    assert mlkit("tasks list", source="local").result["total"] == 0
+
+
+def test_with_nothing_configured_no_host_is_contacted(mlkit, monkeypatch):
+    monkeypatch.setattr(socket, "socket", None)
+    assert mlkit("tasks list").result == {
+        "items": [],
+        "total": 0,
+        "next_cursor": None,
+        "source": "local",
+        "warnings": [],
+    }
+    assert mlkit("tasks list", source="clearml").error(4)["code"] == "clearml_not_configured"
+
+
+def test_a_dead_server_is_an_error_and_not_the_local_store(mlkit, clearml, local):
+    server = clearml(None)
+    server.shutdown()
+    server.server_close()
+    assert mlkit("tasks list").error(5)["category"] == "retryable"
+    assert mlkit("tasks show", "local-1").result["source"] == "local"
+
+
+@pytest.mark.parametrize("alive", [False, True])
+def test_a_silent_server_is_told_from_a_slow_one(mlkit, clearml, monkeypatch, alive):
+    for name in ("CONNECT_SECONDS", "PROMPT_SECONDS", "RETRY_WITHIN_SECONDS"):
+        monkeypatch.setattr(client, name, 0.5)
+    pinged = threading.Event()
+
+    def answer(request):
+        if alive and request.path == "/debug.ping":
+            pinged.set()
+        pinged.wait(5)
+        return data(tasks=[])
+
+    clearml(answer)
+    assert mlkit("tasks list").code == (0 if alive else 5)
+
+
+@pytest.mark.parametrize(("failures", "exit_code"), [(2, 0), (3, 5)])
+def test_retries_are_bounded(mlkit, clearml, failures, exit_code):
+    answers = iter([(503, b"busy")] * failures + [data(tasks=[])])
+    server = clearml(lambda request: next(answers))
+    assert (mlkit("tasks list").code, len(server.requests)) == (exit_code, 3)
+
+
+@pytest.mark.parametrize(
+    ("answer", "exit_code"),
+    [
+        (recorded_error("401/22"), 4),
+        (recorded_error("400/101"), 3),
+        (recorded_error("400/12"), 2),
+        (recorded_error("500/100"), 5),
+        ((200, b"<html>the web app</html>"), 4),
+        (data(errors={"tasks": "failed"}), 1),
+    ],
+)
+def test_the_servers_errors(mlkit, clearml, answer, exit_code):
+    clearml(lambda request: answer)
+    assert "hush" not in str(mlkit("tasks list").error(exit_code))
+
+
+def test_an_expired_token_gives_way_to_the_keys(mlkit, clearml, monkeypatch):
+    server = clearml(lambda request: recorded_error("401/30") if "Bearer" in request.authorization else data(tasks=[]))
+    monkeypatch.setenv("CLEARML_AUTH_TOKEN", "old")
+    assert mlkit("tasks list").code == 0
+    assert [request.authorization.split()[0] for request in server.requests] == ["Bearer", "Basic"]
+
+
+def test_a_proxy_from_the_environment_is_used(mlkit, clearml, serve, monkeypatch):
+    server, proxy = clearml(None), serve(lambda request: data(tasks=[]))
+    for name, value in {"http_proxy": proxy.url, "no_proxy": "", "NO_PROXY": ""}.items():
+        monkeypatch.setenv(name, value)
+    assert mlkit("tasks list").code == 0
+    assert [request.path for request in proxy.requests] == [f"{server.url}/tasks.get_all_ex"]
+
+
+@pytest.mark.parametrize(
+    "flags", [["--status", "done"], ["--since", "yesterday"], ["--where", "loss"], ["--cursor", "x"]]
+)
+def test_what_the_server_would_ignore_is_refused_here(mlkit, clearml, flags):
+    server = clearml(None)
+    assert (mlkit("tasks list", *flags).code, server.requests) == (2, [])
+
+
+def test_a_servers_text_stays_text(mlkit, clearml):
+    clearml(lambda request: data(tasks=[{"id": "a" * 32, "name": "=cmd()\x1b[2J"}]))
+    assert "=cmd()\\x1b[2J" in mlkit("tasks list", json=False).out
+    assert ",'=cmd()\\x1b[2J," in mlkit("tasks list", format="csv", json=False).out

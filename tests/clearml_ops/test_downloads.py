@@ -1,0 +1,107 @@
+import hashlib
+import io
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.clearml_ops.servers import data as reply
+
+TASK = "a" * 32
+CONTENT = b"weights"
+
+
+@pytest.fixture
+def download(mlkit, clearml):
+    """Downloads a task whose artifacts have the given URIs, in which {} stands for the file server."""
+
+    def call(*uris, files=lambda request: (200, CONTENT), content=CONTENT, **options):
+        tokens = iter(["first", "second"])
+
+        def answer(request):
+            if request.path == "/auth.login":
+                return reply(token=next(tokens))
+            if request.path != "/tasks.get_all_ex":
+                return files(request)
+            digest = hashlib.sha256(content).hexdigest()
+            artifacts = [{"key": f"k{n}", "uri": uri.format(server.url), "hash": digest} for n, uri in enumerate(uris)]
+            return reply(tasks=[{"id": TASK, "execution": {"artifacts": artifacts}}])
+
+        server = clearml(answer)
+        return mlkit("tasks download", TASK, output="out", **options)
+
+    return call
+
+
+def written():
+    return sorted(str(path) for path in Path().rglob("*") if path.is_file())
+
+
+def test_a_file_is_checked_and_not_overwritten_unasked(download):
+    assert download("{}/a/w.bin").result["files"] == [
+        {"path": str(Path("out/w.bin").resolve()), "size_bytes": 7, "verified": True}
+    ]
+    Path("out/w.bin").write_text("mine")
+    assert download("{}/a/w.bin").error(2)["code"] == "output_exists"
+    assert download("{}/a/w.bin", overwrite=True).code == 0
+    assert Path("out/w.bin").read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize(
+    ("second", "exit_code"),
+    [((200, b"changed"), 5), ((200, b"wei", {"Content-Length": 7}), 5), ((404, b""), 3), ((403, b""), 4)],
+)
+def test_one_bad_file_leaves_nothing(download, second, exit_code):
+    outcome = download("{}/one", "{}/two", files=lambda request: (200, CONTENT) if request.path == "/one" else second)
+    assert (outcome.code, written()) == (exit_code, [])
+
+
+def test_the_token_goes_to_the_file_server_alone_and_is_renewed(download, serve):
+    stranger, seen = serve(lambda request: (200, CONTENT)), []
+
+    def files(request):
+        seen.append(request.authorization)
+        return (401, b"") if "first" in request.authorization else (302, b"", {"Location": f"{stranger.url}/moved"})
+
+    assert download("{}/ours", f"{stranger.url}/theirs", files=files).code == 0
+    assert seen == ["Bearer first", "Bearer second"]
+    assert [request.authorization for request in stranger.requests] == [None, None]
+
+
+def test_files_stay_inside_the_folder(download):
+    assert download("{}/x/..%2F..%2Fup", "{}/a/same", "{}/b/same").code == 0
+    assert written() == ["out/2-k1/same", "out/3-k2/same", "out/_._.._up"]
+
+
+def test_archives_stay_inside_the_folder(download, tmp_path):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as packed:
+        packed.writestr("../../escape", "x")
+        packed.writestr("sub/file", "y")
+    options = {"files": lambda request: (200, archive.getvalue()), "content": archive.getvalue(), "extract": True}
+    for folder in ("out", "elsewhere"):
+        Path(folder).mkdir()
+    Path("out/sub").symlink_to(tmp_path / "elsewhere")
+    assert (download("{}/a.zip", **options).code, written()) == (2, [])
+    Path("out/sub").unlink()
+    assert (download("{}/a.zip", **options).code, written()) == (0, ["out/escape", "out/sub/file"])
+
+
+def test_cloud_storage_goes_through_the_sdk(download, monkeypatch):
+    def sdk(command, **options):
+        assert (command[-2], "clearml.storage" in command[-3]) == ("s3://bucket/w.bin", True)
+        command[-1].write_bytes(CONTENT)
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(subprocess, "run", sdk)
+    assert download("s3://bucket/w.bin").result["files"][0]["verified"]
+
+
+def test_a_local_adapter_is_a_model_until_it_is_overwritten(train, mlkit, data):
+    first = train(max_steps=1).result["task_id"]
+    assert mlkit("models download", first, output="copy").code == 0
+    assert mlkit("optimize eval", adapter="copy", data=data).code == 0
+    second = train(max_steps=1, overwrite=True).result["task_id"]
+    assert [model["id"] for model in mlkit("models list").result["items"]] == [second]
+    assert second in mlkit("optimize eval", adapter=first, data=data).error(3)["message"]

@@ -1,0 +1,132 @@
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import pytest
+import requests
+
+from clearml_ops.tracking import launch, mirror
+from mlkit_core.errors import Interrupted
+from mlkit_core.store.runs import recording
+from tests.clearml_ops.servers import LIVE
+from tests.clearml_ops.servers import data as reply
+
+
+def record(run_id="local-1"):
+    return recording(run_id, name="mirrored", project="Tracked", tags=["t"], output="none", parameters={"rank": 2})
+
+
+@pytest.fixture
+def sdk(clearml, monkeypatch):
+    """A stand-in for the SDK that keeps the events it is sent. The real one is in the live tests below."""
+    sdk = MagicMock(events=[], down=False)
+    task = sdk.Task.create.return_value = sdk.Task.get_task.return_value
+    task.id = "a" * 32
+
+    def send_request(*arguments, data, **options):
+        if sdk.down:
+            raise ConnectionError
+        sdk.events += map(json.loads, data.splitlines())
+        return MagicMock(json=lambda: {"data": {"errors": 0}})
+
+    task.session.send_request = send_request
+    clearml(lambda request: reply(tasks=[{"id": task.id}] * sdk.Task.create.called))
+    monkeypatch.setattr(mirror, "load_sdk", lambda: sdk)
+    return sdk
+
+
+def test_each_point_is_sent_once_through_an_outage_and_nan_never(sdk):
+    with record() as recorder:
+        recorder.report(1, {("loss", "train"): 2.0})
+        assert not mirror.Mirror("local-1").sync()
+        recorder.report(2, {("loss", "train"): 1.0})
+        sdk.down = True
+        with pytest.raises(ConnectionError):
+            mirror.Mirror("local-1").sync()
+        sdk.down = False
+        recorder.report(3, {("loss", "train"): math.nan})
+        recorder.complete("{}")
+    assert all(mirror.Mirror("local-1").sync() for _ in range(2))
+    assert [(event.get("iter"), event.get("value", event.get("msg"))) for event in sdk.events] == [
+        (1, 2.0),
+        (2, 1.0),
+        (None, "loss/train is not finite at step 3"),
+    ]
+    assert (sdk.Task.create.call_count, sdk.Task.get_task().mark_completed.call_count) == (1, 1)
+
+
+def test_the_sdks_update_check_is_off():
+    code = """
+from clearml_ops.tracking.mirror import load_sdk
+updates = load_sdk().utilities.check_updates
+updates.requests.get = lambda *_, **__: print("asked")
+updates.CheckPackageUpdates.check_new_package_available(only_once=True)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout == ""
+
+
+def test_training_goes_on_when_the_server_is_down(clearml, train, mlkit, monkeypatch):
+    clearml(lambda request: (503, b""))
+    started, start = [], launch.subprocess.Popen
+    monkeypatch.setattr(launch.subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
+    try:
+        assert not train(max_steps=1, no_track=True, output="untracked").result["clearml_task_id"]
+        assert not started
+        outcome = train(max_steps=1)
+        assert (outcome.result["status"], outcome.result["clearml_task_id"]) == ("completed", None)
+        assert f"mlkit tasks push {outcome.result['task_id']}" in outcome.err
+        assert mlkit("tasks push", outcome.result["task_id"]).error(5)["code"] == "server_unavailable"
+    finally:
+        for process in started:
+            process.kill()
+
+
+def curves(mlkit, task_id):
+    return [
+        (m["metric"], m["variant"], m["curve"]) for m in mlkit("tasks metrics", task_id, all=True).result["metrics"]
+    ]
+
+
+def test_a_tracked_run_is_whole_on_the_server(live, train, mlkit, data):
+    result = train(project="Tracked", eval_fraction=0.2, epochs=2, tag="mine").result
+    local, remote = result["task_id"], result["clearml_task_id"]
+    assert mlkit("tasks show", remote).result["status"] == "completed"
+    assert mlkit("tasks show", remote).result["tags"] == sorted(["mine", local])
+    assert curves(mlkit, remote) == curves(mlkit, local)
+    assert mlkit("tasks params", remote).result["parameters"] == mlkit("tasks params", local).result["parameters"]
+    assert mlkit("tasks logs", remote, json=False).out == mlkit("tasks logs", local, json=False).out
+
+    assert mlkit("tasks push", local).result["clearml_task_id"] == remote
+    assert len(mlkit("models show", task=remote).result["output"]) == 1
+    assert mlkit("tasks logs", remote, json=False).out == mlkit("tasks logs", local, json=False).out
+    mlkit("models download", remote, extract=True, output="fetched")
+    assert Path("fetched/adapter_model.safetensors").read_bytes() == Path("out/adapter_model.safetensors").read_bytes()
+
+
+def test_a_resumed_run_keeps_its_task_and_its_steps(live, mlkit):
+    run_id = f"local-{os.urandom(6).hex()}"
+    with pytest.raises(Interrupted), record(run_id) as recorder:  # noqa: PT012
+        recorder.report(1, {("loss", "train"): 2.0})
+        raise Interrupted("stopped", "Stopped.", "Resume.")
+    remote = mlkit("tasks push", run_id).result["clearml_task_id"]
+    assert mlkit("tasks show", remote).result["status"] == "stopped"
+    with pytest.raises(ArithmeticError), record(run_id) as recorder:  # noqa: PT012
+        recorder.report(2, {("loss", "train"): 1.0})
+        recorder.report(3, {("loss", "train"): math.nan})
+        raise ArithmeticError("diverged")
+    assert mlkit("tasks push", run_id).result["clearml_task_id"] == remote
+    assert curves(mlkit, remote) == [("loss", "train", [[1, 2.0], [2, 1.0]])]
+    assert "diverged" in mlkit("tasks show", remote).result["status_reason"]
+
+    keys = LIVE["CLEARML_API_ACCESS_KEY"], LIVE["CLEARML_API_SECRET_KEY"]
+    requests.post(
+        f"{LIVE['CLEARML_API_HOST']}/tasks.delete", json={"task": remote, "force": True}, auth=keys, timeout=60
+    )
+    assert curves(mlkit, mlkit("tasks push", run_id).result["clearml_task_id"]) == [
+        ("loss", "train", [[1, 2.0], [2, 1.0]])
+    ]
