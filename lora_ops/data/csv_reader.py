@@ -36,7 +36,16 @@ def find_layout(text: TextIO, recognises: Callable[[list[str]], bool]) -> Layout
                 padded = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 header = tuple(cell.strip().strip('"') for cell in cells)
                 candidates.append(Layout(delimiter, padded, header=header, header_line=line))
-    if known := [layout for layout in candidates if recognises(layout.names)]:
+
+    def is_header(layout: Layout) -> bool:
+        # The one word "text" may also be a cell of a table whose header is not known.
+        above = (
+            each for each in candidates if each.delimiter == layout.delimiter and each.header_line < layout.header_line
+        )
+        in_table = any(len(each.names) >= len(layout.names) > 1 for each in above)
+        return recognises([name for name in layout.names if not (in_table and column_key(name) == "text")])
+
+    if known := list(filter(is_header, candidates)):
         # A title such as "Text" can pass for a header of one column.
         return min(known, key=lambda layout: (len(layout.names) == 1, layout.header_line))
     top = min((layout.header_line for layout in candidates if len(layout.names) > 1), default=0)
@@ -74,15 +83,15 @@ def _records(text: TextIO, layout: Layout) -> Iterator[Record]:
         place = f"line {line}"
         if line <= layout.header_line:
             continue
-        if isinstance(cells, str):
-            yield Record(place, columns, cells)
+        if isinstance(cells, Record):
+            yield replace(cells, fields=columns)
         elif len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
             yield Record(place, columns, f"the row has {len(cells)} cells and the header has {needed}")
         elif tuple(cell.strip().lstrip("\ufeff") for cell in cells) != header:  # joined files repeat their header
             yield make_record(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
 
 
-def _rows(text: TextIO, layout: Layout, strict: bool) -> Iterator[tuple[int, list[str] | str]]:
+def _rows(text: TextIO, layout: Layout, strict: bool) -> Iterator[tuple[int, list[str] | Record]]:
     """The first line and the cells of each row that is not empty; for a broken row, what is wrong."""
     text.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -103,7 +112,8 @@ def _rows(text: TextIO, layout: Layout, strict: bool) -> Iterator[tuple[int, lis
             return
         except csv.Error as error:
             quoting = f"a quotation mark is out of place or never closed, up to line {reader.line_num}"
-            yield line, TOO_LONG if "field limit" in str(error) else quoting
+            problem = TOO_LONG if "field limit" in str(error) else quoting
+            yield line, Record(f"line {line}", {}, problem, skippable=reader.line_num == line)
         else:
             if any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
                 yield line, cells

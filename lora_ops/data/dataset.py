@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
 
 from lora_ops.data.examples import Encoder, Example
@@ -20,6 +21,7 @@ from mlkit_core.units import counted
 DEFAULT_MAX_LENGTH = 2048
 NOTES_PER_KIND = 100
 NAMED_IN_WARNING = 5
+MOST_COLUMN_WARNINGS = 10
 
 NoteKind = Literal["invalid", "nothing_to_learn", "truncated"]
 
@@ -42,9 +44,11 @@ class Dataset:
         return {"skipped_rows": skipped, "truncated_rows": self.note_counts["truncated"], "warnings": self.warnings}
 
 
-def load_dataset(located: str, options: DataOptions, pretrained: Pretrained, progress: Progress) -> Dataset:
+def load_dataset(
+    located: str, options: DataOptions, pretrained: Pretrained, progress: Progress, now: datetime | None = None
+) -> Dataset:
     dataset = Dataset(name=display_name(located), max_length=_max_length(options.max_length, pretrained))
-    _Loader(dataset, options, pretrained.tokenizer, progress).load(located)
+    _Loader(dataset, options, pretrained.tokenizer, progress, now).load(located)
     return dataset
 
 
@@ -64,12 +68,15 @@ def _max_length(wanted: int | None, pretrained: Pretrained) -> int:
 
 
 class _Loader:
-    def __init__(self, dataset: Dataset, options: DataOptions, tokenizer: Any, progress: Progress) -> None:
+    def __init__(
+        self, dataset: Dataset, options: DataOptions, tokenizer: Any, progress: Progress, now: datetime | None
+    ) -> None:
         self._dataset = dataset
         self._options = options
         self._progress = progress
         self._finder = FormatFinder(options.prompt_column, options.response_column)
-        self._encoder = Encoder(tokenizer, self._warn)
+        self._encoder = Encoder(tokenizer, self._warn, now)
+        self._seen_columns: set[str] = set()
         self._format: Format | None = None
 
     def load(self, located: str) -> None:
@@ -94,6 +101,7 @@ class _Loader:
         if all(value is None or value == "" for value in record.fields.values()):
             return
         self._format = self._format or self._detect_format(record)
+        self._warn_of_new_columns(record, self._format)
         example = self._encoder.encode(record.place, self._format.read(record.fields))
         length, limit = len(example), self._dataset.max_length
         kept = example.cut(limit) if length > limit else example
@@ -111,17 +119,24 @@ class _Loader:
             raise InvalidRow(f"the format of its columns ({list_columns(record.fields)}) is not recognised")
         found = self._finder.find(f"{self._dataset.name}, {record.place}", record.fields)
         self._dataset.format = found.name
-        if unused := [name for name in record.fields if column_key(name) not in {*found.used_columns, "id", ""}]:
-            self._warn(f"{self._dataset.name} was read as {found.name}, without its columns {list_columns(unused)}.")
         return found
 
+    def _warn_of_new_columns(self, record: Record, form: Format) -> None:
+        new = [name for name in record.fields if name not in self._seen_columns]
+        if new and len(self._dataset.warnings) < MOST_COLUMN_WARNINGS:
+            self._seen_columns.update(new)
+            if unused := [name for name in new if column_key(name) not in {*form.used_columns, "id", ""}]:
+                self._warn(f"{self._dataset.name} was read as {form.name}, without its columns {list_columns(unused)}.")
+
     def _reject(self, record: Record, problem: str) -> None:
-        if not self._options.skip_invalid:
+        if not (self._options.skip_invalid and record.skippable):
             columns = f" Columns found: {list_columns(record.fields)}." if record.fields else ""
             raise BadInput(
                 "invalid_row",
                 f"{self._dataset.name}, {record.place}: {problem}.{columns}",
-                "Mend the row, or pass --skip-invalid to go on without such rows.",
+                "Mend the row, or pass --skip-invalid to go on without such rows."
+                if record.skippable
+                else "Mend the row; the rows after it cannot be told apart.",
             ) from None
         self._note(record, "invalid", problem)
 

@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -40,12 +41,12 @@ class Example:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, warn: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Any, warn: Callable[[str], None], now: datetime | None = None) -> None:
         self.stop_token_ids: set[int] = set()
         """The tokens that ended a final reply, which generation should stop on."""
         self._tokenizer = tokenizer
         self._warn = warn
-        self._template = ChatTemplate(tokenizer, warn)
+        self._template = ChatTemplate(tokenizer, warn, now)
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special} | set(tokenizer.all_special_tokens)
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")

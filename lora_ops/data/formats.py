@@ -1,5 +1,6 @@
 """Recognises a data format by its columns, and reads its rows as conversations or as plain text."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ _PAIRS = (
     ("question_answer", ("question",), ("answer", "response")),
     ("prompt_completion", ("input",), ("output",)),
 )
+_SPELLS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
 _CONTEXT_COLUMNS = ("input", "context")
 _SYSTEM_COLUMNS = ("system", "systemprompt")
 _TOOL_COLUMNS = ("tools", "functions")
@@ -54,10 +56,17 @@ class Format:
     def _read_pair(self, row: dict[str, Any]) -> Conversation:
         prompt_column, response_column = self.columns
         prompt, response = row[prompt_column], row[response_column]
+        if isinstance(prompt, str) and _SPELLS_TURNS.match(prompt):  # as a spreadsheet's cell holds them
+            prompt = parsed(prompt, prompt_column)
+            response = (
+                parsed(response, response_column)
+                if isinstance(response, str) and _SPELLS_TURNS.match(response)
+                else response
+            )
         if isinstance(prompt, list):
             before = read_turns(prompt, prompt_column)
         else:
-            parts = (as_text(prompt, prompt_column), _first_text(row, self._context_columns))
+            parts = [as_text(row.get(column), column) for column in (prompt_column, *self._context_columns)]
             if not (text := "\n\n".join(part for part in parts if part.strip())):
                 raise InvalidRow(f"{prompt_column} is empty")
             before = one_turn("user", text)

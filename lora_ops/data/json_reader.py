@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TextIO
 
-from lora_ops.data.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Record, Table, make_record
+from lora_ops.data.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, Record, Table, list_columns, make_record
 from mlkit_core.errors import BadInput
 
 _BLANK = " \t\r\n\ufeff\x1a"
 _GAP = re.compile(f"[{_BLANK},]*")
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|train|examples|records|items|instances)"\s*:\s*(?=\[)', re.IGNORECASE)
+_WRAPPER_KEYS = ("data", "rows", "train", "examples", "records", "items", "instances")
 _OPENING = re.compile(r'\{\s*["\'}]|\[\s*[\[\]{"]')
 
 
@@ -28,13 +28,13 @@ def holds_json(text: TextIO) -> bool:
 def _is_json_lines(text: TextIO) -> bool:
     """Whether one of the first lines is, from its first column, a whole row. A broken first row is allowed for."""
     first = list(islice(_lines(text), 5))
-    if first and (_WRAPPER.match(first[0][1]) or first[0][1].strip() in ("[", "{")):
+    if len(first) < 2 or first[0][1].rstrip().endswith(("[", "{")):
         return False
     for _, line in first:
         record = _parse_line(0, line)
         if line.startswith("{") and (record.fields or record.problem in (TOO_LONG, TOO_DEEP)):
             return not first[0][1].startswith("[")
-    return len(first) > 1 and all(line.startswith("[") and _parse_line(0, line).fields for _, line in first)
+    return all(line.startswith("[") and _parse_line(0, line).fields for _, line in first)
 
 
 def read_json(text: TextIO, name: str) -> Table:
@@ -73,10 +73,27 @@ def _syntax_problem(error: Exception) -> str:
 
 
 def _document_records(document: str, name: str) -> Iterator[Record]:
+    values = _values(document, name)
+    first = list(islice(values, 2))
+    if len(first) == 1 and document.lstrip(_BLANK).startswith("{") and (rows := _wrapped_rows(first[0][1], name)):
+        yield from (make_record(f"item {index}", row) for index, row in enumerate(rows, start=1))
+        return
     line, counted_to = 1, 0
-    for index, (start, value) in enumerate(_values(document, name), start=1):
+    for index, (start, value) in enumerate(chain(first, values), start=1):
         line, counted_to = line + document.count("\n", counted_to, start), start
         yield make_record(f"line {line} (item {index})", value)
+
+
+def _wrapped_rows(wrapper: dict[str, Any], name: str) -> list[Any]:
+    lists = {
+        key: rows for key, rows in wrapper.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    }
+    if not any(key.lower() in _WRAPPER_KEYS for key in lists):
+        return []
+    if len(lists) > 1:
+        message = f"{name} holds several lists ({list_columns(lists)}), so it is unclear which to read."
+        raise BadInput("ambiguous_columns", message, "Save the one to use as a file of its own.")
+    return next(iter(lists.values()))
 
 
 def _values(document: str, name: str) -> Iterator[tuple[int, Any]]:
@@ -86,16 +103,10 @@ def _values(document: str, name: str) -> Iterator[tuple[int, Any]]:
         message = f"{name}, line {document.count(chr(10), 0, offset) + 1}: {problem}."
         return BadInput("invalid_json", message, "Mend the file there. Only JSON Lines can be read past a broken row.")
 
-    at, closers = 0, ""
+    at, in_array = 0, False
     while (at := _GAP.match(document, at).end()) < len(document):  # type: ignore[union-attr]
-        if closers and document[at] == closers[0]:
-            at, closers = at + 1, closers[1:]
-        elif closers == "}":
-            raise broken(at, "the object holds more than one list of rows, so it is unclear which to read")
-        elif not closers and (wrapper := _WRAPPER.match(document, at)):
-            at, closers = wrapper.end() + 1, "]}"
-        elif not closers and document[at] == "[":
-            at, closers = at + 1, "]"
+        if document[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
         else:
             try:
                 value, end = JSON.raw_decode(document, at)
@@ -103,5 +114,5 @@ def _values(document: str, name: str) -> Iterator[tuple[int, Any]]:
                 raise broken(getattr(error, "pos", at), _syntax_problem(error)) from None
             yield at, value
             at = end
-    if closers:
-        raise broken(at, f"the file ends before its closing {closers[0]}")
+    if in_array:
+        raise broken(at, "the file ends before its closing ]")

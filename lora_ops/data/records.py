@@ -29,6 +29,8 @@ class Record:
     """Where a person finds it, such as "line 12"."""
     fields: dict[str, Any]
     problem: str | None = None
+    skippable: bool = True
+    """False where the problem hides where the next row begins."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """A model's chat template, and what it takes to pass a conversation through it without losing anything."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from datetime import datetime
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -53,14 +55,16 @@ class _CallStyle(NamedTuple):
 class ChatTemplate:
     """Finds out by trial what the template can express. The rest is written into the text, with a warning."""
 
-    def __init__(self, tokenizer: Any, warn: Callable[[str], None]) -> None:
+    def __init__(self, tokenizer: Any, warn: Callable[[str], None], now: datetime | None = None) -> None:
         self._tokenizer = tokenizer
+        self._now = now or datetime.now()
         self._warn = warn
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt_reply: bool = False) -> str:
         try:
+            source = _with_fixed_time(self._tokenizer.get_chat_template(tools=tools), self._now)
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt_reply
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompt_reply, chat_template=source
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidRow(f"the model's chat template refuses the row ({first_line(error)})") from error
@@ -80,6 +84,8 @@ class ChatTemplate:
         return conversation
 
     def _fit_message(self, message: Message) -> Message:
+        if any(key in message for key in self._dropped_reasoning_keys):
+            self._warn("The chat template drops the replies' reasoning, so it is not trained on.")
         if "tool_calls" in message:
             if self._call_style:
                 return self._call_style.apply(message)
@@ -126,12 +132,23 @@ class ChatTemplate:
         )
 
     @cached_property
+    def _dropped_reasoning_keys(self) -> list[str]:
+        keys = ("reasoning_content", "thinking")
+        return [key for key in keys if "probe_thought" not in self._trial([_USER, _REPLY | {key: "probe_thought"}])]
+
+    @cached_property
     def _shows_tools(self) -> bool:
         return "probe_tool" in self._trial([_USER, _REPLY], [_TOOL])
 
     @cached_property
     def _shows_system(self) -> bool:
         return "probe_system" in self._trial([{"role": "system", "content": "probe_system"}, _USER, _REPLY])
+
+
+@lru_cache(maxsize=4)
+def _with_fixed_time(source: str, now: datetime) -> str:
+    """Some templates print today's date, which must not change under a run that is resumed."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: _json(now.strftime(call[2])), source)
 
 
 def _tools_into_system(conversation: Conversation) -> Conversation:

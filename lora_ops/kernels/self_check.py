@@ -23,7 +23,8 @@ def gpu_mismatch(device: torch.device, dtype: torch.dtype) -> str | None:
     with suppress(MlkitError):
         if _pass_marker(device, dtype).exists():
             return None
-    mismatch = find_mismatch(triton_kernels(), device, dtype)
+    with torch.cuda.device(-1 if device.index is None else device.index):  # Triton launches on the current GPU
+        mismatch = find_mismatch(triton_kernels(), device, dtype)
     if mismatch is None:
         with suppress(MlkitError, OSError):  # without a writable home the check just runs again
             _pass_marker(device, dtype).touch()

@@ -1,6 +1,7 @@
 """Loading the weights, and putting a new or an existing adapter on them."""
 
 import copy
+import hashlib
 import warnings
 from typing import Any
 
@@ -99,8 +100,18 @@ def load_adapter(base: Any, adapter: Adapter, trainable: bool) -> Any:
         raise BadInput(
             "bad_adapter", message, "Give the model that it was trained on, or leave --model out."
         ) from error
+    if narrow := [name for name, each in model.named_parameters() if each.requires_grad and each.element_size() < 4]:
+        message = f"The adapter also trains {narrow[0]}, whose updates 16 bits would round away."
+        raise BadInput("bad_adapter", message, "Continue it with --dtype float32.")
     model.active_peft_config.base_model_name_or_path = base.name_or_path
     return model
+
+
+def frozen_fingerprint(model: Any) -> str:
+    """A hash of a sample from each frozen weight."""
+    frozen = (parameter.flatten() for parameter in model.parameters() if not parameter.requires_grad)
+    sample = torch.cat([weight[:: max(1, len(weight) // 61)].float() for weight in frozen])
+    return hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest()
 
 
 def _check_target(target: str, modules: dict[str, Any], skeleton: Any) -> None:

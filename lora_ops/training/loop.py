@@ -3,6 +3,7 @@
 import math
 import shlex
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -15,11 +16,12 @@ from lora_ops.training.optimizer import Optimizer
 from lora_ops.training.runner import Runner
 from lora_ops.training.schedule import Schedule
 from lora_ops.training.state import TrainingState
-from mlkit_core.errors import Failed, Interrupted
+from mlkit_core.errors import Failed, Interrupted, MlkitError
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import RunRecorder
 
 CHECKPOINT_SECONDS = 300
+OVERFLOW_TRIES = 24
 
 
 @dataclass
@@ -36,17 +38,28 @@ class Loop:
     _saved_at: float = 0.0
 
     def run(self) -> None:
-        state, total = self.state, self.schedule.total_steps
-        eval_every = self.job.settings.eval_every or self.schedule.steps_per_epoch
         # From here on the run can be resumed, and a disk without room for it is found out now.
         self._save()
+        try:
+            self._take_steps()
+        except Exception as error:
+            if not (isinstance(error, MlkitError) and error.code in ("stopped", "non_finite_loss")):
+                with suppress(Exception):
+                    self._save()
+                self.progress.show(f"The run has a checkpoint. {self._resume_hint()}", "info")
+            raise
+
+    def _resume_hint(self) -> str:
+        return f"Continue with: mlkit optimize train --resume --output {shlex.quote(str(self.job.output))}"
+
+    def _take_steps(self) -> None:
+        state, total = self.state, self.schedule.total_steps
+        eval_every = self.job.settings.eval_every or self.schedule.steps_per_epoch
         while state.step < total:
             if self.progress.stop_requested or self.recorder.stop_wanted():
                 self._save()
-                hint = f"Continue with: mlkit optimize train --resume --output {shlex.quote(str(self.job.output))}"
-                raise Interrupted(
-                    "stopped", f"Stopped after step {state.step:,} of {total:,}, with a checkpoint.", hint
-                )
+                message = f"Stopped after step {state.step:,} of {total:,}, with a checkpoint."
+                raise Interrupted("stopped", message, self._resume_hint())
             self.progress.advance(state.step + 1, total, loss=self._step())
             if self.held_out and (state.step % eval_every == 0 or state.step == total):
                 self._evaluate()
@@ -58,9 +71,13 @@ class Loop:
     def _step(self) -> float:
         state, started = self.state, time.perf_counter()
         rows, learning_rate = self.schedule.rows(state.step), self.schedule.learning_rate(state.step)
-        torch.manual_seed(self.schedule.dropout_seed(state.step))
-        loss = self.runner.backpropagate(rows, self.optimizer.scaler.scale)
-        norm = self.optimizer.step(learning_rate)
+        # In float16 an overflow lowers the loss scale and leaves the weights alone, and the step is taken again.
+        for _ in range(OVERFLOW_TRIES if self.optimizer.scaler.is_enabled() else 1):
+            torch.manual_seed(self.schedule.dropout_seed(state.step))
+            loss = self.runner.backpropagate(rows, self.optimizer.scaler.scale)
+            norm = self.optimizer.step(learning_rate)
+            if math.isfinite(norm) or not math.isfinite(loss):
+                break
 
         state.step += 1
         state.tokens += count_tokens(rows)
@@ -69,10 +86,7 @@ class Loop:
         values = {"loss": loss, "learning_rate": learning_rate, "grad_norm": norm}
         self.recorder.report(state.step, {(metric, "train"): value for metric, value in values.items()})
         self._require(math.isfinite(loss), "The loss")
-        if self.optimizer.scaler.is_enabled() and not math.isfinite(norm):
-            self.progress.note(f"Step {state.step:,} overflowed float16, and was skipped to lower the loss scale")
-        else:
-            self._require(math.isfinite(norm), "The gradient")
+        self._require(math.isfinite(norm), "The gradient")
         return loss
 
     def _evaluate(self) -> None:

@@ -1,5 +1,6 @@
 """Sets a run up, and wraps it up. The loop between is in `loop.py`."""
 
+from datetime import datetime
 from typing import Any
 
 from lora_ops.backprop.patch import optimize_model
@@ -11,7 +12,14 @@ from lora_ops.training.batches import count_supervised, count_tokens
 from lora_ops.training.fitting import fitting_tokens
 from lora_ops.training.hardware import Hardware
 from lora_ops.training.job import Job
-from lora_ops.training.loading import add_new_adapter, build_skeleton, load_adapter, load_base, lora_config
+from lora_ops.training.loading import (
+    add_new_adapter,
+    build_skeleton,
+    frozen_fingerprint,
+    load_adapter,
+    load_base,
+    lora_config,
+)
 from lora_ops.training.loop import Loop
 from lora_ops.training.optimizer import Optimizer
 from lora_ops.training.runner import Runner
@@ -32,14 +40,16 @@ class TrainingRun:
 
     def execute(self) -> TrainResult:
         job, progress = self._job, self._progress
-        dataset, rows, held_out = self._load_data()
+        state = job.resumed or TrainingState(task_id=job.task_id, settings={}, started=datetime.now())
+        dataset, rows, held_out = self._load_data(state.started)
         settings = job.settings.model_copy(
             update={"dtype": self._hardware.dtype_name, "max_length": dataset.max_length}
         )
-        state = self._starting_state(fingerprint(rows) + fingerprint(held_out))
+        state.data_fingerprint = _unchanged("data", state.data_fingerprint, fingerprint(rows) + fingerprint(held_out))
         state.settings = settings.model_dump(mode="json")
 
         model = self._load_model()
+        state.model_fingerprint = _unchanged("model", state.model_fingerprint, frozen_fingerprint(model))
         stop_also_on(model.generation_config, dataset.stop_token_ids)
         fitting = fitting_tokens(model, max(map(len, rows)))
         state.micro_batch_tokens = min(state.micro_batch_tokens or fitting, fitting)
@@ -61,17 +71,17 @@ class TrainingRun:
             artifacts.publish(model, job.pretrained.tokenizer, settings)
         return self._result(state, runner, artifacts, dataset)
 
-    def _load_data(self) -> tuple[Dataset, list[Example], list[Example]]:
+    def _load_data(self, now: datetime) -> tuple[Dataset, list[Example], list[Example]]:
         """The training data, with the held-out file's warnings added; the rows to train on; the held-out rows."""
         settings, pretrained = self._job.settings, self._job.pretrained
         assert settings.data is not None
-        dataset = load_dataset(settings.data, settings, pretrained, self._progress)
+        dataset = load_dataset(settings.data, settings, pretrained, self._progress, now)
         rows: list[Example] = dataset.examples
         held_out: list[Example] = []
         if settings.eval_fraction:
             rows, held_out = hold_out(rows, settings.eval_fraction, settings.seed)
         elif settings.eval_data:
-            other = load_dataset(settings.eval_data, settings, pretrained, self._progress)
+            other = load_dataset(settings.eval_data, settings, pretrained, self._progress, now)
             held_out = other.examples
             dataset.warnings += [warning for warning in other.warnings if warning not in dataset.warnings]
         self._progress.note(
@@ -79,15 +89,6 @@ class TrainingRun:
             + (f"; {counted(len(held_out), 'row')} held out" if held_out else "")
         )
         return dataset, rows, held_out
-
-    def _starting_state(self, data: str) -> TrainingState:
-        state = self._job.resumed
-        if state and state.data_fingerprint != data:
-            hint = "Restore the data and the tokenizer as they were, or begin again with --overwrite."
-            raise BadInput("data_changed", "The data gives other tokens than when the run began.", hint)
-        return state or TrainingState(
-            task_id=self._job.task_id, settings={}, data_fingerprint=data, micro_batch_tokens=0
-        )
 
     def _load_model(self) -> Any:
         settings, pretrained = self._job.settings, self._job.pretrained
@@ -118,3 +119,10 @@ class TrainingRun:
             **runner.execution(),
             **dataset.counts(),
         )
+
+
+def _unchanged(what: str, before: str, now: str) -> str:
+    if before and before != now:
+        hint = "Restore it as it was, or begin again with --overwrite."
+        raise BadInput(f"{what}_changed", f"The {what} is not the same as when the run began.", hint)
+    return now

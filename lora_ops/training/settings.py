@@ -54,7 +54,7 @@ def given_settings(request: TrainRequest) -> dict[str, Any]:
 
 def resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
-        if key not in _FREE_ON_RESUME and value not in (saved.get(key), "auto"):
+        if key not in _FREE_ON_RESUME and value != "auto" and not _same(value, saved.get(key)):
             message = f"The run began with {flag_name(key)} {saved.get(key)}, and cannot resume with {value}."
             raise BadInput("settings_changed", message, "Drop that setting, or begin again with --overwrite.")
     return saved | {key: value for key, value in given.items() if key in _FREE_ON_RESUME}
@@ -63,14 +63,21 @@ def resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, 
 def settings_of_adapter(adapter: Adapter, given: dict[str, Any]) -> dict[str, Any]:
     """What an existing adapter has already decided."""
     decided = {key: adapter.config[name] for key, name in _ADAPTER_KEYS.items() if name in adapter.config}
-    targets = adapter.config.get("target_modules") or []
+    # PEFT saves all-linear spelled out, so the settings that the adapter was trained with say it better.
+    own = _read_mapping(adapter.folder / SETTINGS_FILE) if (adapter.folder / SETTINGS_FILE).is_file() else {}
+    targets = own.get("targets") or adapter.config.get("target_modules")
     if targets:
         decided["targets"] = [targets] if isinstance(targets, str) else sorted(targets)
     for key in decided.keys() & given.keys():
-        if decided[key] != (sorted(given[key]) if key == "targets" else given[key]):
+        if not _same(decided[key], given[key]):
             message = f"The adapter has {flag_name(key)} {decided[key]}, and cannot continue with {given[key]}."
             raise BadInput("settings_changed", message, "Drop that setting, or train a new adapter.")
     return decided
+
+
+def _same(first: Any, second: Any) -> bool:
+    both_lists = isinstance(first, list) and isinstance(second, list)
+    return set(first) == set(second) if both_lists else bool(first == second)
 
 
 def write_settings(settings: TrainSettings, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """What a checkpoint holds besides tensors. Read without torch."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ class TrainingState(BaseModel):
 
     task_id: str
     settings: dict[str, Any]
-    data_fingerprint: str
-    micro_batch_tokens: int
+    started: datetime
+    """The time that chat templates are given."""
+    data_fingerprint: str = ""
+    model_fingerprint: str = ""
+    micro_batch_tokens: int = 0
     """Saved because the split into micro-batches decides the order of additions."""
     step: int = 0
     tokens: int = 0

@@ -28,6 +28,8 @@ FORMATS = [
     ("alpaca", {"instruction": "Q", "input": "", "output": "A", "text": "Q A"}, QA),
     ("alpaca", {"instruction": "Q", "input": "I", "output": "A"}, "|user:Q\n\nI|assistant:[A]"),
     ("alpaca", {"instruction": "Q", "context": "C", "response": "A"}, "|user:Q\n\nC|assistant:[A]"),
+    ("alpaca", {"instruction": "Q", "input": "I", "context": "C", "output": "A"}, "|user:Q\n\nI\n\nC|assistant:[A]"),
+    ("prompt_completion", {"prompt": json.dumps([USER]), "completion": json.dumps([REPLY])}, QA),
     ("alpaca", {"instruction": "Q", "output": "A", "history": [["Q", "A"]]}, QA + QA),
     ("prompt_completion", {"prompt": "Q", "completion": "A"}, QA),
     ("prompt_completion", {"input": "Q", "output": "A"}, QA),
@@ -84,3 +86,14 @@ def test_rows_that_lose_something_are_counted_and_named(inspect):
 
 def test_no_row_left_is_an_error(inspect):
     assert "past --max-length 8" in inspect(json.dumps(chat("Q", "A")), max_length=8).error(2)["message"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        ([{"text": "a"}, {"text": "b", "prompt": "Q"}], "without its columns prompt"),
+        ([{"messages": [USER, REPLY | {"reasoning_content": "R"}]}], "drops the replies' reasoning"),
+    ],
+)
+def test_what_is_left_out_is_reported(inspect, rows, warning):
+    assert warning in inspect(json.dumps(rows)).result["warnings"][0]

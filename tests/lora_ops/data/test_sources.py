@@ -43,6 +43,7 @@ TEXTS = {
     "indented array": json.dumps(ROWS, indent=2),
     "wrapped array": json.dumps({"data": ROWS}, indent=2),
     "wrapped array on one line": json.dumps({"data": ROWS}),
+    "wrapped array with other keys": json.dumps({"version": 1, "data": ROWS, "about": "x"}, indent=2),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "csv": table(),
     "tsv": table(delimiter="\t"),
@@ -149,7 +150,7 @@ BROKEN_ROWS = {
     "array item": (f"[{GOOD},{GOOD},\n null]", "line 4 (item 3): the row is null"),
     "extra cell": ('prompt,completion\n"a\nb",c\nd,e,f\ng,h\n', "line 4: the row has 3 cells and the header has 2"),
     "missing cell": ("prompt,completion\na,b\nc\nd,e\n", "line 3: the row has 1 cells"),
-    "open quote": ('prompt,completion\na,b\nc,d\n"e,f\ng,h\n', "line 4: a quotation mark is out of place"),
+    "open quote": ('prompt,completion\na,b\nc,d\n"e,f\n', "line 4: a quotation mark is out of place"),
     "long line": (GOOD + GOOD.replace('"b"', f'"{"b" * MAX_ROW_CHARACTERS}"') + GOOD, "line 2: the row is longer"),
     "long cell": (f"prompt,completion\na,b\nc,{'d' * (MAX_ROW_CHARACTERS + 1)}\ne,f\n", "line 3: the row is longer"),
     "deep": (GOOD * 2 + f'{{"x": {"[" * (MAX_NESTING + 1)}{"]" * (MAX_NESTING + 1)}}}', "line 3: the row is nested"),
@@ -172,6 +173,7 @@ BROKEN_FILES = {
     "header only": ("prompt,completion\n", "has no rows"),
     "empty array": ("[]", "has no rows"),
     "unknown columns": ("Report\nissue;fix\na;b\n", "line 2: the format is not recognised. Columns found: issue, fix"),
+    "a cell like a header": ("q,a,kind\nA,B,math\nC,D,text\nE,F,math\n", "Columns found: q, a, kind"),
     "unknown keys": ('{"issue": "a", "fix": "b"}', "Columns found: issue, fix"),
     "repeated column": ("prompt,Prompt,completion\na,b,c\n", "appears twice"),
     "two formats": ("prompt,completion,question,answer\na,b,c,d\n", "prompt/completion or question/answer"),
@@ -191,3 +193,8 @@ BROKEN_FILES = {
 def test_a_broken_file_is_refused(inspect, kind):
     content, message = BROKEN_FILES[kind]
     assert message in inspect(content).error(2)["message"]
+
+
+def test_an_open_quote_that_swallows_rows_cannot_be_skipped(inspect):
+    error = inspect('prompt,completion\na,b\nc,"d\ne,f\ng,h\n', skip_invalid=True).error(2)
+    assert "line 3: a quotation mark is out of place or never closed, up to line 5" in error["message"]

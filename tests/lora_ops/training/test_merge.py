@@ -67,3 +67,10 @@ def test_an_adapter_for_another_model_is_refused(train, mlkit, data, tmp_path, o
     train(max_steps=1, targets="q_proj")
     model = save_model(tmp_path / "other", **other)
     assert mlkit("optimize eval", adapter="out", model=model, data=data).error(2)["code"] == "bad_adapter"
+
+
+def test_whole_modules_are_not_trained_in_16_bits(train, model):
+    config = LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained("foreign")
+    assert "--dtype float32" in train(adapter="foreign", dtype="bfloat16").error(2)["hint"]
+    assert train(adapter="foreign", max_steps=1).code == 0

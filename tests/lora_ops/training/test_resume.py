@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from lora_ops.training import artifacts
 from lora_ops.training.loop import Loop
 from lora_ops.training.state import read_metadata, read_state
+from mlkit_core.errors import Unavailable
 from mlkit_core.store.database import transaction
-from mlkit_core.store.runs import find_run, request_stop
-from tests.workspace import chat, spawn, wait_until, write_jsonl
+from mlkit_core.store.runs import RunRecorder, find_run, request_stop
+from tests.tokenizer import CHATML
+from tests.workspace import chat, save_model, spawn, wait_until, write_jsonl
 
 SETTINGS = {"dropout": 0.2, "epochs": 3, "eval_fraction": 0.1, "eval_every": 2, "device": "cpu"}
 
@@ -145,3 +147,33 @@ def test_a_detached_run_reads_standard_input_and_finishes(mlkit, model, data):
 
 def test_a_detached_run_reports_a_refusal_at_once(train):
     assert train(detach=True, data="none.jsonl").error(3)["code"] == "data_not_found"
+
+
+def test_a_changed_base_model_is_refused(train, tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model")
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecorder, "stop_wanted", lambda recorder: True)
+        train(model=model).error(130)
+    weights = {name: 2 * tensor for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(weights, model / "model.safetensors")
+    assert train(model=model, resume=True).error(2)["code"] == "model_changed"
+
+
+def test_a_template_that_prints_the_time_resumes_with_the_same_command(train, tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", template="{{ strftime_now('%S.%f') }}" + CHATML)
+    train(model=model, output="first", targets="v_proj,q_proj", max_steps=1)
+    options = {"model": model, "adapter": "first", "targets": "v_proj,q_proj", "resume": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecorder, "stop_wanted", lambda recorder: True)
+        train(**options).error(130)
+    assert train(**options).result["steps"] == 3
+
+
+def test_an_error_between_checkpoints_loses_no_step(train, monkeypatch):
+    def busy_after_two_steps(recorder, steps=iter(range(9))):  # noqa: B008
+        if next(steps) == 2:
+            raise Unavailable("store_busy", "Busy.", "Try again.")
+
+    monkeypatch.setattr(RunRecorder, "stop_wanted", busy_after_two_steps)
+    outcome = train()
+    assert (outcome.code, "--resume" in outcome.err, read_state(Path("out")).step) == (5, True, 2)

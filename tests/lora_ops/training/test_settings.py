@@ -60,3 +60,9 @@ def test_an_adapter_is_continued_in_its_own_shape(train):
         == second["final_loss"]
     )
     assert "The adapter has --rank 2" in train(adapter="first", output="third", rank=8).error(2)["message"]
+
+
+def test_an_adapter_continues_under_its_own_settings_file(train):
+    train(output="first", max_steps=1)
+    assert train(config="first/mlkit_settings.yaml", adapter="first").result["steps"] == 1
+    assert saved()["targets"] == ["all-linear"]

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -211,3 +212,9 @@ def test_running_out_of_memory_is_explained(train, monkeypatch):
     monkeypatch.setattr(runner, "loss_share", lambda *arguments: torch.empty(2**60, dtype=torch.uint8))
     error = train().error(1)
     assert (error["code"], "--memory recompute" in error["hint"]) == ("out_of_memory", True)
+
+
+def test_a_float16_step_that_overflows_is_taken_again(train, monkeypatch):
+    monkeypatch.setattr(torch, "GradScaler", partial(torch.GradScaler, init_scale=2.0**30))
+    half, full = (train(dtype=dtype, output=dtype).result for dtype in ("float16", "float32"))
+    assert series(half["task_id"], "grad_norm") == pytest.approx(series(full["task_id"], "grad_norm"), rel=0.05)
