@@ -62,12 +62,14 @@ def _config_files() -> list[Path]:
 
 
 def _parse(path: Path) -> Any:
-    from pyhocon import ConfigFactory
-
     try:
+        from pyhocon import ConfigFactory
+
         content = path.read_bytes()
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
         return ConfigFactory.parse_string(text.replace("\r\n", "\n"), basedir=str(path.parent)) or {}
+    except ImportError as error:
+        raise Misconfigured("missing_extra", f"Reading {path} needs pyhocon.", "Run: pip install pyhocon") from error
     except Exception as error:  # noqa: BLE001 - the parser raises many kinds
         # The parser's own message may quote a secret.
         where = f" near line {error.lineno}" if hasattr(error, "lineno") else ""
