@@ -26,13 +26,15 @@ http.urlopen(http.Request(os.environ["CLEARML_API_HOST"] + "/tasks.get_all_ex", 
 """
 
 
-def seconds(command: list[str], rounds: int) -> float:
-    times = []
-    for _ in range(rounds):
+def seconds(commands: list[list[str]], rounds: int) -> list[float]:
+    """Each command's median time. They take turns, so that a noisy neighbour slows them alike."""
+
+    def once(command: list[str]) -> float:
         start = time.perf_counter()
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-        times.append(time.perf_counter() - start)
-    return median(times)
+        return time.perf_counter() - start
+
+    return list(map(median, zip(*([once(command) for command in commands] for _ in range(rounds)), strict=True)))
 
 
 def mlkit_items(*arguments: str) -> list[dict[str, str]]:
@@ -59,9 +61,9 @@ def main(project: str, text: str, rounds: int) -> None:
     for name, (arguments, sdk_call, request) in cases.items():
         body = json.dumps({"project": [project_id], "only_fields": fields} | request)
         commands = ([*MLKIT, *arguments], [sys.executable, "-c", SDK + sdk_call], [sys.executable, "-c", BARE, body])
-        rows.append([name, *(seconds(command, rounds) for command in commands)])
+        rows.append([name, *seconds(list(commands), rounds)])
     print(tabulate(rows, ["median s", "mlkit", "SDK", "bare HTTP"], floatfmt=".2f"))
-    plain, importing = (seconds(c, rounds) for c in ([*MLKIT, "list"], [sys.executable, "-c", "import clearml"]))
+    plain, importing = seconds([[*MLKIT, "list"], [sys.executable, "-c", "import clearml"]], rounds)
     print(f"mlkit tasks list: {plain:.2f} s; import clearml: {importing:.2f} s; ratio {plain / importing:.2f}")
 
 
@@ -69,5 +71,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--project", default="Bulk")
     parser.add_argument("--text", default="sweep-04242", help="what to search for")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     main(**vars(parser.parse_args()))

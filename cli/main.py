@@ -1,5 +1,6 @@
 """The `mlkit` command. Its own help needs click alone; a noun's operations are imported when it is used."""
 
+import gc
 import sys
 
 import click
@@ -52,4 +53,8 @@ def run(arguments: list[str], owns_process: bool = False) -> int:
 
 
 def main() -> None:
-    sys.exit(run(sys.argv[1:], owns_process=True))
+    # Collecting garbage among the imports, and again at exit, would take a quarter of a short command's time.
+    gc.set_threshold(50_000)
+    code = run(sys.argv[1:], owns_process=True)
+    gc.freeze()
+    sys.exit(code)
