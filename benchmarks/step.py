@@ -2,14 +2,17 @@
 
 import argparse
 import copy
+import json
 from collections.abc import Callable
+from itertools import chain, cycle, islice
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
 from tabulate import tabulate
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.timing import DEVICE, SMALL_MODEL, machine, seconds
 from lora_ops import optimize_model
@@ -19,6 +22,7 @@ from lora_ops.planning.shape import Shape
 from lora_ops.training.meter import measuring_peak
 
 RANK = 16
+CHATS = Path(__file__).parents[1] / "examples" / "quill_support.jsonl"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 COUNTERPARTS = {"mlkit keep": "PEFT", "mlkit recompute": "PEFT, checkpointing"}
 
@@ -50,6 +54,16 @@ def build_variants(options: argparse.Namespace) -> dict[str, Any]:
         "PEFT, checkpointing": checkpointing,
         "mlkit recompute": optimize_model(sharing_parameters(), "recompute"),
     }
+
+
+def token_ids(options: argparse.Namespace, vocabulary: int) -> torch.Tensor:
+    """Real text for a real model: on random tokens its gradient is ill-conditioned for any implementation."""
+    if options.llama_8b_layers:
+        return torch.randint(vocabulary, (1, options.tokens))
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    chats = [json.loads(line)["messages"] for line in CHATS.read_text(encoding="utf-8").splitlines()]
+    ids = chain.from_iterable(tokenizer.apply_chat_template(chats, return_dict=False))
+    return torch.tensor([list(islice(cycle(ids), options.tokens))])
 
 
 def needed_operations(shape: Shape, tokens: int) -> int:
@@ -85,14 +99,15 @@ def gradient(model: Any) -> torch.Tensor:
 
 def true_gradient(plain: Any, ids: torch.Tensor) -> torch.Tensor:
     wide = copy.deepcopy(plain).double()
-    wide(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    # The model's own loss would drop to float32.
+    torch.nn.functional.cross_entropy(wide(input_ids=ids, use_cache=False).logits[0, :-1], ids[0, 1:]).backward()
     return gradient(wide)
 
 
 def main(options: argparse.Namespace) -> None:
     variants, dtype = build_variants(options), getattr(torch, options.dtype)
     shape = Shape.from_config(variants["PEFT"].config.to_dict())
-    ids = torch.randint(shape.vocabulary, (1, options.tokens), device=DEVICE)
+    ids = token_ids(options, shape.vocabulary).to(DEVICE)
     steps = {name: make_step(model, ids, dtype) for name, model in variants.items()}
 
     truth = None if options.dropout or DEVICE.type == "cuda" else true_gradient(variants["PEFT"], ids)
