@@ -45,6 +45,8 @@ def _download(
     progress: Progress,
 ) -> Download:
     folder = Path(request.output).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise BadInput("bad_path", f"{request.output} is not a folder.", "Choose another --output.")
     names = [_file_name(artifact) for artifact in artifacts]
     uses, verified = Counter(names), {}
     with sole_writer(folder), staged(folder) as staging:

@@ -26,6 +26,11 @@ class Project(Result):
     name: str
     """Its full path."""
 
+    @property
+    def is_internal(self) -> bool:
+        """ClearML keeps data sets, pipelines and reports in projects of its own, such as LLM/.datasets."""
+        return "/." in f"/{self.name}"
+
 
 class Task(Result):
     id: str

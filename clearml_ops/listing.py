@@ -44,7 +44,9 @@ def list_tasks(request: ListTasksRequest, progress: Progress) -> TaskPage:
     warnings = zero_warnings(source, ((task.id, name, value) for task in tasks for name, value in task.metrics.items()))
     if not total and query.figures:
         names = " and ".join(figure.name for figure in query.figures)
-        warnings.append(f"No task matches. Tasks without {names} are left out; a metric is written metric/variant.")
+        warnings.append(f"No task matches. Tasks without {names} are left out.")
+        if any("/" not in figure.name and "::" not in figure.name for figure in query.figures):
+            warnings.append("A name without a slash is a single value; a series is written like loss/val.")
     return TaskPage(**request.page(tasks, total), source=source.name, warnings=progress.warn_all(warnings))
 
 
@@ -55,8 +57,7 @@ def find_experiment(request: FindExperimentRequest, progress: Progress) -> TaskP
 
 def list_projects(request: ProjectsRequest, progress: Progress) -> ProjectPage:
     source, wanted = open_source(request.source), (request.pattern or "").casefold()
-    # ClearML keeps data sets, pipelines and reports in projects of its own, such as LLM/.datasets.
-    projects = [each for each in source.projects() if wanted in each.name.casefold() and "/." not in f"/{each.name}"]
+    projects = [each for each in source.projects() if wanted in each.name.casefold() and not each.is_internal]
     return ProjectPage(**request.page(request.window().of(projects), len(projects)), source=source.name)
 
 

@@ -73,7 +73,7 @@ def project_ids(source: Source, name: str) -> list[str]:
     path = next((project.name for project in projects if project.id == name), path)
     ids = [project.id for project in projects if project.name == path or project.name.startswith(f"{path}/")]
     if not ids:
-        near = near_names(path, [project.name for project in projects])
+        near = near_names(path, [project.name for project in projects if not project.is_internal])
         raise NotFound(
             "project_not_found", f"There is no project {name} in {_place(source)}.", _hint(near, "tasks projects")
         )

@@ -73,11 +73,10 @@ def check_task(request: CheckRequest, progress: Progress) -> Check:
             reason = reason or (flaw and f"in the baseline, {flaw}")
         passed = not reason and condition.holds(value, bound)
         verdicts.append(Verdict(condition=condition.text, passed=passed, value=value, bound=bound, reason=reason))
-    warnings = zero_warnings(
-        source, ((task.details.id, c.figure.name, v.value) for c, v in zip(conditions, verdicts, strict=True))
-    )
-    if task.details.status in ("in_progress", "stopped"):
-        warnings.append(f"The task is {task.details.status}, so these are not the figures of a whole run.")
+    warnings = _doubts(source, task, [each for condition in conditions for each in condition.figure.find(task.metrics)])
+    for details in (task.details, *([baseline[1].details] if baseline else [])):
+        if details.status in ("in_progress", "stopped"):
+            warnings.append(f"{short_id(details.id)} is {details.status}, so its figures are not those of a whole run.")
     return Check(
         source=source.name,
         task_id=task.details.id,
@@ -107,15 +106,19 @@ def _doubts(source: Source, task: TaskRecord, metrics: list[Metric]) -> list[str
 def _judged_value(source: Source, task: TaskRecord, figure: Figure) -> tuple[float | None, str | None]:
     """The figure, and what keeps it from passing any check."""
     matches = figure.find(task.metrics)
-    if len(matches) != 1:
+    if len(matches) != 1 or matches[0].metric == figure.name:
         names = [each.name for each in matches] or near_names(figure.name, [each.name for each in task.metrics])
         return None, f"there is no metric {figure.name}" + (f"; did you mean {' or '.join(names)}?" if names else "")
-    value = figure.value_in(matches[0])
+    (series,) = matches if figure.aggregate == "last" else _exact(source, task.details.id, matches, 0)
+    value = figure.value_in(series)
     if task.details.status == "failed":
         return value, "the task failed"
     if value is None:
         return None, "the value is not finite"
-    return value, "exactly 0 is how ClearML's SDK stores NaN" if _may_be_nan(source, figure.name, value) else None
+    # A NaN that was stored as 0 would also slip under any bound on the highest value.
+    if _may_be_nan(source, figure.name, value if figure.aggregate == "last" else series.min_value):
+        return value, "it has a value of exactly 0, which is how ClearML's SDK stores NaN"
+    return value, None
 
 
 def _curve_points(request: MetricsRequest | CompareRequest) -> int:

@@ -7,7 +7,7 @@ from clearml_ops.lookup import base_query, find_model, find_tasks, model_not_fou
 from clearml_ops.requests import ListModelsRequest, ModelRequest
 from clearml_ops.results import ModelFile, ModelFiles, ModelInfo, ModelPage
 from clearml_ops.sources.interface import Source
-from mlkit_core.errors import NotFound
+from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.progress import Progress
 
 
@@ -40,6 +40,8 @@ def find_models(request: ModelRequest) -> tuple[Source, ModelInfo]:
     reference = request.model_id or request.task_id or ""
     source = open_source(request.source, reference)
     if request.model_id and (model := find_model(source, reference)):
+        if not reference.endswith(model.id) and "://" not in reference:
+            _require_no_task(source, reference, model.id)
         return source, ModelInfo(source=source.name, model=model, input=[], output=[])
     try:
         task = find_tasks(source, [reference])[0]
@@ -52,3 +54,9 @@ def find_models(request: ModelRequest) -> tuple[Source, ModelInfo]:
         [models[key] for key in ids if key in models] for ids in (task.input_model_ids, task.output_model_ids)
     )
     return source, ModelInfo(source=source.name, model=None, input=used, output=made)
+
+
+def _require_no_task(source: Source, prefix: str, model_id: str) -> None:
+    if others := [task.details.id for task in source.tasks_starting_with([prefix]) if task.details.id != model_id]:
+        message = f"Both the model {model_id} and the task {others[0]} begin with {prefix}."
+        raise BadInput("ambiguous_id", message, "Give more of the id.")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?)")
-_REACHES_OUT = re.compile(r"\binclude\b|\$\{")
+_INCLUDE = re.compile(r'(?<!")include\s*(?:["#/]|\w+\s*\()', re.IGNORECASE)
 
 
 def typed_value(text: Any, kind: str | None) -> Any:
@@ -31,12 +31,16 @@ def typed_value(text: Any, kind: str | None) -> Any:
 
 def configuration_value(text: Any, kind: str | None) -> Any:
     """The SDK writes a dictionary as HOCON. Includes and variables are left as text: they would read this machine."""
-    if not isinstance(text, str) or kind not in ("dictionary", "json", "hocon") or _REACHES_OUT.search(text):
+    if not isinstance(text, str) or kind not in ("dictionary", "json", "hocon"):
+        return text
+    if kind != "json" and _INCLUDE.search(text):
         return text
     from pyhocon import ConfigFactory
 
     try:
-        return json.loads(text) if kind == "json" else ConfigFactory.parse_string(text).as_plain_ordered_dict()
+        if kind == "json":
+            return json.loads(text)
+        return ConfigFactory.parse_string(text, resolve=False).as_plain_ordered_dict()
     except Exception:  # noqa: BLE001 - the parser raises many kinds
         return text
 

@@ -129,6 +129,9 @@ def _comparison(result: results.Comparison) -> str:
 @rows_of.register
 def _comparison_rows(result: results.Comparison) -> list[list[Any]]:
     tasks = result.tasks
+    if result.charts():
+        points = ([t.id, m.metric, m.variant, *point] for t in tasks for m in t.metrics for point in m.curve or ())
+        return [["task_id", "metric", "variant", "step", "value"], *points]
     names = sorted({name for task in tasks for name in task.parameters})
     facts = [[name, *(getattr(task, name) for task in tasks)] for name in ("id", "name", "status")]
     return [*facts, *([name, *(task.parameters.get(name) for task in tasks)] for name in names), *_last_values(result)]

@@ -130,3 +130,8 @@ def test_a_servers_text_stays_text(mlkit, clearml):
     clearml(lambda request: data(tasks=[{"id": "a" * 32, "name": "=cmd()\x1b[2J"}]))
     assert "=cmd()\\x1b[2J" in mlkit("tasks list", json=False).out
     assert ",'=cmd()\\x1b[2J," in mlkit("tasks list", format="csv", json=False).out
+
+
+def test_a_prefix_of_both_a_model_and_a_task_is_refused(mlkit, clearml):
+    clearml(lambda request: data(models=[{"id": "ab" * 16}], tasks=[{"id": "ac" * 16}]))
+    assert mlkit("models download", "a").error(2)["code"] == "ambiguous_id"

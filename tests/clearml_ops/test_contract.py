@@ -104,6 +104,8 @@ def test_compare(mlkit, task):
     drawn = mlkit("tasks compare", task(MAIN), task(BEST), metric="loss/val", plot=True, json=False).out
     assert f"• {MAIN}" in drawn
     assert f"x {BEST}" in drawn
+    rows = mlkit("tasks compare", task(MAIN), task(BEST), metric="loss/val", points=9, format="csv", json=False).out
+    assert rows.splitlines()[-1] == f"{task(BEST)},loss,val,2,0.4"
     assert (
         Path(mlkit("tasks compare", task(MAIN), task(BEST), metric="loss", png="c.png").result["png"]).stat().st_size
         > 5000
@@ -118,6 +120,7 @@ def test_compare(mlkit, task):
         (MAIN, "min(loss/val) < 0.9", 0),
         (MAIN, "loss/test<100", 6),
         (MAIN, "loss<100", 6),
+        (BEST, "loss<100", 6),
         (FAILED, "loss/train<0.9", 6),
         (BEST, "loss/val<baseline", 0),
         (BEST, "loss/val<baseline-70%", 6),

@@ -92,3 +92,10 @@ def test_downloads(live, mlkit, task):
 def test_wrong_keys(live, mlkit, monkeypatch, variable):
     monkeypatch.setenv(variable, "wrong")
     assert mlkit("tasks list").error(4)["code"] == "bad_credentials"
+
+
+@pytest.mark.parametrize(
+    ("condition", "exit_code"), [("max(grad_norm/nonfinite)<10", 6), ("min(repeated/same_step)>=3", 0)]
+)
+def test_a_check_goes_by_the_exact_points(server, mlkit, task, condition, exit_code):
+    assert mlkit("tasks check", task("lora-r16"), condition).code == exit_code

@@ -40,7 +40,9 @@ def test_values_follow_their_stored_type(text, kind, value):
     assert repr(typed_value(text, kind)) == repr(value)
 
 
-@pytest.mark.parametrize("text", ['include "other.conf"', "home = ${HOME}", "a { unclosed"])
+@pytest.mark.parametrize(
+    "text", ['include "other.conf"', 'include file("x")', "home = ${HOME}", "a = [${HOME}]", "a { unclosed"]
+)
 def test_a_configuration_never_reads_this_machine(text):
     assert configuration_value(text, "dictionary") == text
 
@@ -77,3 +79,9 @@ def test_waiting(running, mlkit):
 
 def test_an_ambiguous_prefix_is_refused(local, mlkit):
     assert mlkit("tasks show", "local-").error(2)["code"] == "ambiguous_id"
+
+
+def test_quoted_text_in_a_configuration_is_only_text():
+    expected = {"prompt": "Please include sources", "include": [1]}
+    assert configuration_value('prompt = "Please include sources"\n"include" = [1]', "dictionary") == expected
+    assert configuration_value(json.dumps(expected), "json") == expected
