@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from clearml_ops.entities import Artifact
-from clearml_ops.lookup import find_task, near_names
+from clearml_ops.lookup import find_task, near_names, suggestion
 from clearml_ops.models import find_models
 from clearml_ops.requests import DownloadArtifactRequest, DownloadModelRequest
 from clearml_ops.results import Download, DownloadedFile
@@ -25,7 +25,7 @@ def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> D
     chosen = [each for each in task.artifacts if each.uri and request.artifact in (None, each.key)]
     if not chosen:
         near = near_names(request.artifact or "", [each.key for each in task.artifacts])
-        hint = f"Did you mean {' or '.join(near)}?" if near else f"See: mlkit tasks artifacts {task.details.id}"
+        hint = suggestion(near, otherwise=f"See: mlkit tasks artifacts {task.details.id}")
         raise NotFound("artifact_not_found", f"The task has no artifact {request.artifact or 'to download'}.", hint)
     return _download(source, chosen, request, progress)
 

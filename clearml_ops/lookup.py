@@ -27,14 +27,18 @@ def require_settings() -> ServerSettings:
 
 def open_source(choice: str, reference: str | None = None) -> Source:
     """A configured server is never replaced by the local store, whatever state it is in."""
-    if choice == "local" or (choice == "auto" and ((reference or "").startswith("local-") or not find_settings())):
+    if choice == "clearml":
+        settings: ServerSettings | None = require_settings()
+    else:
+        settings = None if choice == "local" or (reference or "").startswith("local-") else find_settings()
+    if settings is None:
         from clearml_ops.sources.local import LocalSource
 
         return LocalSource()
     from clearml_ops.server.client import Client
     from clearml_ops.sources.server import ServerSource
 
-    return ServerSource(Client(require_settings()))
+    return ServerSource(Client(settings))
 
 
 def find_tasks(source: Source, references: Sequence[str]) -> list[TaskRecord]:
@@ -97,6 +101,10 @@ def near_names(name: str, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*holding, *difflib.get_close_matches(name, names)]))[:NEAR_MATCHES]
 
 
+def suggestion(near: Sequence[str], otherwise: str) -> str:
+    return f"Did you mean {' or '.join(near)}?" if near else otherwise
+
+
 def _user_ids(source: Source, name: str) -> list[str]:
     users = source.users()
     if ids := [key for key, user in users.items() if name == key or name.casefold() == user.casefold()]:
@@ -149,7 +157,7 @@ def _not_found(kind: str, reference: str, source: Source, near: Iterable[str]) -
 
 
 def _hint(near: list[str], command: str) -> str:
-    return f"Did you mean {' or '.join(near)}?" if near else f"See what there is with: mlkit {command}"
+    return suggestion(near, otherwise=f"See what there is with: mlkit {command}")
 
 
 def _place(source: Source) -> str:

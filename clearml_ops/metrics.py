@@ -6,7 +6,7 @@ from typing import Any
 from clearml_ops.conditions import Condition, Figure
 from clearml_ops.curves import downsample, summarise
 from clearml_ops.entities import SINGLE_VALUES, Metric
-from clearml_ops.lookup import find_task, find_tasks, near_names, open_source
+from clearml_ops.lookup import find_task, find_tasks, near_names, open_source, suggestion
 from clearml_ops.png import write_png
 from clearml_ops.requests import CheckRequest, CompareRequest, MetricsRequest
 from clearml_ops.results import Check, ComparedTask, Comparison, Metrics, Verdict, short_id
@@ -136,7 +136,7 @@ def _require_known(names: Sequence[str], tasks: list[TaskRecord]) -> None:
     for name in names:
         if not Figure(name).find(known):
             near = near_names(name, sorted({metric.name for metric in known}))
-            hint = f"Did you mean {' or '.join(near)}?" if near else "Leave out --metric to see them all."
+            hint = suggestion(near, otherwise="Leave out --metric to see them all.")
             raise NotFound("metric_not_found", f"There is no metric {name}.", hint)
 
 

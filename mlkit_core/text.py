@@ -12,3 +12,8 @@ def printable(text: str) -> str:
 
 def shortened(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def decode_settings(content: bytes, errors: str = "strict") -> str:
+    """A settings file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)

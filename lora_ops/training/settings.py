@@ -10,6 +10,7 @@ from lora_ops.pretrained import Adapter
 from lora_ops.requests import TrainRequest, TrainSettings
 from mlkit_core.errors import BadInput, NotFound, first_line
 from mlkit_core.operation import flag_name
+from mlkit_core.text import decode_settings
 
 SETTINGS_FILE = "mlkit_settings.yaml"
 
@@ -91,7 +92,7 @@ def _read_mapping(path: Path) -> dict[Any, Any]:
         raise NotFound("config_not_found", f"There is no file {path}.", "Check the path given to --config.")
     content, hint = path.read_bytes(), "Write one setting a line: rank = 16 in TOML, or rank: 16 in YAML."
     try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_settings(content)
         is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
         mapping = _read_yaml(text) if is_yaml else tomllib.loads(text)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
