@@ -18,7 +18,7 @@ from benchmarks.timing import DEVICE, SMALL_MODEL, machine, seconds
 from lora_ops import optimize_model
 from lora_ops.kernels.products import linear
 from lora_ops.kernels.trials import relative_error
-from lora_ops.planning.shape import Shape
+from lora_ops.memory.shape import Shape
 from lora_ops.training.meter import measuring_peak
 
 RANK = 16

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from mlkit_core.operation import Operation, Result
+from mlkit_core.operation import Operation, Result, Silence
 
 from .options import parameters_of
 from .output import echo
@@ -31,7 +31,7 @@ class OperationCommand(click.Command):
             if name in operation.request.model_fields and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
         }
         request = operation.request.parse(given)
-        if ctx.obj and not operation.needs_torch:
+        if ctx.obj and not operation.needs_torch(request):
             _hide_torch()
         with terminal_progress(ctx.params["quiet"]) as progress:
 
@@ -66,6 +66,8 @@ class Noun(click.Group):
 
 
 def _text(result: Result, options: dict[str, Any], indent: int | None) -> str:
+    if isinstance(result, Silence):
+        return ""
     if options["as_json"]:
         return result.model_dump_json(indent=indent, ensure_ascii=True)
     return render_csv(result) if options.get("format") == "csv" else render(result)

@@ -56,7 +56,8 @@ def _lines(ctx: click.Context) -> Iterator[str]:
     options = [option for option in command.get_params(ctx) if isinstance(option, click.Option)]
     yield from _list("OPTIONS", dict(filter(None, (option.get_help_record(ctx) for option in options))))
     if isinstance(command, OperationCommand):
-        yield from _list("JSON KEYS", {key: f.description for key, f in command.operation.result.model_fields.items()})
+        keys = command.operation.result.model_fields | command.operation.result.model_computed_fields
+        yield from _list("JSON KEYS", {key: field.description for key, field in keys.items()})
 
     yield from (".SH EXAMPLES", ".nf")
     for each in commands:
@@ -81,7 +82,7 @@ def _page_name(ctx: click.Context) -> str:
 
 
 def _roff(text: str) -> str:
-    escaped = text.replace("\\", "\\e").replace("-", "\\-").replace("'", "\\(aq")
+    escaped = text.replace("\n", " ").replace("\\", "\\e").replace("-", "\\-").replace("'", "\\(aq")
     return f"\\&{escaped}" if escaped.startswith(".") else escaped
 
 

@@ -19,7 +19,7 @@ def parameters_of(operation: Operation[Any, Any]) -> Iterator[click.Parameter]:
         many = schemas[name].get("type") == "array"
         yield click.Argument([name], required=fields[name].is_required(), nargs=-1 if many else 1)
     for name, field in fields.items():
-        if name not in operation.positional:
+        if name not in operation.positional and not operation.request.flag_of(name).hidden:
             # An optional field's schema is "this or null".
             yield _option(name, field, schemas[name].get("anyOf", [schemas[name]])[0], operation.request.flag_of(name))
     if has_rows(operation.result):

@@ -3,13 +3,29 @@
 from typing import Any
 
 from lora_ops import requests, results
-from mlkit_core.operation import Operation, Safety
+from mlkit_core.operation import Operation, Safety, always
 
 _MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
 _READS_MODELS = Safety(read_only=True, destructive=False, idempotent=True, open_world=True)
 _WRITES_MODELS = Safety(read_only=False, destructive=True, idempotent=False, open_world=True)
 
 OPERATIONS: tuple[Operation[Any, Any], ...] = (
+    Operation(
+        command="optimize plan",
+        tool="optimize_lora_backpropagation",
+        description="Find whether a run fits in memory, and how best. "
+        "Estimates the peak by part, beside PEFT's, from the model's config alone, and stores the plan for train.",
+        request=requests.PlanRequest,
+        result=results.PlanResult,
+        safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
+        handler="lora_ops.planning.plan:plan",
+        needs_torch=lambda request: request.measure,
+        examples=(
+            "--model LLAMA_3_70B_INSTRUCT --gpu H100 --quantize nf4 --max-length 8192",
+            "--model QWEN_2_5_CODER_32B --gpu L40S --nproc 2 --shard",
+            f"{_MODEL} --max-length 256 --batch-size 1 --measure",
+        ),
+    ),
     Operation(
         command="optimize inspect",
         tool="inspect_training_data",
@@ -33,7 +49,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         result=results.TrainResult,
         safety=_WRITES_MODELS,
         handler="lora_ops.training.train:train",
-        needs_torch=True,
+        needs_torch=always,
         examples=(
             f"{_MODEL} --data chats.jsonl --output my-adapter",
             "--config run.toml --lr 1e-4 --eval-fraction 0.1 --detach",
@@ -60,7 +76,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         result=results.EvalResult,
         safety=_READS_MODELS,
         handler="lora_ops.training.evaluate:evaluate",
-        needs_torch=True,
+        needs_torch=always,
         examples=("--adapter my-adapter --data held-out.jsonl", f"{_MODEL} --data held-out.jsonl --json"),
     ),
     Operation(
@@ -71,7 +87,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         result=results.MergeResult,
         safety=_WRITES_MODELS,
         handler="lora_ops.training.merge:merge",
-        needs_torch=True,
+        needs_torch=always,
         examples=("--adapter my-adapter --output my-model",),
     ),
 )

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lora_ops.presets import find_preset
 from lora_ops.requests import ModelOptions
 from mlkit_core.errors import BadInput, Misconfigured, MlkitError, NotFound, Unavailable, explain, first_line
 from mlkit_core.store.runs import find_run
@@ -92,6 +93,8 @@ def find_pretrained(options: ModelOptions, trust_remote_code: bool) -> Pretraine
         name = str(folder.resolve())
     elif folder.exists():
         raise BadInput("bad_model", f"{name} is not a folder with a config.json.", "Give the model's folder.")
+    elif preset := find_preset(name):
+        name = preset.hub_id
     elif name.startswith((".", "~")) or folder.is_absolute() or name.count("/") > 1:
         raise NotFound("model_not_found", f"There is no folder {name}.", "Check the path, or give a Hub id as --model.")
     return Pretrained(name, adapter, trust_remote_code)

@@ -1,14 +1,17 @@
 """The arguments of the `optimize` operations."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
 
-from lora_ops.choices import Backend, DType, MemoryPolicy
+from lora_ops.cards import card_name
+from lora_ops.choices import Backend, DType, MemoryPolicy, Quantization
+from lora_ops.presets import PresetName
 from mlkit_core.operation import Flag, Request, Text
 
 ALL_LINEAR = "all-linear"
+DEFAULT_MAX_LENGTH = 2048
 
 
 def _split_commas(value: Any) -> Any:
@@ -35,6 +38,8 @@ def _known_device(name: str) -> str:
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Switch = Annotated[bool, Flag(negatable=True)]
+Rank = Annotated[int, Field(ge=1, le=4096)]
+Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
 
 
 class ModelOptions(Request):
@@ -64,26 +69,72 @@ class DataOptions(ModelOptions):
     """Cut rows to this many tokens. By default 2048, or the model's limit if that is lower."""
 
 
-class HardwareOptions(Request):
+class DeviceOptions(Request):
     device: Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")] = "auto"
     """Where to compute. auto takes a GPU if there is one."""
     dtype: DType = "auto"
-    """The type of the frozen weights and the products. auto takes the fastest that the hardware has natively."""
+    """The type of the products. auto takes the fastest that the hardware has natively."""
+    weight_dtype: DType = "auto"
+    """The type that frozen weights are held in. auto follows dtype, but where dtype auto takes float32, a 16-bit
+    checkpoint stays as it is."""
+    quantize: Quantization = "none"
+    """nf4 holds the layers' frozen weights in 4 bits (QLoRA). A checkpoint that already is needs no flag."""
+
+
+class HardwareOptions(DeviceOptions):
     backend: Backend = "auto"
     """The kernels. auto takes Triton on a GPU; triton on a CPU runs in its interpreter."""
 
 
-class TrainSettings(HardwareOptions, DataOptions):
+class StepOptions(Request):
+    """What decides a step's memory, for `plan` and `train` alike."""
+
+    targets: Annotated[Names, Field(min_length=1), Flag("NAMES")] = [ALL_LINEAR]
+    """The modules to adapt, such as q_proj,v_proj."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The probability of dropping each of the adapter's inputs."""
+    batch_size: Count = 8
+    """Rows per optimizer step, over all devices. mlkit splits them into micro-batches itself."""
+    memory: MemoryPolicy = "auto"
+    """keep is the fastest, recompute is far smaller, and offload the smallest; auto takes the fastest that fits."""
+    nproc: Annotated[int, Field(ge=1, le=1024)] = 1
+    """The processes that share each step's rows, one for each device."""
+    shard: Switch = False
+    """Spread the layers' frozen weights over those processes, with FSDP2."""
+
+
+class PlanRequest(StepOptions, DeviceOptions):
+    model: Annotated[Text | None, Flag("PRESET|ID|DIR")] = None
+    """A Hub id, a folder, or a preset such as LLAMA_3_70B_INSTRUCT or QWEN_2_5_CODER_32B. Only its config is read."""
+    base_model_architecture: Annotated[PresetName | None, Flag(hidden=True)] = None
+    """A preset, in place of model. Presets work offline."""
+    lora_rank: Annotated[Rank, Flag(name="--rank")] = 16
+    """The rank of the adapter's matrices."""
+    max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
+    """The tokens in each row. By default 2048, or the model's limit if that is lower."""
+    gpu: Annotated[Annotated[str, AfterValidator(card_name)] | None, Flag("NAME")] = None
+    """Plan for this card, such as H100, A100-80GB, L40S, RTX4090 or T4. By default for this machine."""
+    memory_limit: Size = None
+    """Each device's memory, such as 24GiB, the runtime's overhead included. By default the card's, or what is free."""
+    measure: bool = False
+    """Also run real steps of mlkit and of the baseline on this machine. Can take minutes."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if bool(self.model) == bool(self.base_model_architecture):
+            raise ValueError(f"Give one model: a Hub id, a folder, or one of {', '.join(get_args(PresetName))}")
+        if self.gpu and self.device == "cpu":
+            raise ValueError("--gpu and --device cpu exclude each other")
+        return self
+
+
+class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     """All that defines a run. Saved beside the adapter, and read by --config."""
 
-    rank: Annotated[int, Field(ge=1, le=4096)] = 16
+    rank: Rank = 16
     """The rank of the adapter's matrices."""
     alpha: Annotated[float, Field(gt=0)] | None = None
     """The update is scaled by alpha/rank. By default twice the rank."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The probability of dropping each of the adapter's inputs."""
-    targets: Annotated[Names, Field(min_length=1), Flag("NAMES")] = [ALL_LINEAR]
-    """The modules to adapt, such as q_proj,v_proj."""
     rslora: Switch = False
     """Scale by alpha/sqrt(rank) instead (rank-stabilised LoRA)."""
     dora: Switch = False
@@ -103,8 +154,6 @@ class TrainSettings(HardwareOptions, DataOptions):
     """Passes over the data."""
     max_steps: Count | None = None
     """Take exactly this many optimizer steps, whatever the epochs."""
-    batch_size: Count = 8
-    """Rows per optimizer step. mlkit splits them into micro-batches itself."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the adapter's first values, the order of the rows, dropout and the held-out rows."""
 
@@ -117,10 +166,8 @@ class TrainSettings(HardwareOptions, DataOptions):
     checkpoint_every: Count | None = None
     """Steps between checkpoints. By default one is written every five minutes."""
 
-    memory: MemoryPolicy = "auto"
-    """keep is the fastest, recompute the smallest; auto keeps as many layers as fit."""
-    memory_limit: Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")] = None
-    """The most tensor memory to use, weights included, such as 24GiB. By default what is free."""
+    memory_limit: Size = None
+    """The most tensor memory to use on each device, weights included, such as 24GiB. By default what is free."""
 
     name: Text | None = None
     """The run's name. By default the output folder's."""
@@ -145,6 +192,8 @@ class TrainRequest(RemoteCodeOption, TrainSettings):
     """The folder for the adapter and its checkpoint. By default adapters/TASK_ID."""
     config: Annotated[Text | None, Flag("FILE")] = None
     """A TOML or YAML file of these settings. Flags take precedence."""
+    plan: Annotated[Text | None, Flag("ID")] = None
+    """Take the settings of a plan, by its optimization_run_id. Any that are given here take precedence."""
     overwrite: bool = False
     """Train into a folder that is not empty. An adapter in it is replaced only once the new one is finished."""
     resume: bool = False

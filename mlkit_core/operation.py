@@ -16,6 +16,10 @@ OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 """Lets a list of one be given as its item."""
 
 
+def always(request: object) -> bool:
+    return True
+
+
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
@@ -27,6 +31,7 @@ class Flag:
     metavar: str | None = None
     negatable: bool = False
     name: str | None = None
+    hidden: bool = False
 
 
 class Request(BaseModel):
@@ -74,6 +79,10 @@ class Result(BaseModel):
         return 0
 
 
+class Silence(Result):
+    """From a process that leaves the answer to another, as every rank but the first does."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Safety:
     """What a caller may assume about an operation, in MCP's terms."""
@@ -101,7 +110,7 @@ class Operation(Generic[RequestT, ResultT]):
     positional: tuple[str, ...] = ()
     """The fields that the command takes as arguments rather than as options."""
     examples: tuple[str, ...] = ()
-    needs_torch: bool = False
+    needs_torch: Callable[[RequestT], bool] = lambda request: False
 
     def run(self, request: RequestT, progress: Progress) -> ResultT:
         handler: Callable[[RequestT, Progress], ResultT] = pkgutil.resolve_name(self.handler)

@@ -2,8 +2,9 @@
 
 import click
 
-from lora_ops.results import InspectResult, Sample
+from lora_ops.results import InspectResult, Measurement, PlanResult, Sample
 from mlkit_core.text import printable
+from mlkit_core.units import counted, format_bytes
 
 from ..output import uses_colour
 from .tables import field_table, render, table
@@ -12,6 +13,8 @@ BAR_WIDTH = 40
 NOTES_SHOWN = 10
 CONTEXT_SHOWN = 600
 """The characters shown of a long stretch that is not supervised."""
+PLAN_BAR_WIDTH = 10
+CONTENDERS = {"mlkit": "mlkit", "peft": "PEFT", "peft_checkpointing": "PEFT, checkpointing"}
 
 
 @render.register
@@ -42,3 +45,55 @@ def _sample(sample: Sample) -> str:
         else:
             parts.append(text)
     return "".join(parts).rstrip("\n")
+
+
+@render.register
+def _plan(plan: PlanResult) -> str:
+    weights = plan.weight_dtype if plan.quantize == "none" else plan.quantize
+    policy = plan.memory + f" ({counted(plan.kept_layers, 'layer')} kept)" * (plan.memory == "mixed")
+    head = [
+        ("model", f"{plan.model}, {plan.parameters:,} parameters"),
+        ("adapter", f"rank {plan.lora_rank}, {plan.trainable_parameters:,} parameters"),
+        ("device", plan.device + f" x {plan.nproc}" * (plan.nproc > 1) + ", sharded" * plan.shard),
+        ("types", f"{weights} weights, {plan.dtype} products"),
+        ("pass", f"{counted(plan.rows_per_pass, 'row')} of {plan.max_length:,} tokens"),
+        ("memory", policy + f", {format_bytes(plan.offloaded_bytes)} off the device" * bool(plan.offloaded_bytes)),
+    ]
+    needed, budget = format_bytes(plan.peak_bytes + plan.overhead_bytes), format_bytes(plan.budget_bytes)
+    verdict = [
+        ("peak", f"{format_bytes(plan.peak_bytes)} ({plan.basis})"),
+        ("overhead", f"{format_bytes(plan.overhead_bytes)} (an allowance for the runtime)"),
+        ("fits", f"{'yes' if plan.fits else 'no'}: needs {needed} of {budget}"),
+        *(("" if index else "would fit with", flags) for index, flags in enumerate(plan.would_fit_with)),
+        ("saving", f"{plan.vram_peak_memory_savings_pct}% against {CONTENDERS[plan.baseline]}"),
+        (
+            "longest row",
+            f"{plan.max_sequence_length:,} tokens (estimated)" if plan.max_sequence_length else "none fits",
+        ),
+        ("plan", plan.optimization_run_id + " (train with --plan)" * plan.fits),
+    ]
+    measured = [_measurement(plan.measurement, CONTENDERS[plan.baseline])] if plan.measurement else []
+    return "\n\n".join([table(head), _parts(plan), *measured, table(verdict)])
+
+
+def _parts(plan: PlanResult) -> str:
+    columns = [dict(parts) for parts in plan.parts.values()]
+    largest = max(column["total"] for column in columns)
+
+    def bar(size: int) -> str:
+        whole, eighths = divmod(int(8 * PLAN_BAR_WIDTH * size / largest), 8)
+        return f"{format_bytes(size):10} " + "█" * whole + " ▏▎▍▌▋▊▉"[eighths]
+
+    rows = [(part, *(bar(column[part]) for column in columns)) for part in columns[0]]
+    return table(rows, ("estimated", *map(CONTENDERS.__getitem__, plan.parts)))
+
+
+def _measurement(measured: Measurement, baseline: str) -> str:
+    whole = measured.layers_run == measured.layers
+    basis = "measured" if whole else f"extrapolated from {measured.layers_run} layers"
+    rows = [
+        ("peak", format_bytes(measured.peak_bytes), format_bytes(measured.baseline_peak_bytes)),
+        ("one pass", f"{measured.step_seconds:,.2f} s", f"{measured.baseline_step_seconds:,.2f} s"),
+        ("gradient error", f"{measured.gradient_error:.1e}", ""),
+    ]
+    return table(rows, (f"{basis} on {measured.device}", "mlkit", baseline))

@@ -29,6 +29,8 @@ class AttentionBlock:
     projections: dict[str, ProjectionPass]
     compute: Compute
     positions: Positions
+    wanted: Tensor | slice
+    """The tokens whose output is used."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, AttentionSaved]:
         layer = self.layer
@@ -36,12 +38,13 @@ class AttentionBlock:
         (q, u_q), (k, u_k), (v, u_v) = (self.projections[name].forward(n) for name in "qkv")
         del n
         out, lse = self.compute.kernels.attention_forward(*self._heads(q, k, v), self.positions.rows, layer.window)
-        update, u_o = self.projections["o"].forward(out.flatten(1))
-        return update.to(x.dtype).add_(x), AttentionSaved(q, k, v, out, lse, u_q, u_k, u_v, u_o)
+        update, u_o = self.projections["o"].forward(out.flatten(1)[self.wanted])
+        return update.to(x.dtype).add_(x[self.wanted]), AttentionSaved(q, k, v, out, lse, u_q, u_k, u_v, u_o)
 
     def backward(self, dmiddle: Tensor, x: Tensor, saved: AttentionSaved, wants_dx: bool) -> Tensor | None:
         layer, compute = self.layer, self.compute
-        dout = self.projections["o"].backward(dmiddle, saved.out.flatten(1), saved.u_o).view(saved.out.shape)
+        dout = self.projections["o"].backward(dmiddle, saved.out.flatten(1)[self.wanted], saved.u_o)
+        dout, dmiddle = self._for_all(dout, len(x)).view(saved.out.shape), self._for_all(dmiddle, len(x))
         dq, dk, dv = compute.kernels.attention_backward(
             dout, *self._heads(saved.q, saved.k, saved.v), saved.out, saved.lse, self.positions.rows, layer.window
         )
@@ -58,6 +61,12 @@ class AttentionBlock:
                 self.projections[name].backward_to_adapter(dy, n, u)
         del n, dq, dk, dv, dy
         return None if dn is None else compute.normalize_backward(dn, x, layer.attention_norm, skip=dmiddle)
+
+    def _for_all(self, gradient: Tensor, tokens: int) -> Tensor:
+        """The gradient of the wanted tokens, with zeros for the others."""
+        if isinstance(self.wanted, slice):
+            return gradient
+        return gradient.new_zeros(tokens, gradient.shape[1]).index_copy_(0, self.wanted, gradient)
 
     def _heads(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The projections (tokens, width) as attention takes them: (tokens, heads, size), with q and k in position."""

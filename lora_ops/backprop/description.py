@@ -1,6 +1,7 @@
 """A decoder as plain data: all that the hand-derived passes know about a model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from lora_ops.kernels.attention import Rows
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.interface import Kernels
-from lora_ops.planning.tiling import Tiling
+from lora_ops.memory.tiling import Tiling
 
 FrozenWeight = Callable[[torch.dtype], Tensor]
 """Gives the dense (out, in) matrix. Called at each product and never saved, so the weight may have any form."""
@@ -50,6 +51,8 @@ class Layer:
     k_norm: Norm | None
     head_size: int
     window: int | None
+    gathered: Callable[[], AbstractContextManager[object]]
+    """Within this, the frozen weights are whole on this device, even if they are sharded."""
 
     @property
     def adapters(self) -> list[Adapter]:
@@ -60,6 +63,10 @@ class Layer:
 class Decoder:
     layers: list[Layer]
     final_norm: Norm
+
+    @property
+    def drops_out(self) -> bool:
+        return any(adapter.dropout for layer in self.layers for adapter in layer.adapters)
 
 
 @dataclass(frozen=True)

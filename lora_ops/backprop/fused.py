@@ -8,19 +8,26 @@ from torch.autograd.function import once_differentiable
 
 from lora_ops.backprop.description import Compute, Decoder, Norm, Positions
 from lora_ops.backprop.layer import LayerCall
+from lora_ops.backprop.offload import shelf_for
 from lora_ops.backprop.packing import PackedBatch
 from lora_ops.kernels.products import wide_type
+from lora_ops.memory.footprint import Saving
 
 
-def fused_hidden_states(model: Any, decoder: Decoder, batch: PackedBatch, compute: Compute, kept_layers: int) -> Tensor:
+def fused_hidden_states(
+    model: Any, decoder: Decoder, batch: PackedBatch, compute: Compute, saving: Saving, stream_type: torch.dtype
+) -> Tensor:
     """The final hidden states of the scored tokens, (scored, hidden)."""
-    x = _embed(model.get_input_embeddings(), batch.token_ids)
+    x = _embed(model.get_input_embeddings(), batch.token_ids).to(stream_type)
     positions = _positions(model.model.rotary_emb, batch, x.new_empty(0, dtype=wide_type(x.dtype)))
+    shelf = shelf_for(x.device) if saving.offload and torch.is_grad_enabled() else None
+    wanted, order = batch.scored.unique(return_inverse=True)
     # The last layers are the kept ones: their memory is free again by the time the others are recomputed.
-    first_kept = len(decoder.layers) - kept_layers
+    first_kept = len(decoder.layers) - saving.kept_layers
     for index, layer in enumerate(decoder.layers):
-        x = LayerCall(layer, compute, positions)(x, keep=index >= first_kept)
-    x = x[batch.scored]
+        narrows = index == len(decoder.layers) - 1 and len(wanted) < len(x)
+        x = LayerCall(layer, compute, positions, shelf, wanted if narrows else None)(x, keep=index >= first_kept)
+    x = x[order]
     hidden: Tensor = _NormNode.apply(x, decoder.final_norm, compute)  # type: ignore[no-untyped-call]
     return hidden
 

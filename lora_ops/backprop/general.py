@@ -1,5 +1,6 @@
 """The general path: the model's own layers under autograd, a row at a time, so that padding is still never computed."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -9,16 +10,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lora_ops.backprop.description import Unsupported
 from lora_ops.backprop.head import Head
+from lora_ops.backprop.offload import shelving_saved_tensors
 from lora_ops.backprop.packing import PackedBatch
+from lora_ops.memory.footprint import Saving
 
 
-def general_hidden_states(model: Any, batch: PackedBatch, kept_layers: int) -> Tensor:
+def general_hidden_states(model: Any, batch: PackedBatch, saving: Saving) -> Tensor:
     """The final hidden states of the scored tokens, (scored, hidden)."""
-    _checkpoint_all_but(model, kept_layers)
-    rows = [
-        _backbone_states(model, batch.token_ids[start:stop], batch.positions[start:stop])
-        for start, stop in pairwise(batch.rows.bounds)
-    ]
+    checkpoint_all_but(model, saving.kept_layers)
+    with shelving_saved_tensors(model.device) if saving.offload else nullcontext():
+        rows = [
+            _backbone_states(model, batch.token_ids[start:stop], batch.positions[start:stop])
+            for start, stop in pairwise(batch.rows.bounds)
+        ]
     states = torch.cat(rows)
     return states[batch.scored.to(states.device)]
 
@@ -66,7 +70,7 @@ def checkpointable_layers(model: Any) -> list[Any]:
     return layers if model.supports_gradient_checkpointing else []
 
 
-def _checkpoint_all_but(model: Any, kept_layers: int) -> None:
+def checkpoint_all_but(model: Any, kept_layers: int) -> None:
     layers = checkpointable_layers(model)
     recomputed = len(layers) - kept_layers
     if recomputed > 0 and not any(layer.gradient_checkpointing for layer in layers):

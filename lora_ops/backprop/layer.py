@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from lora_ops.backprop.attention_block import AttentionBlock, AttentionSaved
 from lora_ops.backprop.description import Compute, Layer, Positions, chunks
 from lora_ops.backprop.mlp_block import MlpBlock, MlpSaved
+from lora_ops.backprop.offload import Shelf
 from lora_ops.backprop.projection import ProjectionPass
 
 
@@ -33,11 +34,15 @@ class _Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerCall:
-    """A layer applied to one batch. Both policies do the same arithmetic, so their gradients are identical."""
+    """A layer applied to one batch. All policies do the same arithmetic, so their gradients are identical."""
 
     layer: Layer
     compute: Compute
     positions: Positions
+    shelf: Shelf | None
+    """Where the input waits for the backward pass, if not on the device."""
+    wanted: Tensor | None = None
+    """The tokens whose output is used, if not all. The others serve attention and go no further."""
 
     def __call__(self, x: Tensor, keep: bool) -> Tensor:
         """Map x (tokens, hidden) to the layer's output. Unless `keep`, only x is saved for the backward pass."""
@@ -52,7 +57,7 @@ class LayerCall:
         kept = _Kept(middle, saved, []) if keep else None
         del saved
         y = torch.empty_like(middle) if keep else middle
-        for chunk in self._chunks(x):
+        for chunk in self._chunks(middle):
             y[chunk], saved_chunk = mlp.forward(middle[chunk], chunk.start)
             if kept:
                 kept.mlp.append(saved_chunk)
@@ -64,7 +69,7 @@ class LayerCall:
         attention, mlp = self._blocks()
         middle, saved = (kept.middle, kept.attention) if kept else attention.forward(x)
         dmiddle = torch.empty_like(middle) if kept else middle
-        for index, chunk in enumerate(self._chunks(x)):
+        for index, chunk in enumerate(self._chunks(middle)):
             dmiddle[chunk] = mlp.backward(dy[chunk], middle[chunk], kept.mlp[index] if kept else None, chunk.start)
         dx = attention.backward(dmiddle, x, saved, wants_dx)
         adapters = [projection.low_rank for projection in mlp.projections.values() if projection.low_rank]
@@ -73,7 +78,10 @@ class LayerCall:
     def _blocks(self) -> tuple[AttentionBlock, MlpBlock]:
         layer, compute = self.layer, self.compute
         projections = {name: ProjectionPass(projection, compute) for name, projection in layer.projections.items()}
-        return AttentionBlock(layer, projections, compute, self.positions), MlpBlock(layer, projections, compute)
+        wanted = slice(None) if self.wanted is None else self.wanted
+        return AttentionBlock(layer, projections, compute, self.positions, wanted), MlpBlock(
+            layer, projections, compute
+        )
 
     def _chunks(self, x: Tensor) -> list[slice]:
         return chunks(len(x), self.compute.tiling.mlp_tokens)
@@ -82,17 +90,20 @@ class LayerCall:
 class _LayerNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: LayerCall, keep: bool, x: Tensor, *parameters: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
+        ctx.place = call.shelf.put(x) if call.shelf and any(ctx.needs_input_grad) else None
+        with torch.autocast(x.device.type, enabled=False), call.layer.gathered():
             y, kept = call.forward(x, keep)
         ctx.call, ctx.parameter_count = call, len(parameters)
         # The parameters are saved so that autograd notices an update between the two passes.
-        ctx.save_for_backward(*parameters, x, *(kept.flatten() if kept else ()))
+        ctx.save_for_backward(*parameters, x if ctx.place is None else None, *(kept.flatten() if kept else ()))
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *kept = ctx.saved_tensors[ctx.parameter_count :]
-        with torch.autocast(x.device.type, enabled=False):
+        if x is None:
+            x = ctx.call.shelf.take(ctx.place)
+        with torch.autocast(x.device.type, enabled=False), ctx.call.layer.gathered():
             gradients = ctx.call.backward(dy, x, _Kept.unflatten(kept) if kept else None, ctx.needs_input_grad[2])
         return None, None, *gradients

@@ -47,8 +47,8 @@ def optimize_model(
 
     Args:
         peft_model: A model from `peft.get_peft_model` or `PeftModel.from_pretrained`.
-        memory: `keep` saves what is costly to recompute, `recompute` saves only each layer's input, and `auto`
-            keeps as many layers as memory allows, batch by batch.
+        memory: `keep` saves what is costly to recompute, `recompute` saves only each layer's input, `offload`
+            moves that input off the device, and `auto` takes the fastest that memory allows, batch by batch.
         backend: `triton`, `torch`, or `auto` for Triton on a GPU.
         memory_limit: The bytes of tensor memory that `auto` plans for, weights and an AdamW state included.
             By default, what is free on the device.
@@ -58,9 +58,12 @@ def optimize_model(
     return peft_model
 
 
-def install_engine(model: Any, memory: MemoryPolicy, backend: Backend, memory_limit: int | None) -> None:
-    """The work of `optimize_model`, which also takes a model without an adapter."""
-    engine = Engine(model.get_base_model() if isinstance(model, PeftModel) else model, memory, backend, memory_limit)
+def install_engine(
+    model: Any, memory: MemoryPolicy, backend: Backend, memory_limit: int | None, dtype: torch.dtype | None = None
+) -> None:
+    """The work of `optimize_model`. It also takes a model without an adapter, or one narrower than `dtype`."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    engine = Engine(base, memory, backend, memory_limit, dtype)
     try:
         _require_adapter_in_layers(model)
         engine.choose_path()

@@ -3,15 +3,19 @@
 A model is read at every call, so switching, merging or disabling adapters takes effect at once.
 """
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear as LoraLinear
 from torch import nn
 
 from lora_ops.backprop.description import Adapter, Decoder, Layer, Norm, Projection, Unsupported
+from lora_ops.backprop.frozen import dense_weight, gathered, is_4bit, is_sharded, is_split
 from lora_ops.choices import FUSED_ARCHITECTURES
 from lora_ops.kernels.dropout import SEED_LIMIT, Dropout
+
+_LORA_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
 
 
 def read_decoder(model: Any) -> Decoder:
@@ -37,7 +41,8 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def _read_layer(layer: Any, config: Any) -> Layer:
     attention, mlp = layer.self_attn, layer.mlp
-    for module in (layer, attention, mlp):
+    # A sharded layer has FSDP's class and hooks, whose work `gathered` does.
+    for module in (attention, mlp) if is_sharded(layer) else (layer, attention, mlp):
         _require_stock(module)
     owners = dict.fromkeys(("q", "k", "v", "o"), attention) | dict.fromkeys(("gate", "up", "down"), mlp)
     window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
@@ -49,25 +54,30 @@ def _read_layer(layer: Any, config: Any) -> Layer:
         k_norm=_read_norm(attention.k_norm) if hasattr(attention, "k_norm") else None,
         head_size=attention.head_dim,
         window=window,
+        gathered=partial(gathered, layer) if is_sharded(layer) else nullcontext,
     )
 
 
 def _read_norm(module: Any) -> Norm:
-    if _is_trainable(module):
-        raise Unsupported("a norm's weight is trainable")
+    if _is_trainable(module) or is_split(module.weight):
+        raise Unsupported("a norm's weight is trainable or sharded")
     _require_stock(module)
     return Norm(module.weight, module.variance_epsilon)
 
 
 def _read_projection(module: Any) -> Projection:
     adapter = None
-    if type(module) is LoraLinear and not _has_hooks(module):
+    if _class_name(module) in _LORA_LAYERS and not _has_hooks(module):
         adapter, module = _read_adapter(module), module.base_layer
-    if type(module) is not nn.Linear:
-        raise Unsupported(f"a projection is a {type(module).__module__}.{type(module).__name__}, or is hooked")
-    if not is_plain_linear(module):
+    if type(module) is not nn.Linear and not is_4bit(module):
+        raise Unsupported(f"a projection is a {_class_name(module)}, or is hooked")
+    if _has_hooks(module) or _is_trainable(module):
         raise Unsupported("a projection has a hook, or a trainable weight or bias")
-    return Projection(module.weight.detach().to, module.bias, adapter)
+    return Projection(partial(dense_weight, module), module.bias, adapter)
+
+
+def _class_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 def _read_adapter(module: Any) -> Adapter | None:
@@ -84,8 +94,8 @@ def _read_adapter(module: Any) -> Adapter | None:
         raise Unsupported(f"the adapter uses {variant}")
     a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
     probability = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
-    if b.bias is not None or probability == 1:
-        raise Unsupported("the adapter has a bias, or drops everything")
+    if b.bias is not None or probability == 1 or is_split(a.weight):
+        raise Unsupported("the adapter has a bias, drops everything or is sharded")
     mask = Dropout(probability, seed=int(torch.randint(SEED_LIMIT, ()))) if probability else Dropout()
     return Adapter(a.weight, b.weight, float(module.scaling[name]), mask)
 

@@ -12,13 +12,12 @@ from lora_ops.data.formats import Format, FormatFinder
 from lora_ops.data.records import InvalidRow, Record, column_key, list_columns
 from lora_ops.data.sources import display_name, open_table
 from lora_ops.pretrained import Pretrained
-from lora_ops.requests import DataOptions
+from lora_ops.requests import DEFAULT_MAX_LENGTH, DataOptions
 from lora_ops.results import RowNote
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 from mlkit_core.units import counted
 
-DEFAULT_MAX_LENGTH = 2048
 NOTES_PER_KIND = 100
 NAMED_IN_WARNING = 5
 MOST_COLUMN_WARNINGS = 10

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lora_ops.kernels.products import wide_type
 
-WINDOW_QUERIES = 512
-"""Queries per block under a sliding window, which keeps the mask small and skips the keys out of reach."""
+MASKED_QUERIES = 256
+"""Queries per block where a mask is needed, which keeps it small and skips the keys out of reach."""
 
 _cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -25,10 +25,12 @@ _cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backw
 
 @dataclass(frozen=True)
 class Rows:
-    """The lengths of the rows that lie end to end in a packed batch."""
+    """The rows that lie end to end in a packed batch."""
 
     lengths: tuple[int, ...]
     device: torch.device
+    shared: tuple[int, ...] = ()
+    """For each row, the leading tokens that it has in common with the row before. `lengths` counts only the rest."""
 
     @cached_property
     def bounds(self) -> list[int]:
@@ -38,10 +40,18 @@ class Rows:
     def device_bounds(self) -> Tensor:
         return torch.tensor(self.bounds, dtype=torch.int32, device=self.device)
 
+    @cached_property
+    def paths(self) -> list[Tensor]:
+        """For each row, where all its tokens lie, the shared ones first."""
+        paths = [torch.arange(start, stop, device=self.device) for start, stop in pairwise(self.bounds)]
+        for row, count in enumerate(self.shared):
+            paths[row] = torch.cat([paths[row - 1][:count], paths[row]])
+        return paths
+
 
 class _Block(NamedTuple):
     queries: slice
-    keys: slice
+    keys: slice | Tensor
     mask: Tensor | None
     """Added to the scores. Without one the block is square and causal."""
 
@@ -73,8 +83,8 @@ def attention_backward(
             gradients = _portable_backward(block_dout, inputs, mask)
         block_dq, block_dk, block_dv = map(_tokens_first, gradients)
         dq[queries] = block_dq
-        dk[keys].add_(block_dk)
-        dv[keys].add_(block_dv)
+        dk[keys] += block_dk
+        dv[keys] += block_dv
     return dq, dk, dv
 
 
@@ -92,15 +102,20 @@ def _portable_backward(dout: Tensor, inputs: list[Tensor], mask: Tensor | None) 
 
 
 def _blocks(rows: Rows, window: int | None, dtype: torch.dtype) -> Iterator[_Block]:
-    for start, stop in pairwise(rows.bounds):
-        reach = min(stop, start + window) if window else stop
-        yield _Block(slice(start, reach), slice(start, reach), None)
-        for first in range(reach, stop, WINDOW_QUERIES):
-            size, width = min(WINDOW_QUERIES, stop - first), reach - start
-            # Query i of the block sees its keys i to i + width - 1.
-            seen = torch.ones(size, size + width - 1, dtype=torch.bool, device=rows.device).triu_().tril_(width - 1)
+    for row, (start, stop) in enumerate(pairwise(rows.bounds)):
+        shared = rows.shared[row] if rows.shared else 0
+        # From here on, places count from the row's first token, shared or not.
+        origin, length = start - shared, shared + stop - start
+        reach = min(window or length, length)
+        if not shared:
+            yield _Block(slice(start, start + reach), slice(start, start + reach), None)
+        for first in range(shared or reach, length, MASKED_QUERIES):
+            end, first_key = min(first + MASKED_QUERIES, length), max(0, first - reach + 1)
+            seen = torch.ones(end - first, end - first_key, dtype=torch.bool, device=rows.device)
+            seen.tril_(first - first_key).triu_(first - first_key - reach + 1)
             mask = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
-            yield _Block(slice(first, first + size), slice(first - width + 1, first + size), mask)
+            keys = rows.paths[row][first_key:end] if shared else slice(origin + first_key, origin + end)
+            yield _Block(slice(origin + first, origin + end), keys, mask)
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:

@@ -12,7 +12,11 @@ from lora_ops.kernels.trials import TRIALS, Case, relative_error, seeded_draw
 from mlkit_core.errors import MlkitError, first_line
 from mlkit_core.home import home_folder
 
-CASES = (Case(), Case(rank=32, dropout=0.25, cap=3.0, window=48), Case(rank=72, dropout=0.25, head_size=128))
+CASES = (
+    Case(),
+    Case(rank=32, dropout=0.25, cap=3.0, window=48, shared=40),
+    Case(rank=72, dropout=0.25, head_size=128, shared=70),
+)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """A few roundings of each type; a wrong kernel is off by far more."""
 

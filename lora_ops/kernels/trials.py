@@ -28,6 +28,7 @@ class Case:
     dropout: float = 0.0
     cap: float | None = None
     window: int | None = None
+    shared: int = 0
 
 
 def seeded_draw(device: torch.device, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Draw:
@@ -83,7 +84,9 @@ def attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     q, dout = (draw(case.tokens, case.heads, case.head_size).contiguous() for _ in range(2))
     k, v = (draw(case.tokens, case.kv_heads, case.head_size).contiguous() for _ in range(2))
     short = case.tokens // 3
-    rows = Rows((short, case.tokens - short) if short else (case.tokens,), q.device)
+    rows = Rows(
+        (short, case.tokens - short) if short else (case.tokens,), q.device, (0, case.shared) if case.shared else ()
+    )
     out, lse = kernels.attention_forward(q, k, v, rows, case.window)
     return [out, *kernels.attention_backward(dout, q, k, v, out, lse, rows, case.window)]
 

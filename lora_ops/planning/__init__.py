@@ -1,1 +1,1 @@
-"""Memory arithmetic. Nothing here imports torch."""
+"""`optimize plan`. Only `measure.py` imports torch."""

@@ -1,6 +1,7 @@
 """Splitting rows into micro-batches, and running the model on one."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,29 @@ from torch import Tensor
 
 from lora_ops.backprop.packing import IGNORED
 from lora_ops.data.examples import Example
+from lora_ops.memory.tiling import shared_length
 
 
-def micro_batches(examples: Iterable[Example], most_tokens: int) -> Iterator[list[Example]]:
-    """Groups of at most `most_tokens`, longest rows first. A longer row goes alone."""
+def micro_batches(examples: Iterable[Example], most_tokens: int, sharing: bool) -> Iterator[list[Example]]:
+    """Groups of at most `most_tokens` once packed, longest rows first. A longer row goes alone."""
     group: list[Example] = []
     room = most_tokens
     for example in sorted(examples, key=len, reverse=True):
-        if group and len(example) > room:
+        if group and _added_tokens(example, group[-1] if sharing else None) > room:
             yield group
             group, room = [], most_tokens
+        room -= _added_tokens(example, group[-1] if group and sharing else None)
         group.append(example)
-        room -= len(example)
     if group:
         yield group
+
+
+def packed_tokens(group: Sequence[Example], sharing: bool) -> int:
+    return len(group[0]) + sum(_added_tokens(row, before if sharing else None) for before, row in pairwise(group))
+
+
+def _added_tokens(row: Example, before: Example | None) -> int:
+    return len(row) - (shared_length(before.token_ids, row.token_ids) if before else 0)
 
 
 def loss_share(model: Any, rows: Sequence[Example], supervised_tokens: int) -> Tensor:

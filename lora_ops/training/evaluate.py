@@ -6,6 +6,7 @@ from functools import partial
 
 from lora_ops.data.dataset import load_dataset
 from lora_ops.data.sources import locate
+from lora_ops.memory.tiling import tiling_for
 from lora_ops.pretrained import find_pretrained
 from lora_ops.requests import EvalRequest
 from lora_ops.results import EvalResult
@@ -19,18 +20,18 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
 
     hardware = choose_hardware(request)
     dataset = load_dataset(data, request, pretrained, progress)
-    from lora_ops.backprop.patch import install_engine
+    from lora_ops.training.assembly import equip
     from lora_ops.training.batches import count_supervised
-    from lora_ops.training.fitting import preferred_tokens
     from lora_ops.training.loading import load_adapter, load_base
     from lora_ops.training.runner import Runner
 
     with explaining_exhaustion():
+        hardware = hardware.for_checkpoint(pretrained, request)
         model = load_base(pretrained, hardware)
         if pretrained.adapter:
             model = load_adapter(model, pretrained.adapter, trainable=False)
-        install_engine(model, "keep", request.backend, None)
-        runner = Runner(model, hardware, preferred_tokens(model))
+        hardware = equip(model, hardware, "keep", request.backend, None)
+        runner = Runner(model, hardware, tiling_for(hardware.device.type).micro_batch_tokens)
         loss = runner.evaluate(dataset.examples, partial(progress.advance, unit="batch"))
     if not math.isfinite(loss):
         raise Failed("non_finite_loss", "The loss is not finite.", "Try --dtype float32, and check the weights.")

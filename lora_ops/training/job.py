@@ -10,6 +10,7 @@ from lora_ops.data.sources import locate
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Pretrained, find_pretrained
 from lora_ops.requests import ModelOptions, TrainRequest, TrainSettings
 from lora_ops.training.output import is_empty, require_writable
+from lora_ops.training.ranks import Place, leading_place
 from lora_ops.training.settings import given_settings, resumed_settings, settings_of_adapter
 from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
 from mlkit_core.errors import BadInput, NotFound
@@ -25,6 +26,7 @@ class Job:
     pretrained: Pretrained
     output: Path
     resumed: TrainingState | None
+    place: Place
 
 
 @contextmanager
@@ -53,7 +55,12 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
             defaults | chosen | {"model": pretrained.name, "data": locate(chosen.get("data"))}
         )
         task_id = resumed.task_id if resumed else new_id
-        yield Job(task_id=task_id, settings=settings, pretrained=pretrained, output=output, resumed=resumed)
+        place = leading_place(settings.nproc)
+        if settings.shard and place.ranks == 1:
+            progress.warn("--shard does nothing with one process. Add --nproc, or launch with torchrun.")
+        yield Job(
+            task_id=task_id, settings=settings, pretrained=pretrained, output=output, resumed=resumed, place=place
+        )
 
 
 def _located(given: dict[str, Any]) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from lora_ops.backprop.budget import free_bytes
+from lora_ops.memory.setup import NF4_SCALE_BYTES
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Adapter, Pretrained, is_out_of_memory
 from lora_ops.requests import ALL_LINEAR, TrainSettings
 from lora_ops.training.hardware import Hardware
+from lora_ops.training.quantizing import layer_matrices, loading_options, ready_for_training
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.text import shortened
 from mlkit_core.units import format_bytes
@@ -30,32 +32,41 @@ def build_skeleton(pretrained: Pretrained) -> Any:
 
 
 def load_base(pretrained: Pretrained, hardware: Hardware, memory_limit: int | None = None) -> Any:
-    needed = build_skeleton(pretrained).num_parameters() * hardware.dtype.itemsize
-    available = memory_limit or free_bytes(hardware.device)
-    if needed > available:
-        raise Failed(
-            "does_not_fit",
-            f"The weights of {pretrained.name} take {format_bytes(needed)} in {hardware.dtype_name}, "
-            f"and {format_bytes(available)} is {'allowed' if memory_limit else 'free'} on {hardware.device}.",
-            "Use a smaller model, a 16-bit --dtype, or more memory.",
-        )
+    _require_room(pretrained, hardware, memory_limit)
+    quantizing = loading_options(pretrained, hardware)
     # Only the eager implementation applies Gemma-2's cap on attention scores.
     capped = getattr(pretrained.config.get_text_config(), "attn_logit_softcapping", None)
     with pretrained.loading("weights"):
         model, report = AutoModelForCausalLM.from_pretrained(
             pretrained.name,
-            dtype=hardware.dtype,
+            dtype=hardware.weight_dtype,
             device_map={"": hardware.device},
             use_safetensors=True,
             trust_remote_code=pretrained.trust_remote_code,
             attn_implementation="eager" if capped else None,
             output_loading_info=True,
+            **quantizing,
         )
     if missing := report["missing_keys"]:
         message = f"{pretrained.name} has no weights for {min(missing)}, which would be left random."
         raise BadInput("bad_model", message, "Give a complete causal language model.")
     model.generation_config = pretrained.generation_config(model.generation_config)
+    ready_for_training(model, hardware)
     return model.requires_grad_(False)
+
+
+def _require_room(pretrained: Pretrained, hardware: Hardware, memory_limit: int | None) -> None:
+    skeleton, quantized = build_skeleton(pretrained), hardware.quantize == "nf4"
+    packed = quantized * sum(module.weight.numel() for module in layer_matrices(skeleton).values())
+    needed = (skeleton.num_parameters() - packed) * hardware.weight_dtype.itemsize + packed * (0.5 + NF4_SCALE_BYTES)
+    available = memory_limit or free_bytes(hardware.device)
+    if needed > available:
+        raise Failed(
+            "does_not_fit",
+            f"The weights of {pretrained.name} take {format_bytes(needed)}, "
+            f"and {format_bytes(available)} is {'allowed' if memory_limit else 'free'} on {hardware.device}.",
+            "Use a smaller model, a 16-bit --dtype, --quantize nf4 where the command has it, or more memory.",
+        )
 
 
 def lora_config(skeleton: Any, settings: TrainSettings) -> Any:
@@ -109,7 +120,7 @@ def load_adapter(base: Any, adapter: Adapter, trainable: bool) -> Any:
 
 def frozen_fingerprint(model: Any) -> str:
     """A hash of a sample from each frozen weight."""
-    frozen = (parameter.flatten() for parameter in model.parameters() if not parameter.requires_grad)
+    frozen = (parameter.data.flatten() for parameter in model.parameters() if not parameter.requires_grad)
     sample = torch.cat([weight[:: max(1, len(weight) // 61)].float() for weight in frozen])
     return hashlib.sha256(sample.cpu().numpy().tobytes()).hexdigest()
 

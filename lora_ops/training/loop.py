@@ -97,8 +97,9 @@ class Loop:
         self.progress.note(f"Step {self.state.step:,}: held-out loss {loss:.4f}")
 
     def _note_memory(self) -> None:
-        state, kept = self.state, self.runner.fewest_kept_layers
-        state.peak_bytes = max(state.peak_bytes, self.runner.peak_bytes(self.optimizer.own_tensors()))
+        state, kept = self.state, self.runner.least_saving.kept_layers
+        state.peak_bytes = max(state.peak_bytes, self.runner.peak_bytes(self.optimizer.own_bytes()))
+        state.offloaded |= self.runner.least_saving.offload
         state.fewest_kept_layers = kept if state.fewest_kept_layers is None else min(kept, state.fewest_kept_layers)
 
     def _checkpoint_is_due(self) -> bool:

@@ -31,7 +31,10 @@ def merge(request: MergeRequest, progress: Progress) -> MergeResult:
         hardware = choose_hardware(HardwareOptions(device="cpu", dtype=dtype))
         progress.note(f"Merging {pretrained.adapter.folder} into {pretrained.name}")
         with explaining_exhaustion():
-            model = load_adapter(load_base(pretrained, hardware), pretrained.adapter, trainable=False)
+            base = load_base(pretrained, hardware)
+            if getattr(base, "is_loaded_in_4bit", False):  # merged back into 4 bits, the update would be rounded away
+                base = base.dequantize().to(hardware.dtype)
+            model = load_adapter(base, pretrained.adapter, trainable=False)
             untied = _untie_if_adapted(model.get_base_model())
             merged = model.merge_and_unload(safe_merge=True)
         with staged(output, superseded=(*_WEIGHT_FILES, *TOKENIZER_FILES)) as staging:

@@ -1,7 +1,7 @@
 """Measures tensor memory: what the allocator handed out, not what the process holds."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -53,8 +53,8 @@ class Meter:
             yield
         self._peak = max(self._peak, peak.bytes)
 
-    def peak_bytes(self, resident: Iterable[torch.Tensor]) -> int:
-        """`resident` are the tensors that outlive a pass, which a GPU's own statistics already count."""
+    def peak_bytes(self, resident_bytes: int) -> int:
+        """`resident_bytes` outlive a pass, and a GPU's own statistics already count them."""
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
-        return self._peak + sum(tensor.nbytes for tensor in resident)
+        return self._peak + resident_bytes

@@ -40,8 +40,9 @@ class Optimizer:
         states = ((name, self._adamw.state.get(parameter, {})) for name, parameter in self.parameters.items())
         return {f"{part}/{name}": tensor for name, state in states for part, tensor in state.items()}
 
-    def own_tensors(self) -> list[Tensor]:
-        return [*self.moments().values(), *(p.grad for p in self.parameters.values() if p.grad is not None)]
+    def own_bytes(self) -> int:
+        """Of the gradients and the moments."""
+        return sum(tensor.nbytes for tensor in (*self.parameters.values(), *self.moments().values()))
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Take back what `weights` and `moments` gave."""

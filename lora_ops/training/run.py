@@ -1,31 +1,28 @@
 """Sets a run up, and wraps it up. The loop between is in `loop.py`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
-from typing import Any
 
-from lora_ops.backprop.patch import optimize_model
 from lora_ops.data.dataset import Dataset, fingerprint, load_dataset
 from lora_ops.data.examples import Example
+from lora_ops.memory.footprint import Saving
+from lora_ops.requests import TrainSettings
 from lora_ops.results import TrainResult
 from lora_ops.training.artifacts import Artifacts, stop_also_on
+from lora_ops.training.assembly import assemble
 from lora_ops.training.batches import count_supervised, count_tokens
-from lora_ops.training.fitting import fitting_tokens
+from lora_ops.training.fitting import fit_run
 from lora_ops.training.hardware import Hardware
 from lora_ops.training.job import Job
-from lora_ops.training.loading import (
-    add_new_adapter,
-    build_skeleton,
-    frozen_fingerprint,
-    load_adapter,
-    load_base,
-    lora_config,
-)
 from lora_ops.training.loop import Loop
 from lora_ops.training.optimizer import Optimizer
+from lora_ops.training.parallel import ParallelRunner
+from lora_ops.training.ranks import broadcast, leading
 from lora_ops.training.runner import Runner
 from lora_ops.training.schedule import Schedule, hold_out
 from lora_ops.training.state import TrainingState
-from mlkit_core.errors import BadInput
+from mlkit_core.errors import BadInput, Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import RunRecorder
 from mlkit_core.units import counted
@@ -39,22 +36,55 @@ class TrainingRun:
         self._progress = progress
 
     def execute(self) -> TrainResult:
-        job, progress = self._job, self._progress
+        job = self._job
         state = job.resumed or TrainingState(task_id=job.task_id, settings={}, started=datetime.now())
         dataset, rows, held_out = self._load_data(state.started)
-        settings = job.settings.model_copy(
-            update={"dtype": self._hardware.dtype_name, "max_length": dataset.max_length}
-        )
+        hardware = self._hardware.for_checkpoint(job.pretrained, job.settings, plain_lora=not job.settings.dora)
+        resolved = hardware.described() | {"device": job.settings.device, "max_length": dataset.max_length}
+        settings = job.settings.model_copy(update=resolved)
         state.data_fingerprint = _unchanged("data", state.data_fingerprint, fingerprint(rows) + fingerprint(held_out))
         state.settings = settings.model_dump(mode="json")
+        with self._running(settings, hardware, state, rows) as runner:
+            stop_also_on(runner.model.generation_config, dataset.stop_token_ids)
+            artifacts = self._train(runner, settings, state, rows, held_out)
+        return self._result(state, runner, artifacts, dataset)
 
-        model = self._load_model()
-        state.model_fingerprint = _unchanged("model", state.model_fingerprint, frozen_fingerprint(model))
-        stop_also_on(model.generation_config, dataset.stop_token_ids)
-        fitting = fitting_tokens(model, max(map(len, rows)))
-        state.micro_batch_tokens = min(state.micro_batch_tokens or fitting, fitting)
-        runner = Runner(model, self._hardware, state.micro_batch_tokens)
-        optimizer, schedule = Optimizer(model, settings, self._hardware), Schedule(rows, settings)
+    @contextmanager
+    def _running(
+        self, settings: TrainSettings, hardware: Hardware, state: TrainingState, rows: list[Example]
+    ) -> Iterator[Runner]:
+        """The loaded model, on every rank if there are several."""
+        pretrained, place = self._job.pretrained, self._job.place
+        fit = fit_run(pretrained, settings, hardware, rows, place)
+        tokens = state.micro_batch_tokens = min(
+            state.micro_batch_tokens or fit.micro_batch_tokens, fit.micro_batch_tokens
+        )
+        with leading(place, hardware.device.type) if place.ranks > 1 else nullcontext():
+            if place.ranks > 1:
+                broadcast((settings, pretrained.trust_remote_code, tokens, fit.memory_limit))
+            model, hardware, weights = assemble(pretrained, settings, hardware, fit.memory_limit)
+            state.model_fingerprint = _unchanged("model", state.model_fingerprint, weights)
+            if place.ranks == 1:
+                yield Runner(model, hardware, tokens)
+                return
+            try:
+                yield ParallelRunner(model, hardware, tokens, settings.shard)
+            except Interrupted as stop:
+                if stop.code == "stopped":  # between steps, where the others wait for an order
+                    broadcast(None)
+                raise
+            broadcast(None)
+
+    def _train(
+        self,
+        runner: Runner,
+        settings: TrainSettings,
+        state: TrainingState,
+        rows: list[Example],
+        held_out: list[Example],
+    ) -> Artifacts:
+        job, progress, model = self._job, self._progress, runner.model
+        optimizer, schedule = Optimizer(model, settings, runner.hardware), Schedule(rows, settings)
         artifacts = Artifacts(job.output, job.task_id, optimizer)
         self._recorder.start_at(state.step, schedule.total_steps, state.settings)
         if job.resumed:
@@ -64,12 +94,13 @@ class TrainingRun:
             "{count:,} trainable parameters; {path} path, {backend} kernels, {dtype} on {device}".format(
                 count=sum(parameter.numel() for parameter in optimizer.parameters.values()), **runner.execution()
             )
+            + f", {job.place.ranks} ranks" * (job.place.ranks > 1)
         )
 
         with progress.graceful_stop():
             Loop(job, state, schedule, held_out, runner, optimizer, artifacts, self._recorder, progress).run()
             artifacts.publish(model, job.pretrained.tokenizer, settings)
-        return self._result(state, runner, artifacts, dataset)
+        return artifacts
 
     def _load_data(self, now: datetime) -> tuple[Dataset, list[Example], list[Example]]:
         """The training data, with the held-out file's warnings added; the rows to train on; the held-out rows."""
@@ -90,16 +121,6 @@ class TrainingRun:
         )
         return dataset, rows, held_out
 
-    def _load_model(self) -> Any:
-        settings, pretrained = self._job.settings, self._job.pretrained
-        config = None if pretrained.adapter else lora_config(build_skeleton(pretrained), settings)
-        base = load_base(pretrained, self._hardware, settings.memory_limit)
-        if pretrained.adapter:
-            model = load_adapter(base, pretrained.adapter, trainable=True)
-        else:
-            model = add_new_adapter(base, config, settings.seed)
-        return optimize_model(model, settings.memory, backend=settings.backend, memory_limit=settings.memory_limit)
-
     def _result(self, state: TrainingState, runner: Runner, artifacts: Artifacts, dataset: Dataset) -> TrainResult:
         kept, best = state.fewest_kept_layers, artifacts.best
         return TrainResult(
@@ -113,7 +134,8 @@ class TrainingRun:
             final_loss=state.last_loss,
             eval_loss=best.loss if best else None,
             best_step=best.step if best else None,
-            memory="keep" if kept == runner.model.mlkit_report.layers else "mixed" if kept else "recompute",
+            memory=Saving(kept or 0, state.offloaded).name(runner.model.mlkit_report.layers),
+            ranks=self._job.place.ranks,
             kept_layers=kept,
             peak_bytes=state.peak_bytes,
             **runner.execution(),

@@ -1,4 +1,4 @@
-"""Where a run's settings come from: flags over a settings file, or over a checkpoint."""
+"""Where a run's settings come from: flags over a settings file over a plan, or over a checkpoint."""
 
 import tomllib
 from pathlib import Path
@@ -10,6 +10,7 @@ from lora_ops.pretrained import Adapter
 from lora_ops.requests import TrainRequest, TrainSettings
 from mlkit_core.errors import BadInput, NotFound, first_line
 from mlkit_core.operation import flag_name
+from mlkit_core.store.plans import planned_settings
 from mlkit_core.text import decode_settings
 
 SETTINGS_FILE = "mlkit_settings.yaml"
@@ -20,12 +21,16 @@ _FREE_ON_RESUME = {
     "backend",
     "memory",
     "memory_limit",
+    "nproc",
+    "shard",
     "checkpoint_every",
     "data",
     "eval_data",
     "encoding",
 }
 """These do not change what is learned. The data may have moved, and is checked by its tokens."""
+_BEFORE_RECORDED = {"quantize": "none"}
+"""What a checkpoint means by not naming a setting."""
 _ADAPTER_KEYS = {
     "rank": "r",
     "alpha": "lora_alpha",
@@ -49,13 +54,23 @@ def with_config_file(request: TrainRequest) -> TrainRequest:
     return TrainRequest.parse(written | flags, lambda key: flag_name(key) if key in flags else f"{key} in {path}")
 
 
+def with_plan(request: TrainRequest) -> TrainRequest:
+    if request.plan is None:
+        return request
+    return TrainRequest.parse(planned_settings(request.plan) | request.model_dump(exclude_unset=True))
+
+
 def given_settings(request: TrainRequest) -> dict[str, Any]:
     return request.model_dump(include=set(TrainSettings.model_fields), exclude_unset=True)
 
 
 def resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
-        if key not in _FREE_ON_RESUME and value != "auto" and not _same(value, saved.get(key)):
+        if (
+            key not in _FREE_ON_RESUME
+            and value != "auto"
+            and not _same(value, saved.get(key, _BEFORE_RECORDED.get(key)))
+        ):
             message = f"The run began with {flag_name(key)} {saved.get(key)}, and cannot resume with {value}."
             raise BadInput("settings_changed", message, "Drop that setting, or begin again with --overwrite.")
     return saved | {key: value for key, value in given.items() if key in _FREE_ON_RESUME}

@@ -32,6 +32,7 @@ class TrainingState(BaseModel):
     last_loss: float | None = None
     peak_bytes: int = 0
     fewest_kept_layers: int | None = None
+    offloaded: bool = False
     loss_scaler: dict[str, float | int] = {}
 
     def as_metadata(self) -> dict[str, str]:

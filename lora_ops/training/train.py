@@ -8,14 +8,25 @@ from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
 from lora_ops.training.detach import start_detached
 from lora_ops.training.job import Job, claim_job
-from lora_ops.training.settings import with_config_file
-from mlkit_core.errors import Failed
+from lora_ops.training.ranks import launched_place
+from lora_ops.training.settings import with_config_file, with_plan
+from mlkit_core.errors import BadInput, Failed
+from mlkit_core.operation import Silence
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import RunRecorder, recording
 
 
-def train(request: TrainRequest, progress: Progress) -> TrainResult:
-    request = with_config_file(request)
+def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
+    request, place = with_plan(with_config_file(request)), launched_place()
+    if place and request.detach:
+        raise BadInput("invalid_argument", "torchrun cannot launch a run with --detach.", "Use --nproc with --detach.")
+    if place and place.rank:
+        from lora_ops.training.follower import follow
+        from lora_ops.training.hardware import choose_device
+
+        with progress.graceful_stop():  # torchrun passes a signal to every rank, and stopping is rank 0's to do
+            follow(place, choose_device(request.device, place).type)
+        return Silence()
     return start_detached(request) if request.detach else train_here(request, progress)
 
 
@@ -51,11 +62,11 @@ def _recording(job: Job) -> AbstractContextManager[RunRecorder]:
 
 
 def _run(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
-    from lora_ops.training.hardware import choose_hardware, explaining_exhaustion
+    from lora_ops.training.hardware import choose_hardware, explaining_exhaustion, sharing_cores
 
     # Before peft is imported: that imports Triton, which must know by then whether to interpret.
-    hardware = choose_hardware(job.settings)
+    hardware = choose_hardware(job.settings, job.place)
     from lora_ops.training.run import TrainingRun
 
-    with explaining_exhaustion():
+    with explaining_exhaustion(), sharing_cores(job.place):
         return TrainingRun(job, hardware, recorder, progress).execute()

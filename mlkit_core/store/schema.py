@@ -51,4 +51,11 @@ MIGRATIONS: tuple[str, ...] = (
         state    TEXT
     );
     """,
+    """
+    CREATE TABLE plans (
+        id       TEXT PRIMARY KEY,
+        settings TEXT NOT NULL,  -- JSON object of train's settings
+        created  REAL NOT NULL
+    );
+    """,
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from lora_ops.backprop import engine, head
-from lora_ops.planning.tiling import Tiling
+from lora_ops.memory.tiling import Tiling
 
 
 @pytest.fixture(autouse=True)

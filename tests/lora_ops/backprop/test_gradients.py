@@ -11,6 +11,7 @@ from lora_ops import optimize_model
 from lora_ops.backprop.engine import Engine
 from lora_ops.backprop.reading import read_decoder
 from lora_ops.kernels.trials import relative_error
+from lora_ops.memory.footprint import Saving
 from tests.models import DEVICE, assert_same_step, gradients, in_float64, loss_and_gradients, padded_batch, tiny_peft
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -28,7 +29,7 @@ ROPE_SCALINGS = {
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT},
     "longrope": {"factor": 2.0, "short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0], **SHORT},
 }
-policies = pytest.mark.parametrize("memory", ["keep", "recompute"])
+policies = pytest.mark.parametrize("memory", ["keep", "recompute", "offload"])
 
 
 def assert_exact(model, batch, memory, reference=None, **options):
@@ -82,7 +83,7 @@ def test_odd_shapes(architecture, heads, head_size, sizes, lengths, targets, ran
         **ARCHITECTURES[architecture] or {"attention_bias": bias, "mlp_bias": bias},
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Engine, "_layers_to_keep", lambda *_: min(kept, layers))
+        patch.setattr(Engine, "_saving", lambda *_: Saving(min(kept, layers)))
         assert_exact(model, padded_batch(lengths, vocabulary=vocabulary), "auto", backend="torch")
 
 
@@ -145,11 +146,12 @@ def test_a_confident_model_keeps_its_small_gradients():
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU adds in any order")
 def test_the_policies_agree_to_the_bit():
     model, batch = tiny_peft("qwen3"), padded_batch([30, 17])
-    keep, recompute = (loss_and_gradients(optimize_model(model, memory), batch) for memory in ("keep", "recompute"))
-    torch.testing.assert_close(keep, recompute, rtol=0, atol=0)
+    keep = loss_and_gradients(optimize_model(model, "keep"), batch)
+    for memory in ("recompute", "offload"):
+        torch.testing.assert_close(loss_and_gradients(optimize_model(model, memory), batch), keep, rtol=0, atol=0)
 
 
-@policies
+@pytest.mark.parametrize("memory", ["keep", "offload"])
 @pytest.mark.parametrize(
     ("base", "adapter", "autocast"),
     [

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from lora_ops import optimize_model
 from lora_ops.backprop.budget import step_budget
 from lora_ops.backprop.patch import engine_of
+from lora_ops.memory.footprint import Saving
 from mlkit_core import MlkitError
 from tests.models import gradients, loss_and_gradients, padded_batch, tiny_model, tiny_peft
 
@@ -69,22 +70,24 @@ def test_no_tensor_spans_the_vocabulary_or_the_padding():
     assert 40 <= max(sizes) <= 62
 
 
-def test_recompute_saves_only_the_layer_inputs():
-    model, ids, saved = optimize_model(tiny_peft(), "recompute"), padded_batch([31])["input_ids"], []
+@pytest.mark.parametrize(("memory", "layer_inputs"), [("recompute", 2), ("offload", 0)])
+def test_no_more_than_the_layer_inputs_is_saved(memory, layer_inputs):
+    model, ids, saved = optimize_model(tiny_peft(), memory), padded_batch([31])["input_ids"], []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         model(input_ids=ids, labels=ids)
     activations = [t.shape for t in saved if t.ndim > 1 and not isinstance(t, torch.nn.Parameter)]
-    assert activations == [(30, 24)] * 4  # two layers, the final norm, and the head's gradient
+    assert activations == [(30, 24)] * (layer_inputs + 2)  # with the final norm's input and the head's gradient
 
 
 @pytest.mark.parametrize("kept", [0, 1, 3, 4])
 def test_auto_keeps_as_many_layers_as_the_limit_allows(kept):
     model, ids = optimize_model(tiny_peft(num_hidden_layers=4)), padded_batch([31])["input_ids"]
     engine = engine_of(model)
-    limit = engine.footprint(engine.choose_path()).step_bytes(30, kept) - step_budget(model, 0)
+    limit = engine.footprint(engine.choose_path()).step_bytes(30, Saving(kept)) - step_budget(model, 0)
     for spare, expected in ((0, kept), (-1, max(0, kept - 1))):
         optimize_model(model, "auto", memory_limit=limit + spare)(input_ids=ids, labels=ids)
         assert model.mlkit_report.kept_layers == expected
+        assert model.mlkit_report.offloaded == (kept + spare < 0)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_attention(lengths, window, kv_heads, portable):
         return torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), v)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "WINDOW_QUERIES", 4)
+        patch.setattr(attention, "MASKED_QUERIES", 4)
         if portable:
             patch.setattr(torch.Tensor, "is_cpu", False)
         out, lse = TWINS.attention_forward(q, k, v, rows, window)

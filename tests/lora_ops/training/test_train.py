@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from lora_ops.kernels.trials import relative_error
-from lora_ops.planning.tiling import Tiling
+from lora_ops.memory.tiling import Tiling
 from lora_ops.training import fitting, runner
 from mlkit_core.store.database import transaction
 from mlkit_core.store.runs import find_run

@@ -1,0 +1,1 @@
+"""Memory arithmetic. Nothing here imports torch."""

@@ -1,0 +1,65 @@
+"""Putting a model together for training: its weights, its adapter and mlkit's backpropagation."""
+
+import sys
+import warnings
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lora_ops.backprop.patch import install_engine
+from lora_ops.backprop.reading import is_plain_linear
+from lora_ops.choices import Backend, MemoryPolicy
+from lora_ops.pretrained import Pretrained
+from lora_ops.requests import TrainSettings
+from lora_ops.training.hardware import Hardware
+from lora_ops.training.loading import (
+    add_new_adapter,
+    build_skeleton,
+    frozen_fingerprint,
+    load_adapter,
+    load_base,
+    lora_config,
+)
+
+
+class Assembled(NamedTuple):
+    model: Any
+    hardware: Hardware
+    fingerprint: str
+
+
+def assemble(
+    pretrained: Pretrained, settings: TrainSettings, hardware: Hardware, memory_limit: int | None
+) -> Assembled:
+    shards = dist.get_world_size() if settings.shard and dist.is_initialized() else 1
+    config = None if pretrained.adapter else lora_config(build_skeleton(pretrained), settings)
+    if shards > 1:
+        # Mapped from their files, the weights take the host's memory once for all its ranks.
+        base = load_base(pretrained, replace(hardware, device=torch.device("cpu")), sys.maxsize)
+    else:
+        base = load_base(pretrained, hardware, settings.memory_limit)
+    if pretrained.adapter:
+        model = load_adapter(base, pretrained.adapter, trainable=True)
+    else:
+        model = add_new_adapter(base, config, settings.seed)
+    fingerprint = frozen_fingerprint(model)
+    if shards > 1:
+        from lora_ops.training.sharding import shard_layers
+
+        shard_layers(model, hardware.device)
+    return Assembled(model, equip(model, hardware, settings.memory, settings.backend, memory_limit), fingerprint)
+
+
+def equip(model: Any, hardware: Hardware, memory: MemoryPolicy, backend: Backend, memory_limit: int | None) -> Hardware:
+    """Install the engine, and return the hardware as it is then used."""
+    install_engine(model, memory, backend, memory_limit, hardware.dtype)
+    fully_fused = model.mlkit_report.path == "fused" and is_plain_linear(model.get_output_embeddings())
+    if hardware.weight_dtype == hardware.dtype or fully_fused:
+        return hardware
+    warnings.warn("The weights are held in float32: only the fused path can widen them as it goes.", stacklevel=2)
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(hardware.dtype)
+    return hardware.widened()

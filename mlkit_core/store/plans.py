@@ -1,0 +1,27 @@
+"""Memory plans, kept so that training can follow one."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from mlkit_core.errors import NotFound
+from mlkit_core.store.database import transaction
+
+
+def save_plan(settings: Mapping[str, Any]) -> str:
+    """The id follows from the settings, so planning the same run again stores nothing new."""
+    document = json.dumps(settings, sort_keys=True)
+    plan_id = f"plan-{hashlib.sha256(document.encode()).hexdigest()[:12]}"
+    with transaction() as db:
+        db.execute("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", (plan_id, document, time.time()))
+    return plan_id
+
+
+def planned_settings(plan_id: str) -> dict[str, Any]:
+    with transaction() as db:
+        row = db.execute("SELECT settings FROM plans WHERE id = ?", (plan_id,)).fetchone()
+    if row is None:
+        raise NotFound("plan_not_found", f"No plan has the id {plan_id}.", "Make one with: mlkit optimize plan")
+    return dict(json.loads(row["settings"]))

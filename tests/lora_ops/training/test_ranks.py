@@ -1,0 +1,76 @@
+"""Two gloo processes against one."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lora_ops.training.loop import Loop
+from mlkit_core.store.runs import all_runs
+from tests.workspace import save_model
+
+# Ten rows of uneven length, three a step: the ranks' shares differ, and the last step leaves rank 1 nothing.
+OPTIONS = {"batch_size": 3, "epochs": 2, "lr": 1e-3, "device": "cpu"}
+
+
+def assert_same_adapter(first, second):
+    first, second = (load_file(f"{folder}/adapter_model.safetensors") for folder in (first, second))
+    torch.testing.assert_close(first, second, rtol=0, atol=2e-5)
+    assert all(each.abs().max() > 1e-3 for each in first.values())
+
+
+def before_step(monkeypatch, step, action):
+    take_step = Loop._step
+    monkeypatch.setattr(Loop, "_step", lambda loop: (loop.state.step == step and action(loop), take_step(loop))[1])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {"shard": True, "memory": "offload"}),
+        ("qwen2", {"shard": True, "quantize": "nf4"}),
+        ("phi3", {"shard": True}),
+    ],
+)
+def test_sharding_gives_one_processs_adapter(train, data, tmp_path, architecture, options):
+    model = save_model(tmp_path / "model", architecture, hidden_size=64, intermediate_size=128, num_hidden_layers=3)
+    options = OPTIONS | options | {"model": model, "eval_data": data}
+    one, two = train(output="one", **options).result, train(output="two", nproc=2, **options).result
+    assert_same_adapter("one", "two")
+    assert (two["ranks"], two["tokens"], two["path"]) == (2, one["tokens"], one["path"])
+    assert two["eval_loss"] == pytest.approx(one["eval_loss"], rel=1e-5)
+
+
+def test_a_dead_rank_ends_the_run_which_then_resumes(train, monkeypatch):
+    def kill_rank_1(loop):
+        (follower,) = [each for each in psutil.Process().children() if "lora_ops.training.follower" in each.cmdline()]
+        follower.kill()
+
+    train(output="one", **OPTIONS)
+    with monkeypatch.context() as patch:
+        before_step(patch, 5, kill_rank_1)
+        error = train(nproc=2, **OPTIONS).error(5)
+    assert (error["code"], error["message"]) == ("rank_died", f"Rank 1 was killed by signal {signal.SIGKILL:d}.")
+    assert (all_runs()[-1].status, all_runs()[-1].step) == ("failed", 5)
+
+    assert train(resume=True, **OPTIONS).result["ranks"] == 2
+    assert_same_adapter("one", "out")
+
+
+def test_under_torchrun_only_rank_0_writes(train, model, data):
+    train(output="one", **OPTIONS)
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in (OPTIONS | {"model": model, "data": data}).items()]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [*launch, *meeting, "-m", "mlkit_cli", "optimize", "train", *flags, "--dtype=float32", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=300)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert_same_adapter("one", result["adapter"])
+    assert (len(all_runs()), len(list(Path("adapters").iterdir()))) == (2, 1)

@@ -1,0 +1,56 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from tests.tokenizer import byte_tokenizer
+from tests.workspace import save_model
+
+
+def adapter(folder):
+    return load_file(f"{folder}/adapter_model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), hidden_size=64, intermediate_size=128)
+
+
+def test_a_quantised_checkpoint_trains_as_quantising_on_load_does(train, mlkit, model, data):
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, device_map="cpu").save_pretrained("packed")
+    byte_tokenizer().save_pretrained("packed")
+    options = {"device": "cpu", "eval_fraction": 0.2, "eval_every": 1}
+    on_load, stored = train(quantize="nf4", **options).result, train(model="packed", output="b", **options).result
+    assert [(each["path"], each["quantize"]) for each in (on_load, stored)] == [("fused", "nf4")] * 2
+    torch.testing.assert_close(adapter("out"), adapter("b"))
+    assert on_load["final_loss"] != train(output="dense", **options).result["final_loss"]
+
+    mlkit("optimize merge", adapter="b", output="merged")
+    merged, apart = (
+        mlkit("optimize eval", data=data, dtype="float32", **how) for how in ({"model": "merged"}, {"adapter": "b"})
+    )
+    assert merged.result["loss"] == pytest.approx(apart.result["loss"], rel=1e-4)
+
+
+def test_the_general_path_trains_in_4_bits(train):
+    result = train(quantize="nf4", dora=True, eval_fraction=0.2, eval_every=1, epochs=3).result
+    assert (result["path"], result["final_loss"] < result["first_loss"]) == ("general", True)
+
+
+def test_a_16_bit_checkpoint_stays_16_bit_under_float32_products(train, model, monkeypatch):
+    monkeypatch.setattr("lora_ops.training.hardware.native_type", lambda device: torch.float32)
+    AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).save_pretrained("narrow")
+    byte_tokenizer().save_pretrained("narrow")
+    start = train(model="narrow", output="start", max_steps=1).result["adapter"]
+    narrow = train(model="narrow", adapter=start, dtype="auto").result
+    wide = train(model="narrow", adapter=start, output="wide").result
+    assert [(each["dtype"], each["weight_dtype"]) for each in (narrow, wide)] == [
+        ("float32", "bfloat16"),
+        ("float32",) * 2,
+    ]
+    assert narrow["peak_bytes"] < wide["peak_bytes"]
+    torch.testing.assert_close(adapter("out"), adapter("wide"))
+
+    outcome = train(model="narrow", output="dora", weight_dtype="bfloat16", dora=True)
+    assert (outcome.result["weight_dtype"], "held in float32" in outcome.err) == ("float32", True)
