@@ -3,17 +3,23 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from mlkit_core.operation import Operation, Result, Silence
+from mlkit_core.errors import BadInput
+from mlkit_core.operation import Fragment, Operation, Result, Silence
+from mlkit_core.text import decode_text, printable
 
 from .options import parameters_of
 from .output import echo
 from .progress import terminal_progress
-from .views import render, render_csv
+from .views import render_as
+
+MOST_PIPED_BYTES = 2**23
+"""More than any argument may hold, so that what is cut off here is refused."""
 
 
 class OperationCommand(click.Command):
@@ -30,19 +36,37 @@ class OperationCommand(click.Command):
             for name, value in ctx.params.items()
             if name in operation.request.model_fields and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
         }
-        request = operation.request.parse(given)
+        for name in operation.positional:
+            if operation.request.flag_of(name).from_stdin and given.get(name, "-") == "-":
+                given[name] = _piped_text(name)
+        request = operation.request.parse(given, self._label)
         if ctx.obj and not operation.needs_torch(request):
-            _hide_torch()
-        with terminal_progress(ctx.params["quiet"]) as progress:
+            hide_torch()
+        return self.answer(request, ctx.params)
+
+    def answer(self, request: Any, options: dict[str, Any]) -> int:
+        streams, streamed = sys.stdout.isatty() and not options["as_json"], False
+        with terminal_progress(options["quiet"]) as progress:
 
             def print_part(part: Result) -> None:
-                progress.stop_requested |= not echo(_text(part, ctx.params, indent=None))
+                nonlocal streamed
+                if not isinstance(part, Fragment):
+                    progress.stop_requested |= not echo(_text(part, options, indent=None))
+                elif streams and part.text:
+                    streamed = echo(printable(part.text), newline=False)
 
             progress.on_emit = print_part
-            result: Result = operation.run(request, progress)
-        if not given.get("follow") and (text := _text(result, ctx.params, indent=2)):
+            try:
+                result: Result = self.operation.run(request, progress)
+            finally:
+                if streamed:
+                    echo("")
+        if not (streamed or options.get("follow")) and (text := _text(result, options, indent=2)):
             echo(text)
         return result.exit_code()
+
+    def _label(self, field: str) -> str | None:
+        return field.upper() if field in self.operation.positional else self.operation.request.flag_of(field).name
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
@@ -52,17 +76,40 @@ class OperationCommand(click.Command):
 class Noun(click.Group):
     """Builds a command only when it is asked for."""
 
-    def __init__(self, name: str, module: str, views: str, summary: str) -> None:
+    def __init__(self, name: str, summary: str, sources: Sequence[tuple[str, str]]) -> None:
         super().__init__(name, help=summary)
-        importlib.import_module(views, __package__)
-        declared = ((str(each.command).split(), each) for each in importlib.import_module(module).OPERATIONS)
-        self._operations = {words[1]: operation for words, operation in declared if words[0] == name}
+        self._sources = sources
+
+    def _operations(self) -> Iterator[tuple[str, Operation[Any, Any]]]:
+        for module, views in self._sources:
+            importlib.import_module(views, __package__)
+            for operation in importlib.import_module(module).OPERATIONS:
+                noun, _, verb = str(operation.command).partition(" ")
+                if noun == self.name:
+                    yield verb, operation
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self._operations)
+        return [verb for verb, _ in self._operations()]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return OperationCommand(name, self._operations[name]) if name in self._operations else None
+        operation = next((operation for verb, operation in self._operations() if verb == name), None)
+        if operation is None:
+            return None
+        if operation.command == "session chat":
+            from .chat import ChatCommand
+
+            return ChatCommand(name, operation)
+        return OperationCommand(name, operation)
+
+
+def _piped_text(name: str) -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise BadInput("missing_argument", f"{name.upper()} is required.", "Give it as an argument, or pipe it in.")
+    return (
+        decode_text(sys.stdin.buffer.read(MOST_PIPED_BYTES), errors="surrogateescape")
+        .replace("\r\n", "\n")
+        .rstrip("\n")
+    )
 
 
 def _text(result: Result, options: dict[str, Any], indent: int | None) -> str:
@@ -70,10 +117,10 @@ def _text(result: Result, options: dict[str, Any], indent: int | None) -> str:
         return ""
     if options["as_json"]:
         return result.model_dump_json(indent=indent, ensure_ascii=True)
-    return render_csv(result) if options.get("format") == "csv" else render(result)
+    return render_as(result, options.get("format"))
 
 
-def _hide_torch() -> None:
+def hide_torch() -> None:
     """transformers imports torch whenever it can, which would cost a tokenizer several seconds."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -5,11 +5,16 @@ import sys
 
 import click
 
-# For each noun: the module of its operations, the module of their views, and its summary.
+# A package's operations, and the module of their views.
+_LORA = ("lora_ops.operations", ".views.optimize")
+_CLEARML = ("clearml_ops.operations", ".views.tasks")
+_SESSION = ("session_ops.operations", ".views.session")
+
 NOUNS = {
-    "optimize": ("lora_ops.operations", ".views.optimize", "Fine-tune a language model with LoRA, in little memory."),
-    "tasks": ("clearml_ops.operations", ".views.tasks", "Query and compare runs, in ClearML or on this machine."),
-    "models": ("clearml_ops.operations", ".views.tasks", "Query and download models, in ClearML or on this machine."),
+    "optimize": ("Plan and run a LoRA fine-tune, in little memory.", [_LORA]),
+    "tasks": ("Query and compare runs, in ClearML or on this machine.", [_CLEARML]),
+    "models": ("Query, download and name models.", [_CLEARML, _SESSION]),
+    "session": ("Talk to a model and its adapter.", [_SESSION]),
 }
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -27,7 +32,7 @@ class Root(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (*_, summary) in NOUNS.items()])
+            formatter.write_dl([(name, summary) for name, (summary, _) in NOUNS.items()])
 
 
 @click.group("mlkit", cls=Root, context_settings=CONTEXT)

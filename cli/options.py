@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from mlkit_core.operation import Flag, Operation
 
-from .views import has_rows
+from .views import formats_of
 
 _METAVARS = {"integer": "N", "number": "X"}
 
@@ -17,13 +17,14 @@ def parameters_of(operation: Operation[Any, Any]) -> Iterator[click.Parameter]:
     fields, schemas = operation.request.model_fields, operation.request.model_json_schema()["properties"]
     for name in operation.positional:
         many = schemas[name].get("type") == "array"
-        yield click.Argument([name], required=fields[name].is_required(), nargs=-1 if many else 1)
+        required = fields[name].is_required() and not operation.request.flag_of(name).from_stdin
+        yield click.Argument([name], required=required, nargs=-1 if many else 1)
     for name, field in fields.items():
-        if name not in operation.positional and not operation.request.flag_of(name).hidden:
+        if name not in operation.positional and operation.request.flag_of(name).for_commands:
             # An optional field's schema is "this or null".
             yield _option(name, field, schemas[name].get("anyOf", [schemas[name]])[0], operation.request.flag_of(name))
-    if has_rows(operation.result):
-        yield click.Option(["--format"], type=click.Choice(["table", "csv"]), help="How to print the rows.")
+    if formats := formats_of(operation.result):
+        yield click.Option(["--format"], type=click.Choice(["table", *formats]), help="How to print the rows.")
     yield click.Option(["--json", "as_json"], is_flag=True, help="Print the result, or the error, as JSON.")
     yield click.Option(["--quiet", "-q"], is_flag=True, help="Print no progress or warnings.")
     yield click.Option(["--debug"], is_flag=True, expose_value=False, help="Print a traceback with an error.")

@@ -11,7 +11,9 @@ from typing import Any
 
 from lora_ops.presets import find_preset
 from lora_ops.requests import ModelOptions
+from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Misconfigured, MlkitError, NotFound, Unavailable, explain, first_line
+from mlkit_core.store.registry import find_registered
 from mlkit_core.store.runs import find_run
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -57,6 +59,10 @@ class Pretrained:
         return tokenizer
 
     @property
+    def adapter_folder(self) -> str | None:
+        return str(self.adapter.folder) if self.adapter else None
+
+    @property
     def max_positions(self) -> int | None:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if isinstance(limit, int) and limit > 0 else None
@@ -81,12 +87,13 @@ class Pretrained:
 
 def find_pretrained(options: ModelOptions, trust_remote_code: bool) -> Pretrained:
     """Check what can be checked without the network or a slow import."""
+    options = _unregistered(options)
     adapter = _find_adapter(options.adapter) if options.adapter else None
     name = options.model or (adapter and adapter.config.get("base_model_name_or_path"))
     if not isinstance(name, str) or not name:
         hint = "Give a Hub id, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder."
         raise BadInput("missing_argument", "--model is required.", hint)
-    folder = Path(name).expanduser()
+    folder = permitted(name)
     if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
         raise BadInput("bad_model", f"{name} holds an adapter, not a model.", "Pass it as --adapter.")
     if (folder / "config.json").is_file():
@@ -100,8 +107,16 @@ def find_pretrained(options: ModelOptions, trust_remote_code: bool) -> Pretraine
     return Pretrained(name, adapter, trust_remote_code)
 
 
+def _unregistered(options: ModelOptions) -> ModelOptions:
+    """The model and the adapter that a registered name stands for."""
+    entry = find_registered(options.model) if options.model and "/" not in options.model else None
+    if entry and entry.url:
+        raise BadInput("bad_model", f"{entry.name} is an endpoint, whose weights are not here.", "Give a local model.")
+    return ModelOptions(model=entry.model, adapter=options.adapter or entry.adapter) if entry else options
+
+
 def _find_adapter(name: str) -> Adapter:
-    folder = Path(name).expanduser()
+    folder = permitted(name)
     if name.startswith("local-") and not folder.exists():
         run = find_run(name)
         if run.status != "completed":
@@ -110,7 +125,7 @@ def _find_adapter(name: str) -> Adapter:
         if run.replaced_by:
             message = f"The adapter of {name} was overwritten by the run {run.replaced_by}."
             raise NotFound("adapter_not_found", message, "Use that run, or train again into another --output.")
-        folder = Path(run.output)
+        folder = permitted(run.output)
     if not (folder / ADAPTER_CONFIG).is_file():
         hint = "Give the output folder or the task id of a finished run."
         raise NotFound("adapter_not_found", f"There is no {folder / ADAPTER_CONFIG}.", hint)

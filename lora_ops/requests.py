@@ -38,19 +38,20 @@ def _known_device(name: str) -> str:
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Switch = Annotated[bool, Flag(negatable=True)]
+Device = Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")]
 Rank = Annotated[int, Field(ge=1, le=4096)]
 Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
 
 
 class ModelOptions(Request):
     model: Annotated[Text | None, Flag("ID|DIR")] = None
-    """The base model: a Hugging Face Hub id or a folder. With an adapter, the one it was trained on by default."""
+    """The base model: a Hub id, a folder or a registered name. By default the one the adapter was trained on."""
     adapter: Annotated[Text | None, Flag("DIR|ID")] = None
     """An existing adapter: its folder, or the id of the task that trained it."""
 
 
 class RemoteCodeOption(Request):
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Flag(for_tools=False)] = False
     """Run the Python code that comes with the model. Never read from a settings file."""
 
 
@@ -70,7 +71,7 @@ class DataOptions(ModelOptions):
 
 
 class DeviceOptions(Request):
-    device: Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")] = "auto"
+    device: Device = "auto"
     """Where to compute. auto takes a GPU if there is one."""
     dtype: DType = "auto"
     """The type of the products. auto takes the fastest that the hardware has natively."""
@@ -106,7 +107,7 @@ class StepOptions(Request):
 class PlanRequest(StepOptions, DeviceOptions):
     model: Annotated[Text | None, Flag("PRESET|ID|DIR")] = None
     """A Hub id, a folder, or a preset such as LLAMA_3_70B_INSTRUCT or QWEN_2_5_CODER_32B. Only its config is read."""
-    base_model_architecture: Annotated[PresetName | None, Flag(hidden=True)] = None
+    base_model_architecture: Annotated[PresetName | None, Flag(for_commands=False)] = None
     """A preset, in place of model. Presets work offline."""
     lora_rank: Annotated[Rank, Flag(name="--rank")] = 16
     """The rank of the adapter's matrices."""

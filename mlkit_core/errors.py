@@ -35,6 +35,15 @@ class MlkitError(Exception):
     def document(self) -> dict[str, str]:
         return {"code": self.code, "category": self.category, "message": self.message, "hint": self.hint}
 
+    def pack(self) -> list[str]:
+        """The error as JSON can carry it to another process."""
+        return [type(self).__name__, self.code, self.message, self.hint]
+
+    @staticmethod
+    def unpack(packed: list[str]) -> "MlkitError":
+        kinds = {kind.__name__: kind for kind in MlkitError.__subclasses__()}
+        return kinds.get(packed[0], MlkitError)(*packed[1:])
+
 
 class Failed(MlkitError):
     """The work itself failed, and other settings or more resources would help."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
+from mlkit_core.text import shortened
 
 Text = Annotated[str, Field(min_length=1)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -26,12 +27,14 @@ def flag_name(field: str) -> str:
 
 @dataclass(frozen=True)
 class Flag:
-    """How a field looks on the command line, where its type does not say. Goes in `Annotated`."""
+    """How a field is offered, where its type does not say. Goes in `Annotated`."""
 
     metavar: str | None = None
     negatable: bool = False
     name: str | None = None
-    hidden: bool = False
+    from_stdin: bool = False
+    for_commands: bool = True
+    for_tools: bool = True
 
 
 class Request(BaseModel):
@@ -67,7 +70,18 @@ class Request(BaseModel):
             hint = f"Did you mean {near[0]}?" if near else hint
             raise BadInput("unknown_argument", f"{label(field)} is not known.", hint)
         reason = reason[0].lower() + reason[1:]
-        raise BadInput("invalid_argument", f"{label(field)} cannot be {problem['input']!r}: {reason}.", hint)
+        raise BadInput(
+            "invalid_argument", f"{label(field)} cannot be {shortened(repr(problem['input']), 100)}: {reason}.", hint
+        )
+
+
+class Repeatable(Request):
+    request_id: Annotated[Annotated[str, Field(min_length=1, max_length=200)] | None, Flag("ID")] = None
+    """Any unique text. Repeating the request with it returns the first result, and does nothing again."""
+
+    def id_was_used(self) -> BadInput:
+        message = f"The request id {self.request_id} was already used with other arguments."
+        return BadInput("request_id_reused", message, "Give each new request an id of its own.")
 
 
 class Result(BaseModel):
@@ -77,6 +91,12 @@ class Result(BaseModel):
 
     def exit_code(self) -> int:
         return 0
+
+
+class Fragment(Result):
+    """A piece of a result's text, emitted as it is written."""
+
+    text: str
 
 
 class Silence(Result):
@@ -102,6 +122,8 @@ class Operation(Generic[RequestT, ResultT]):
     command: str | None
     tool: str | None
     description: str
+    guidance: str = ""
+    """The tool's description: what it does, when to choose it, what must come first and what it returns."""
     request: type[RequestT]
     result: type[ResultT]
     safety: Safety

@@ -1,14 +1,14 @@
 """Pages of a listing."""
 
 import base64
-import hashlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import Field
 
 from mlkit_core.errors import BadInput
-from mlkit_core.operation import Request, Result
+from mlkit_core.operation import Flag, Request, Result
+from mlkit_core.text import digest_of
 
 ItemT = TypeVar("ItemT", bound=Result)
 
@@ -37,7 +37,7 @@ class PageRequest(Request):
     """The most rows to give."""
     cursor: str | None = None
     """Where to go on from, as the page before gave it."""
-    all: bool = False
+    all: Annotated[bool, Flag(for_tools=False)] = False
     """Give every row, whatever the limit."""
 
     def window(self) -> Window:
@@ -60,5 +60,5 @@ class PageRequest(Request):
 
     def _cursor_at(self, start: int) -> str:
         listing = self.model_dump_json(exclude=set(PageRequest.model_fields))
-        digest = hashlib.sha256(listing.encode()).hexdigest()[:6]
+        digest = digest_of(listing)[:6]
         return base64.urlsafe_b64encode(f"{start}:{digest}".encode()).decode()

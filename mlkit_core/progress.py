@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Literal
 
+from mlkit_core.errors import Interrupted
 from mlkit_core.text import printable
 
 Level = Literal["info", "warning"]
@@ -39,6 +40,11 @@ class Progress:
     def emit(self, item: Any) -> None:
         """Hand over a part of the result before the rest, as when following a log."""
         self.on_emit(item)
+
+    def check_stop(self) -> None:
+        """Give up here, if the caller has."""
+        if self.stop_requested:
+            raise Interrupted("cancelled", "Cancelled.", "Run the command again.")
 
     def show(self, message: str, level: Level) -> None:
         """Put a note or a warning before the user."""

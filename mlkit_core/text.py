@@ -1,5 +1,6 @@
 """Text from users and servers, made safe to show."""
 
+import hashlib
 import re
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -14,6 +15,11 @@ def shortened(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
-def decode_settings(content: bytes, errors: str = "strict") -> str:
-    """A settings file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
+def decode_text(content: bytes, errors: str = "strict") -> str:
+    """A file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+
+
+def digest_of(text: str) -> str:
+    """A name for the text that is safe in a path or an id."""
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mlkit_core.errors import Misconfigured
-from mlkit_core.text import decode_settings
+from mlkit_core.text import decode_text
 
 HOSTED_API = "https://api.clear.ml"
 SETUP_HINT = "Run clearml-init, or set CLEARML_API_HOST, CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY."
@@ -66,7 +66,7 @@ def _parse(path: Path) -> Any:
     try:
         from pyhocon import ConfigFactory
 
-        text = decode_settings(path.read_bytes(), errors="replace")
+        text = decode_text(path.read_bytes(), errors="replace")
         return ConfigFactory.parse_string(text.replace("\r\n", "\n"), basedir=str(path.parent)) or {}
     except ImportError as error:
         raise Misconfigured("missing_extra", f"Reading {path} needs pyhocon.", "Run: pip install pyhocon") from error

@@ -1,8 +1,8 @@
 """Results as people read them. A result without a view of its own is shown as a table of its fields.
 
-Importing a noun's module registers its views; `main.NOUNS` names the module.
+Importing a module here registers its views; `main.NOUNS` names each noun's.
 """
 
-from .tables import has_rows, render, render_csv
+from .tables import formats_of, render_as
 
-__all__ = ["has_rows", "render", "render_csv"]
+__all__ = ["formats_of", "render_as"]

@@ -11,8 +11,9 @@ from functools import singledispatch
 from typing import Any
 
 from mlkit_core.operation import Result
+from mlkit_core.page import Page
 from mlkit_core.text import printable, shortened
-from mlkit_core.units import format_bytes
+from mlkit_core.units import counted, format_bytes
 
 NARROWEST_COLUMN = 14
 
@@ -28,8 +29,29 @@ def rows_of(result: Result) -> list[list[Any]]:
     raise NotImplementedError
 
 
-def has_rows(result_type: type[Result]) -> bool:
-    return rows_of.dispatch(result_type) is not rows_of.dispatch(object)
+@singledispatch
+def render_jsonl(result: Result) -> str:
+    raise NotImplementedError
+
+
+def formats_of(result_type: type[Result]) -> list[str]:
+    """What --format offers besides the table."""
+    views: dict[str, Any] = {"csv": rows_of, "jsonl": render_jsonl}
+    return [name for name, view in views.items() if view.dispatch(result_type) is not view.dispatch(object)]
+
+
+def render_as(result: Result, form: str | None) -> str:
+    return render_csv(result) if form == "csv" else render_jsonl(result) if form == "jsonl" else render(result)
+
+
+def records(items: Sequence[Result], columns: Sequence[str]) -> list[list[Any]]:
+    return [list(columns), *([getattr(item, name) for name in columns] for item in items)]
+
+
+def paged(page: Page[Any], noun: str, rows: str, place: str = "") -> str:
+    share = f"{len(page.items):,} of " if len(page.items) < page.total else ""
+    more = f" More: --cursor {page.next_cursor} or --all" if page.next_cursor else ""
+    return f"{rows}\n\n" * bool(page.items) + f"{share}{counted(page.total, noun)}{place}.{more}"
 
 
 def render_csv(result: Result) -> str:

@@ -6,19 +6,14 @@ from typing import Any
 from clearml_ops import results
 from clearml_ops.entities import Artifact, LogLine, Metric, Model, ModelDetails, Project, Task
 from clearml_ops.results import short_id
-from mlkit_core.operation import Result
 from mlkit_core.text import printable
-from mlkit_core.units import counted, format_bytes
+from mlkit_core.units import format_bytes
 
 from .plot import draw_chart
-from .tables import field_table, literal, render, rows_of, table
+from .tables import field_table, literal, paged, records, render, rows_of, table
 
 _SOURCES = {"clearml": "ClearML", "local": "the local store"}
 _METRIC_COLUMNS = [name for name in Metric.model_fields if name != "curve"]
-
-
-def _records(items: Sequence[Result], columns: Sequence[str]) -> list[list[Any]]:
-    return [list(columns), *([getattr(item, name) for name in columns] for item in items)]
 
 
 def _sections(*sections: str | None) -> str:
@@ -26,11 +21,7 @@ def _sections(*sections: str | None) -> str:
 
 
 def _paged(page: results.TaskPage | results.ModelPage | results.ProjectPage, noun: str, rows: str) -> str:
-    share = f"{len(page.items):,} of " if len(page.items) < page.total else ""
-    more = f" More: --cursor {page.next_cursor} or --all" if page.next_cursor else ""
-    return _sections(
-        rows if page.items else None, f"{share}{counted(page.total, noun)} in {_SOURCES[page.source]}.{more}"
-    )
+    return paged(page, noun, rows, f" in {_SOURCES[page.source]}")
 
 
 def _name(item: Task | Model) -> str:
@@ -49,7 +40,7 @@ def _tasks(page: results.TaskPage) -> str:
 
 @rows_of.register
 def _task_rows(page: results.TaskPage) -> list[list[Any]]:
-    header, *rows = _records(page.items, list(Task.model_fields))
+    header, *rows = records(page.items, list(Task.model_fields))
     figures = list(page.items[0].metrics) if page.items else []
     return [header + figures, *(row + list(task.metrics.values()) for row, task in zip(rows, page.items, strict=True))]
 
@@ -61,7 +52,7 @@ def _projects(page: results.ProjectPage) -> str:
 
 @rows_of.register
 def _project_rows(page: results.ProjectPage) -> list[list[Any]]:
-    return _records(page.items, list(Project.model_fields))
+    return records(page.items, list(Project.model_fields))
 
 
 @render.register
@@ -72,7 +63,7 @@ def _models(page: results.ModelPage) -> str:
 
 @rows_of.register
 def _model_rows(page: results.ModelPage) -> list[list[Any]]:
-    return _records(page.items, list(Model.model_fields))
+    return records(page.items, list(Model.model_fields))
 
 
 @render.register
@@ -94,7 +85,7 @@ def _configuration(name: str, value: Any) -> str:
 
 @render.register
 def _metrics(result: results.Metrics) -> str:
-    rows = [(f"{metric}/{variant}", *rest) for metric, variant, *rest in _records(result.metrics, _METRIC_COLUMNS)[1:]]
+    rows = [(f"{metric}/{variant}", *rest) for metric, variant, *rest in records(result.metrics, _METRIC_COLUMNS)[1:]]
     summary = table(rows, ("metric", "last", "step", "min", "step", "max", "step", "points"))
     return _sections(summary if rows else "The task has no metrics.", *_pictures(result))
 
@@ -102,7 +93,7 @@ def _metrics(result: results.Metrics) -> str:
 @rows_of.register
 def _metric_rows(result: results.Metrics) -> list[list[Any]]:
     if not result.charts():
-        return _records(result.metrics, _METRIC_COLUMNS)
+        return records(result.metrics, _METRIC_COLUMNS)
     rows: list[list[Any]] = [["metric", "variant", "step", "value"]]
     for each in result.metrics:
         points: Sequence[Sequence[Any]] = each.curve or [(None, each.last_value)]
@@ -162,7 +153,7 @@ def _artifacts(result: results.Artifacts) -> str:
 
 @rows_of.register
 def _artifact_rows(result: results.Artifacts) -> list[list[Any]]:
-    return _records(result.artifacts, list(Artifact.model_fields))
+    return records(result.artifacts, list(Artifact.model_fields))
 
 
 @render.register

@@ -9,7 +9,7 @@ from lora_ops.presets import PRESETS, find_preset
 from lora_ops.pretrained import explain_hub_error, find_pretrained
 from lora_ops.requests import ModelOptions
 from mlkit_core.errors import BadInput, NotFound, first_line
-from mlkit_core.text import decode_settings
+from mlkit_core.text import decode_text
 
 
 def find_config(model: str) -> tuple[str, dict[str, Any]]:
@@ -19,7 +19,7 @@ def find_config(model: str) -> tuple[str, dict[str, Any]]:
         return preset.hub_id, preset.config()
     path = Path(name, "config.json") if Path(name).is_absolute() else _download(name)
     try:
-        config = json.loads(decode_settings(path.read_bytes()))
+        config = json.loads(decode_text(path.read_bytes()))
     except (ValueError, RecursionError) as error:
         raise _unreadable(path, first_line(error)) from None
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):

@@ -41,7 +41,7 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
         supervised_tokens=count_supervised(dataset.examples),
         rows=len(dataset.examples),
         model=pretrained.name,
-        adapter=str(pretrained.adapter.folder) if pretrained.adapter else None,
+        adapter=pretrained.adapter_folder,
         peak_bytes=runner.peak_bytes(),
         **runner.execution(),
         **dataset.counts(),

@@ -98,7 +98,7 @@ def explaining_exhaustion() -> Iterator[None]:
         raise Failed(
             "out_of_memory",
             f"The device ran out of memory: {first_line(error)}.",
-            "Use a lower --max-length or, for training, --memory recompute or offload, --quantize nf4 or a --memory-limit.",
+            "Use --quantize nf4 or shorter texts, or for training --memory recompute, offload or a --memory-limit.",
         ) from error
 
 

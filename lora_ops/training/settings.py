@@ -11,7 +11,7 @@ from lora_ops.requests import TrainRequest, TrainSettings
 from mlkit_core.errors import BadInput, NotFound, first_line
 from mlkit_core.operation import flag_name
 from mlkit_core.store.plans import planned_settings
-from mlkit_core.text import decode_settings
+from mlkit_core.text import decode_text
 
 SETTINGS_FILE = "mlkit_settings.yaml"
 
@@ -107,7 +107,7 @@ def _read_mapping(path: Path) -> dict[Any, Any]:
         raise NotFound("config_not_found", f"There is no file {path}.", "Check the path given to --config.")
     content, hint = path.read_bytes(), "Write one setting a line: rank = 16 in TOML, or rank: 16 in YAML."
     try:
-        text = decode_settings(content)
+        text = decode_text(content)
         is_yaml = path.suffix.lower() in (".yaml", ".yml", ".json")
         mapping = _read_yaml(text) if is_yaml else tomllib.loads(text)
     except (ValueError, RecursionError, yaml.YAMLError) as error:

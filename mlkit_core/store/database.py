@@ -14,8 +14,11 @@ BUSY_SECONDS = 30
 
 
 @contextmanager
-def transaction() -> Iterator[sqlite3.Connection]:
-    """A connection whose writes are committed together on leaving the block, or not at all."""
+def transaction(durable: bool = False) -> Iterator[sqlite3.Connection]:
+    """A connection whose writes are committed together on leaving the block, or not at all.
+
+    Any commit survives a crash of the process, and a durable one also a power cut.
+    """
     path = home_folder() / "mlkit.db"
     try:
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as connection:
@@ -23,7 +26,7 @@ def transaction() -> Iterator[sqlite3.Connection]:
             if _version(connection) != len(MIGRATIONS):
                 _migrate(connection, path)
             connection.execute("PRAGMA foreign_keys = ON")
-            connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             with connection:
                 yield connection
     except sqlite3.DatabaseError as error:

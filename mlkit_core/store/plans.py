@@ -1,6 +1,5 @@
 """Memory plans, kept so that training can follow one."""
 
-import hashlib
 import json
 import time
 from collections.abc import Mapping
@@ -8,12 +7,13 @@ from typing import Any
 
 from mlkit_core.errors import NotFound
 from mlkit_core.store.database import transaction
+from mlkit_core.text import digest_of
 
 
 def save_plan(settings: Mapping[str, Any]) -> str:
     """The id follows from the settings, so planning the same run again stores nothing new."""
     document = json.dumps(settings, sort_keys=True)
-    plan_id = f"plan-{hashlib.sha256(document.encode()).hexdigest()[:12]}"
+    plan_id = f"plan-{digest_of(document)[:12]}"
     with transaction() as db:
         db.execute("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", (plan_id, document, time.time()))
     return plan_id

@@ -58,4 +58,41 @@ MIGRATIONS: tuple[str, ...] = (
         created  REAL NOT NULL
     );
     """,
+    """
+    CREATE TABLE registered_models (
+        name        TEXT PRIMARY KEY,
+        model       TEXT NOT NULL,
+        adapter     TEXT,
+        url         TEXT,
+        api_key_env TEXT  -- the variable's name, never the key
+    );
+
+    CREATE TABLE conversations (
+        id            TEXT PRIMARY KEY,
+        model         TEXT NOT NULL,
+        adapter       TEXT,
+        local_options TEXT NOT NULL,  -- JSON object, or null for an endpoint
+        system        TEXT,
+        idle_seconds  INTEGER NOT NULL,
+        created       REAL NOT NULL,
+        updated       REAL NOT NULL,
+        closed        INTEGER NOT NULL
+    );
+
+    CREATE TABLE turns (
+        conversation_id TEXT NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
+        number          INTEGER NOT NULL,
+        prompt          TEXT NOT NULL,
+        result          TEXT NOT NULL,  -- JSON object
+        request_id      TEXT,
+        PRIMARY KEY (conversation_id, number)
+    );
+
+    CREATE TABLE answers (
+        key              TEXT PRIMARY KEY,  -- the operation and the request's id
+        arguments_digest TEXT NOT NULL,
+        result           TEXT NOT NULL,  -- JSON object
+        created          REAL NOT NULL
+    );
+    """,
 )

@@ -10,6 +10,7 @@ from mlkit_cli.manpages import pages
 from clearml_ops.operations import OPERATIONS as QUERIES
 from lora_ops.data import inspection
 from lora_ops.operations import OPERATIONS
+from session_ops.operations import OPERATIONS as SESSIONS
 from tests.workspace import chat, spawn, write_jsonl
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +27,13 @@ def test_help_and_inspect_stay_light(model, data):
     assert not modules_imported_by("optimize", "train", "--help") & {"torch", "transformers", "numpy"}
     assert "torch" not in modules_imported_by("optimize", "inspect", "--model", model, "--data", data)
     assert not modules_imported_by("tasks", "list") & {"torch", "clearml", "requests", "numpy"}
+    assert not modules_imported_by("optimize", "plan", "--model", model) & {"torch", "transformers", "numpy"}
+
+
+def test_sessions_are_kept_without_torch(mlkit, model):
+    session = mlkit("session create", model=model).result["session_id"]
+    for arguments in (("create", "--model", model), ("list",), ("show", session), ("close", session), ("models",)):
+        assert not modules_imported_by("session", *arguments) & {"torch", "transformers"}
 
 
 def test_the_man_pages_are_fresh():
@@ -33,7 +41,9 @@ def test_the_man_pages_are_fresh():
 
 
 @pytest.mark.parametrize(
-    "operation", [each for each in OPERATIONS + QUERIES if each.command], ids=lambda operation: operation.command
+    "operation",
+    [each for each in OPERATIONS + QUERIES + SESSIONS if each.command],
+    ids=lambda operation: operation.command,
 )
 def test_operations_are_described(mlkit, operation):
     for fields in (operation.request.model_fields, operation.result.model_fields):

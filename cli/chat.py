@@ -1,0 +1,62 @@
+"""`session chat`: a loop of `session generate`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from mlkit_core.errors import MlkitError
+from session_ops.operations import OPERATIONS
+from session_ops.requests import GenerateRequest
+
+from .commands import OperationCommand
+from .errors import report_error
+from .output import echo
+from .progress import terminal_progress
+
+GENERATE = next(each for each in OPERATIONS if each.command == "session generate")
+
+
+class ChatCommand(OperationCommand):
+    def answer(self, request: Any, options: dict[str, Any]) -> int:
+        with terminal_progress(options["quiet"]) as progress:
+            session = self.operation.run(request, progress)
+            progress.note(f"Talking to {session.adapter or session.model}. Ctrl-D or /exit leaves.")
+        settings = request.model_dump(include=set(GenerateRequest.model_fields)) | {"session_id": session.session_id}
+        generate = OperationCommand("generate", GENERATE)
+        for prompt in _prompts():
+            try:
+                generate.answer(GenerateRequest.parse(settings | {"prompt": prompt}), options)
+            except (MlkitError, KeyboardInterrupt) as error:
+                if not sys.stdin.isatty() or (isinstance(error, MlkitError) and error.code.startswith("session_")):
+                    raise
+                if isinstance(error, MlkitError):
+                    report_error(error, options["as_json"], debug=False)
+                else:
+                    echo("Stopped. That turn is not kept.", err=True)
+        if not options["quiet"]:
+            echo(f"To go on: mlkit session chat {session.session_id[:8]}", err=True)
+        return 0
+
+
+def _prompts() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    with suppress(ImportError):
+        import readline  # noqa: F401 - gives input() editing and history
+    while True:
+        try:
+            line = input("> " if at_terminal else "").strip()
+        except KeyboardInterrupt:
+            if not at_terminal:
+                raise
+            click.echo()
+            continue
+        except EOFError:
+            click.echo(nl=at_terminal)
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line:
+            yield line

@@ -1,0 +1,1 @@
+"""`mlkit serve`: the operations as MCP tools."""

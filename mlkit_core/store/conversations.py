@@ -1,0 +1,121 @@
+"""Conversations and their turns. One that has ended keeps its id, so that it can be told from a mistyped one."""
+
+import json
+import sqlite3
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.store.database import transaction
+
+_SELECT = "SELECT *, (SELECT count(*) FROM turns WHERE conversation_id = id) AS turns FROM conversations "
+_START_AGAIN = "Start another with: mlkit session create"
+LONGEST_TURN_SECONDS = 24 * 3600
+"""An expired conversation is erased this much later, so never under a turn that is still being written."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    id: str
+    model: str
+    adapter: str | None
+    local_options: dict[str, Any] | None
+    """How to load the model; None for an endpoint."""
+    system: str | None
+    idle_seconds: int
+    created: float
+    updated: float
+    closed: bool
+    turns: int
+
+
+class StoredTurn(NamedTuple):
+    number: int
+    prompt: str
+    result: dict[str, Any]
+    request_id: str | None
+
+
+def create(
+    model: str, adapter: str | None, local_options: dict[str, Any] | None, system: str | None, idle_seconds: int
+) -> Conversation:
+    conversation_id, now = uuid.uuid4().hex, time.time()
+    with transaction() as db:
+        _erase(db, "updated + idle_seconds < ?", now - LONGEST_TURN_SECONDS)
+        db.execute(
+            "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)",
+            (conversation_id, model, adapter, json.dumps(local_options), system, idle_seconds, now, now),
+        )
+    return _find(conversation_id)
+
+
+def all_open() -> list[Conversation]:
+    return _select("WHERE NOT closed AND updated + idle_seconds >= ? ORDER BY updated DESC", time.time())
+
+
+def find_open(id_or_prefix: str) -> Conversation:
+    found = _find(id_or_prefix)
+    if found.closed:
+        raise _closed(found.id)
+    if found.updated + found.idle_seconds < time.time():
+        message = f"The conversation {found.id} expired after {found.idle_seconds:,} idle seconds."
+        raise NotFound("session_expired", message, _START_AGAIN)
+    return found
+
+
+def close(id_or_prefix: str) -> str:
+    conversation_id = _find(id_or_prefix).id
+    with transaction() as db:
+        db.execute("UPDATE conversations SET closed = 1 WHERE id = ?", (conversation_id,))
+        _erase(db, "id = ?", conversation_id)
+    return conversation_id
+
+
+def turns_of(conversation_id: str) -> list[StoredTurn]:
+    with transaction() as db:
+        rows = db.execute("SELECT * FROM turns WHERE conversation_id = ? ORDER BY number", (conversation_id,))
+        return [StoredTurn(row["number"], row["prompt"], json.loads(row["result"]), row["request_id"]) for row in rows]
+
+
+def add_turn(conversation_id: str, turn: StoredTurn) -> None:
+    with transaction(durable=True) as db:
+        if not _touch(db, conversation_id):
+            raise _closed(conversation_id)
+        values = (conversation_id, turn.number, turn.prompt, json.dumps(turn.result), turn.request_id)
+        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", values)
+
+
+def touch(conversation_id: str) -> None:
+    with transaction() as db:
+        _touch(db, conversation_id)
+
+
+def _touch(db: sqlite3.Connection, conversation_id: str) -> bool:
+    update = "UPDATE conversations SET updated = ? WHERE id = ? AND NOT closed"
+    return db.execute(update, (time.time(), conversation_id)).rowcount > 0
+
+
+def _erase(db: sqlite3.Connection, condition: str, value: str | float) -> None:
+    db.execute(f"DELETE FROM turns WHERE conversation_id IN (SELECT id FROM conversations WHERE {condition})", (value,))
+    db.execute(f"UPDATE conversations SET system = NULL WHERE system IS NOT NULL AND {condition}", (value,))
+
+
+def _find(id_or_prefix: str) -> Conversation:
+    found = _select("WHERE substr(id, 1, length(?1)) = ?1 LIMIT 2", id_or_prefix)
+    if not found:
+        raise NotFound("session_not_found", f"No conversation has the id {id_or_prefix}.", "See: mlkit session list")
+    if len(found) > 1:
+        raise BadInput("ambiguous_id", f"Several ids begin with {id_or_prefix}.", "Give more of the id.")
+    return found[0]
+
+
+def _select(clauses: str, value: str | float) -> list[Conversation]:
+    with transaction() as db:
+        rows = [dict(row) for row in db.execute(_SELECT + clauses, (value,))]
+    return [Conversation(**row | {"local_options": json.loads(row["local_options"])}) for row in rows]
+
+
+def _closed(conversation_id: str) -> NotFound:
+    return NotFound("session_closed", f"The conversation {conversation_id} is closed.", _START_AGAIN)

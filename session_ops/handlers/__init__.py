@@ -1,0 +1,1 @@
+"""What writes a reply: a local model, or an OpenAI-compatible endpoint."""

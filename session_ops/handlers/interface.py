@@ -1,0 +1,77 @@
+"""The one interface of everything that writes a reply."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from pydantic import BaseModel
+
+from lora_ops.choices import DType, Quantization
+from mlkit_core.progress import Progress
+from session_ops.requests import Sampling
+from session_ops.results import Reply
+
+OnText = Callable[[str], None]
+"""Called for each token with the text that it settles, which may be none. Raises to stop the reply."""
+
+
+class Question(BaseModel):
+    conversation_id: str
+    system: str | None
+    history: list[tuple[str, str]]
+    prompt: str
+    sampling: Sampling
+    with_adapter: bool = True
+
+    def messages(self, dropped: int) -> list[dict[str, str]]:
+        """The conversation without its first `dropped` turns."""
+        texts = [*(text for turn in self.history[dropped:] for text in turn), self.prompt]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+class LocalModel(BaseModel, frozen=True):
+    name: str
+    adapter: str | None
+    trust_remote_code: bool
+    device: str
+    dtype: DType
+    quantize: Quantization
+
+
+class Handler(Protocol):
+    def reply(self, question: Question, on_text: OnText, progress: Progress) -> Reply: ...
+
+
+class ReplyText:
+    """A growing reply. It is cut at the first stop string, and what might still become one is held back."""
+
+    def __init__(self, stops: Sequence[str], on_text: OnText) -> None:
+        self.text = ""
+        self.stopped = False
+        self._stops = stops
+        self._on_text = on_text
+        self._given = 0
+        self._started = time.perf_counter()
+        self._first_token: float | None = None
+
+    def grow_to(self, text: str) -> None:
+        self._first_token = self._first_token or time.perf_counter()
+        ends = [place for stop in self._stops if (place := text.find(stop)) >= 0]
+        self.text, self.stopped = text[: min(ends, default=None)], bool(ends)
+        settled = self.text.rstrip("\ufffd")  # a character's bytes may span tokens
+        starts = (
+            len(stop[:size]) for stop in self._stops for size in range(len(stop)) if settled.endswith(stop[:size])
+        )
+        self._give(len(settled) - max(starts, default=0))
+
+    def finish(self) -> dict[str, float]:
+        """Hand over what was held back, and return the reply's times."""
+        self._give(len(self.text))
+        now = time.perf_counter()
+        first = self._first_token or now
+        return {"first_token_seconds": round(first - self._started, 4), "seconds": round(now - first, 4)}
+
+    def _give(self, end: int) -> None:
+        piece, self._given = self.text[self._given : end], max(self._given, end)
+        self._on_text(piece)

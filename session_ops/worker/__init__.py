@@ -1,0 +1,1 @@
+"""The process that keeps models and their caches warm between calls."""

@@ -1,0 +1,98 @@
+"""A handler that passes the question to the worker, and starts one if need be."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from mlkit_core.errors import Misconfigured, MlkitError, Unavailable
+from mlkit_core.home import home_folder
+from mlkit_core.locks import is_held
+from mlkit_core.progress import Progress
+from session_ops.handlers.interface import LocalModel, OnText, Question
+from session_ops.results import Reply
+from session_ops.worker.protocol import LOCK, address, send, version
+
+POLL_SECONDS, START_SECONDS, TRIES = 0.02, 60, 3
+
+
+class WorkerHandler:
+    def __init__(self, model: LocalModel) -> None:
+        if not hasattr(socket, "AF_UNIX"):
+            raise Misconfigured("worker_unavailable", "The worker needs Unix sockets.", "Pass --no-worker.")
+        self._model = model
+
+    def reply(self, question: Question, on_text: OnText, progress: Progress) -> Reply:
+        job, begun = {"model": self._model.model_dump(), "question": question.model_dump()}, False
+        for _ in range(TRIES):
+            with _connect(progress) as connection:
+                for message in _exchange(connection, job, progress):
+                    match message:
+                        case {"text": text}:
+                            begun |= bool(text)
+                            on_text(text)
+                        case {"note": note, "level": level}:
+                            progress.note(note, level)
+                        case {"reply": reply}:
+                            return Reply.model_validate(reply)
+                        case {"error": error}:
+                            raise MlkitError.unpack(error)
+            if begun:  # a second reply would follow the half that has been shown
+                break
+        hint = (
+            f"Try again, or pass --no-worker. If memory ran out, nothing will be in {home_folder('logs')}/worker.log."
+        )
+        raise Unavailable("worker_died", "The worker died before it had finished the reply.", hint)
+
+
+def _exchange(connection: socket.socket, job: dict[str, Any], progress: Progress) -> Iterator[Any]:
+    """The worker's messages, which end early if it dies or is out of date."""
+    try:
+        messages = _messages(connection, progress)
+        current = next(messages, None) == version()
+        send(connection, job if current else None)
+        yield from messages
+    except ConnectionError:
+        return
+
+
+def _messages(connection: socket.socket, progress: Progress) -> Iterator[Any]:
+    connection.settimeout(0.2)
+    unfinished = b""
+    while True:
+        progress.check_stop()
+        try:
+            received = connection.recv(65536)
+        except TimeoutError:
+            continue
+        if not received:
+            return
+        *lines, unfinished = (unfinished + received).split(b"\n")
+        connection.settimeout(None)  # for what the caller sends meanwhile
+        yield from map(json.loads, lines)
+        connection.settimeout(0.2)
+
+
+def _connect(progress: Progress) -> socket.socket:
+    path, deadline = str(address()), time.monotonic() + START_SECONDS
+    started: subprocess.Popen[bytes] | None = None
+    while time.monotonic() < deadline and not (started and started.poll()):
+        connection = socket.socket(socket.AF_UNIX)
+        if connection.connect_ex(path) == 0:
+            return connection
+        connection.close()
+        if (started is None or started.returncode == 0) and not is_held(LOCK):
+            started = _start()
+        progress.check_stop()
+        time.sleep(POLL_SECONDS)
+    hint = f"See {home_folder('logs')}/worker.log, or pass --no-worker."
+    raise Unavailable("worker_unavailable", "The worker did not start.", hint)
+
+
+def _start() -> subprocess.Popen[bytes]:
+    with (home_folder("logs") / "worker.log").open("wb") as log:
+        command = [sys.executable, "-P", "-m", "session_ops.worker.server"]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)

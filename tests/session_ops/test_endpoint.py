@@ -1,0 +1,89 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+def stream(*pieces, finish="stop"):
+    events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
+    if finish:
+        usage = {"prompt_tokens": 9, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}
+        events += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"choices": [], "usage": usage}]
+    lines = [f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in events]
+    return 200, "text/event-stream", ": comment\n\n" + "".join(lines) + "data: [DONE]\n\n" * bool(finish)
+
+
+@pytest.fixture
+def endpoint(mlkit, monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.calls.append((self.path, self.headers["Authorization"], body))
+            status, kind, text = server.answer(body)
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.calls, server.answer = [], lambda body: stream("Gr", "üß", "e. END more", finish="length")
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("TEST_KEY", "sk-secret")
+        url = f"http://127.0.0.1:{server.server_port}/v1/"
+        mlkit("models register", "remote", url=url, model="big", api_key_env="TEST_KEY")
+        yield server
+        server.shutdown()
+
+
+def test_a_conversation_with_an_endpoint(endpoint, create, say, home):
+    session = create(model="remote", system="Be brief.")
+    first, second = say(session, "One").result, say(session, "Two", stop=" END", seed=3, temperature=0.5).result
+    assert [(each["text"], each["finish_reason"]) for each in (first, second)] == [
+        ("Grüße. END more", "length"),
+        ("Grüße.", "stop"),
+    ]
+    assert (first["ran_in"], first["prompt_tokens"], first["cached_tokens"]) == ("endpoint", 9, 4)
+    path, authorization, body = endpoint.calls[-1]
+    assert (path, authorization, body["model"], body["seed"]) == ("/v1/chat/completions", "Bearer sk-secret", "big", 3)
+    assert [each["content"] for each in body["messages"]] == ["Be brief.", "One", first["text"], "Two"]
+    assert not any(b"sk-secret" in file.read_bytes() for file in home.rglob("*") if file.is_file())
+
+
+def test_overflow_drops_turns_until_the_endpoint_accepts(endpoint, create, say):
+    overflow = 400, "application/json", '{"error": {"message": "the request exceeds the available context size"}}'
+    endpoint.answer = lambda body: overflow if len(body["messages"]) > 4 or "huge" in str(body) else stream("ok")
+    session = create(model="remote", system="S")
+    assert [say(session, f"Q{n}").result["dropped_turns"] for n in range(4)] == [[], [], [1], [1, 2]]
+    assert endpoint.calls[-1][2]["messages"][0]["content"] == "S"
+    assert say(session, "huge").error(2)["code"] == "prompt_too_long"
+
+
+@pytest.mark.parametrize(
+    ("answer", "exit_code"),
+    [
+        ((401, "text/plain", "bad key sk-secret"), 4),
+        ((404, "text/plain", "no model for sk-secret"), 3),
+        ((503, "text/plain", "loading"), 5),
+        ((200, "text/html", "<html>"), 4),
+        ((200, "text/event-stream", 'data: {"error": "it broke"}\n\n'), 1),
+        (stream("half", finish=None), 5),
+    ],
+)
+def test_a_failure_adds_no_turn(endpoint, mlkit, create, say, answer, exit_code):
+    endpoint.answer, session = lambda body: answer, create(model="remote")
+    assert "sk-secret" not in str(say(session, "Hi").error(exit_code))
+    assert mlkit("session show", session).result["turns"] == 0
+
+
+def test_what_an_endpoint_cannot_do(endpoint, mlkit, create, say, train, monkeypatch):
+    session = create(model="remote")
+    assert "endpoint" in train(model="remote").error(2)["message"]
+    assert "endpoint" in mlkit("session create", model="remote", adapter="any").error(2)["message"]
+    monkeypatch.delenv("TEST_KEY")
+    assert "TEST_KEY" in say(session, "Hi").error(4)["message"]
+    mlkit("models unregister", "remote")
+    assert (say(session, "Hi").error(3)["code"], endpoint.calls) == ("model_not_found", [])

@@ -1,0 +1,61 @@
+import signal
+import stat
+
+import psutil
+import pytest
+
+from mlkit_core.locks import is_held
+from session_ops.worker import client, protocol
+from tests.workspace import spawn, wait_until
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """The workers that this test starts."""
+    started, start = [], client._start
+    monkeypatch.setattr(client, "_start", lambda: (started.append(start()), started[-1])[1])
+    yield started
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, create, say, workers, monkeypatch):
+    def ask(session, prompt, **options):
+        return mlkit("session generate", session, prompt, **{"max_tokens": 12} | options)
+
+    session, twin = create(), create()
+    first, second = (ask(session, prompt).result for prompt in ("One", "Two"))
+    assert [first["text"], second["text"]] == [say(twin, prompt).result["text"] for prompt in ("One", "Two")]
+    assert (second["ran_in"], second["cached_tokens"] > 0, len(workers)) == ("worker", True, 1)
+    assert stat.S_IMODE(protocol.address().parent.stat().st_mode) == 0o700
+    assert ask(session, "x" * 600).error(2)["code"] == "prompt_too_long"
+
+    # Ctrl-C while the worker is busy with the turn.
+    psutil.Process(workers[0].pid).suspend()
+    caller = spawn("session", "generate", session, "Never mind")
+    wait_until(lambda: is_held(f"conversation {session}"))
+    caller.send_signal(signal.SIGINT)
+    assert (caller.communicate()[0], caller.returncode) == ("", 130)
+    psutil.Process(workers[0].pid).resume()
+    assert (ask(session, "Three").result["turn"], len(workers)) == (3, 1)
+
+    workers[0].kill()
+    result = ask(session, "Four").result
+    assert (result["turn"], result["cached_tokens"], len(workers)) == (4, 0, 2)
+
+    versions = iter(["a newer one"])
+    monkeypatch.setattr(client, "version", lambda: next(versions, None) or protocol.version())
+    monkeypatch.setenv("MLKIT_WORKER_IDLE_SECONDS", "2")
+    assert (ask(session, "Five").result["turn"], workers[1].wait(10)) == (5, 0)
+    assert (workers[-1].wait(30), protocol.address().exists()) == (0, False)
+
+
+def test_a_deep_home_still_gets_a_private_socket(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLKIT_HOME", str(tmp_path / ("deep" * 30)))
+    folder = protocol.address().parent
+    assert len(str(folder)) < protocol.LONGEST_ADDRESS
+    folder.chmod(0o755)
+    with pytest.raises(Exception, match="not private"):
+        protocol.address()
+    folder.rmdir()
