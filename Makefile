@@ -29,6 +29,7 @@ format: $(INSTALLED)
 
 man: $(INSTALLED)
 	$(BIN)/python -m mlkit_cli.manpages man
+	$(BIN)/python -m mlkit_cli.serve.reference
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.step

@@ -15,11 +15,14 @@ from clearml_ops.requests import DownloadArtifactRequest, DownloadModelRequest
 from clearml_ops.results import Download, DownloadedFile
 from clearml_ops.sources.interface import Source
 from clearml_ops.transfer import fetch
+from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Failed, NotFound, Unavailable
 from mlkit_core.files import sole_writer, staged
 from mlkit_core.progress import Progress
+from mlkit_core.retries import once
 
 
+@once(Download)
 def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> Download:
     source, task = find_task(request.source, request.task_id)
     chosen = [each for each in task.artifacts if each.uri and request.artifact in (None, each.key)]
@@ -30,6 +33,7 @@ def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> D
     return _download(source, chosen, request, progress)
 
 
+@once(Download)
 def download_model(request: DownloadModelRequest, progress: Progress) -> Download:
     source, found = find_models(request)
     models = [found.model] if found.model else found.output[-1:]
@@ -44,7 +48,7 @@ def _download(
     request: DownloadArtifactRequest | DownloadModelRequest,
     progress: Progress,
 ) -> Download:
-    folder = Path(request.output).expanduser().resolve()
+    folder = permitted(request.output, writing=True).resolve()
     if folder.exists() and not folder.is_dir():
         raise BadInput("bad_path", f"{request.output} is not a folder.", "Choose another --output.")
     names = [_file_name(artifact) for artifact in artifacts]

@@ -21,9 +21,13 @@ def task_metrics(request: MetricsRequest, progress: Progress) -> Metrics:
     source, task = find_task(request.source, request.task_id)
     _require_known(request.metrics, [task])
     most = None if request.all else _curve_points(request)
-    metrics = _exact(source, task.details.id, _chosen(task, request.metrics), most)
+    chosen = _chosen(task, request.metrics)
+    metrics = _exact(source, task.details.id, request.window().of(chosen), most)
+    counts = request.counts(len(metrics), len(chosen))
     warnings = progress.warn_all(_doubts(source, task, metrics))
-    result = Metrics(source=source.name, task_id=task.details.id, metrics=metrics, png=None, warnings=warnings)
+    result = Metrics(
+        source=source.name, task_id=task.details.id, metrics=metrics, png=None, warnings=warnings, **counts
+    )
     result.png = request.png and write_png(result.charts(), request.png)
     return result
 

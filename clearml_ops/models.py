@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from clearml_ops.entities import ModelDetails
 from clearml_ops.lookup import base_query, find_model, find_tasks, model_not_found, open_source
-from clearml_ops.requests import ListModelsRequest, ModelRequest
+from clearml_ops.requests import ListModelsRequest, ModelFilesRequest, ModelRequest
 from clearml_ops.results import ModelFile, ModelFiles, ModelInfo, ModelPage
 from clearml_ops.sources.interface import Source
 from mlkit_core.errors import BadInput, NotFound
@@ -22,7 +22,7 @@ def show_model(request: ModelRequest, progress: Progress) -> ModelInfo:
     return find_models(request)[1]
 
 
-def model_artifacts(request: ModelRequest, progress: Progress) -> ModelFiles:
+def model_artifacts(request: ModelFilesRequest, progress: Progress) -> ModelFiles:
     source, found = find_models(request)
 
     def files(models: list[ModelDetails]) -> list[ModelFile]:
@@ -32,8 +32,14 @@ def model_artifacts(request: ModelRequest, progress: Progress) -> ModelFiles:
             for file in source.model_files(model)
         ]
 
-    made = [found.model] if found.model else found.output
-    return ModelFiles(source=source.name, input_models=files(found.input), output_models=files(made))
+    used, made = files(found.input), files([found.model] if found.model else found.output)
+    given = request.window().of(list(enumerate(used + made)))
+    return ModelFiles(
+        source=source.name,
+        input_models=[file for index, file in given if index < len(used)],
+        output_models=[file for index, file in given if index >= len(used)],
+        **request.counts(len(given), len(used + made)),
+    )
 
 
 def find_models(request: ModelRequest) -> tuple[Source, ModelInfo]:

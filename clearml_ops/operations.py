@@ -15,6 +15,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks list",
         tool="list_tasks",
         description="List tasks, newest first. Filters by project, state, tags, dates or a metric, and sorts.",
+        guidance="List ClearML or local tasks by project, state, tags, dates or a metric; to match free text, use "
+        "search_tasks. Returns a page of tasks with their ids.",
         request=requests.ListTasksRequest,
         result=results.TaskPage,
         handler="clearml_ops.listing:list_tasks",
@@ -24,6 +26,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks search",
         tool="search_tasks",
         description="Find tasks by text. Looks in the name, comment, tags and id, and takes list's filters.",
+        guidance="Find tasks whose name, comment, tags or id hold a text; without a text, use list_tasks. Returns a "
+        "page of tasks with their ids.",
         request=requests.SearchTasksRequest,
         result=results.TaskPage,
         handler="clearml_ops.listing:list_tasks",
@@ -34,6 +38,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command=None,
         tool="find_experiment_in_project",
         description="Find a project's tasks by a part of their name. Returns a page of tasks.",
+        guidance="Find one project's tasks by a part of their name; search_tasks looks wider. list_projects gives the "
+        "project. Returns a page of tasks.",
         request=requests.FindExperimentRequest,
         result=results.TaskPage,
         handler="clearml_ops.listing:find_experiment",
@@ -42,6 +48,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks show",
         tool="get_task_info",
         description="Show one task. Gives its state and progress, and the reason if it failed.",
+        guidance="Look at one task now, by an id from list_tasks or start_lora_training; wait_for_task blocks "
+        "instead. Returns its status, its step and why it failed.",
         request=requests.TaskRequest,
         result=results.TaskInfo,
         handler="clearml_ops.tasks:show_task",
@@ -52,6 +60,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks params",
         tool="get_task_parameters",
         description="Show a task's parameters and configuration objects. Values are typed as they were stored.",
+        guidance="Read one task's settings, by an id from list_tasks; for differences, use compare_tasks. Returns its "
+        "parameters and configuration objects, typed as stored.",
         request=requests.TaskRequest,
         result=results.Parameters,
         handler="clearml_ops.tasks:task_parameters",
@@ -62,6 +72,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks metrics",
         tool="get_task_metrics",
         description="Show a task's metrics. Gives the exact last, lowest and highest values, and curves on request.",
+        guidance="Read one task's metrics, by an id from list_tasks; for several tasks, use compare_tasks. Returns "
+        "each series' last, lowest and highest value, and with points its curve.",
         request=requests.MetricsRequest,
         result=results.Metrics,
         handler="clearml_ops.metrics:task_metrics",
@@ -72,6 +84,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks compare",
         tool="compare_tasks",
         description="Compare tasks. Shows the parameters that differ beside the metrics, and can overlay curves.",
+        guidance="Set several tasks side by side, by ids from list_tasks; check_task_metrics gives a verdict instead. "
+        "Returns the parameters that differ, and each task's metrics.",
         request=requests.CompareRequest,
         result=results.Comparison,
         handler="clearml_ops.metrics:compare_tasks",
@@ -82,6 +96,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks logs",
         tool="get_task_logs",
         description="Show the end of a task's log. Progress bars are reduced to their last state.",
+        guidance="Read the end of a task's log, when get_task_info does not explain a failure. Returns the last "
+        "lines, and a cursor for earlier ones.",
         request=requests.LogsRequest,
         result=results.Log,
         handler="clearml_ops.tasks:task_log",
@@ -92,7 +108,9 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks artifacts",
         tool="get_task_artifacts",
         description="List a task's artifacts. Gives each one's address, size and hash.",
-        request=requests.TaskRequest,
+        guidance="List a task's files, by an id from list_tasks; its weights are under get_model_artifacts. Returns "
+        "names, addresses, sizes and hashes, for download_task_artifact.",
+        request=requests.ArtifactsRequest,
         result=results.Artifacts,
         handler="clearml_ops.tasks:task_artifacts",
         positional=("task_id",),
@@ -102,6 +120,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks download",
         tool="download_task_artifact",
         description="Download a task's artifacts. Checks their hashes, and writes all of the files or none.",
+        guidance="Save a task's artifacts to a folder, after get_task_artifacts has named them; for weights, use "
+        "download_model. Returns the files written.",
         request=requests.DownloadArtifactRequest,
         result=results.Download,
         handler="clearml_ops.downloads:download_artifact",
@@ -112,6 +132,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks projects",
         tool="list_projects",
         description="List projects. Returns a page of their ids and full paths.",
+        guidance="List the projects, to learn the project_name that list_tasks and get_project_stats take. Returns a "
+        "page of ids and full paths.",
         request=requests.ProjectsRequest,
         result=results.ProjectPage,
         handler="clearml_ops.listing:list_projects",
@@ -122,6 +144,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command=None,
         tool="find_project_by_pattern",
         description="Find projects by a part of their path. Returns a page of their ids and full paths.",
+        guidance="Find projects by a part of their path, when list_projects gives too many. Returns a page of ids and "
+        "full paths.",
         request=requests.FindProjectRequest,
         result=results.ProjectPage,
         handler="clearml_ops.listing:list_projects",
@@ -130,6 +154,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks stats",
         tool="get_project_stats",
         description="Count a project's tasks. Gives the counts by state and by type, with child projects included.",
+        guidance="Count the tasks in a project from list_projects and its children; list_tasks gives the tasks "
+        "themselves. Returns counts by state and by type.",
         request=requests.StatsRequest,
         result=results.ProjectStats,
         handler="clearml_ops.listing:project_stats",
@@ -140,16 +166,21 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks wait",
         tool="wait_for_task",
         description="Wait for a task to end. A task that fails or is stopped gives exit code 1, and a timeout gives 5.",
+        guidance="Block until a task, such as one from start_lora_training, ends; get_task_info does not wait. "
+        "Returns the task. After a timeout error, call it again.",
         request=requests.WaitRequest,
         result=results.TaskInfo,
         handler="clearml_ops.tasks:wait_for_task",
         positional=("task_id",),
+        tool_defaults={"timeout": 50},  # many clients give up after a minute
         examples=(f"{_ID} --timeout 3600",),
     ),
     _read(
         command="tasks check",
         tool="check_task_metrics",
         description="Hold a task's metrics to conditions. Exit code 6 if one fails, as a missing metric does.",
+        guidance="Judge a finished task against conditions such as loss/val<0.9, or against a baseline task; "
+        "get_task_metrics names the metrics. Returns passed, and each verdict.",
         request=requests.CheckRequest,
         result=results.Check,
         handler="clearml_ops.metrics:check_task",
@@ -160,6 +191,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks push",
         tool="push_task",
         description="Send a local run to ClearML. Sends only what the server lacks, so it is safe to repeat.",
+        guidance="Send a local run from list_tasks to the configured ClearML server, if it was not tracked there. "
+        "Safe to repeat. Returns its ClearML task and model ids.",
         request=requests.PushRequest,
         result=results.Push,
         safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
@@ -171,6 +204,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="models list",
         tool="list_models",
         description="List models, newest first. The local ones are the adapters of finished runs.",
+        guidance="List stored models in ClearML, or local adapters; for what can be chatted with, use "
+        "list_session_models. Returns a page of models with their ids.",
         request=requests.ListModelsRequest,
         result=results.ModelPage,
         handler="clearml_ops.models:list_models",
@@ -180,6 +215,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="models show",
         tool="get_model_info",
         description="Show a model, or a task's models. Gives the metadata and the configuration.",
+        guidance="Describe a model from list_models, or a task's models; give model_id or task_id. Returns metadata "
+        "and configuration; get_model_artifacts has the files.",
         request=requests.ModelRequest,
         result=results.ModelInfo,
         handler="clearml_ops.models:show_model",
@@ -190,7 +227,9 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="models artifacts",
         tool="get_model_artifacts",
         description="List the files of a model, or of a task's models. Gives their addresses.",
-        request=requests.ModelRequest,
+        guidance="List the files of a model from list_models, or of a task's models; give model_id or task_id. "
+        "Returns their addresses; download_model fetches them.",
+        request=requests.ModelFilesRequest,
         result=results.ModelFiles,
         handler="clearml_ops.models:model_artifacts",
         positional=("model_id",),
@@ -200,6 +239,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="models download",
         tool="download_model",
         description="Download a model. A task's id gives the last model that it made.",
+        guidance="Save a model from list_models, or a task's last one, to a folder. create_session needs no download. "
+        "Returns the files written.",
         request=requests.DownloadModelRequest,
         result=results.Download,
         handler="clearml_ops.downloads:download_model",

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from clearml_ops.entities import Status, TaskType
-from mlkit_core.operation import Flag, OneOrMany, Request, Text
-from mlkit_core.page import PageRequest
+from mlkit_core.operation import Flag, OneOrMany, Repeatable, Request, Text
+from mlkit_core.page import CursorRequest, PageRequest
 
 ProjectName = Annotated[Text | None, Flag("NAME", name="--project")]
 Tags = Annotated[list[Text], OneOrMany, Flag("TAG", name="--tag")]
@@ -66,19 +66,23 @@ class TaskRequest(SourceOption):
     """A task's id, a unique start of it, or its address in the web app."""
 
 
+class ArtifactsRequest(CursorRequest, TaskRequest):
+    pass
+
+
 class _CurveOptions(Request):
     metrics: Annotated[list[Text], OneOrMany, Flag("NAME", name="--metric")] = []
     """Only this metric, such as loss or loss/val; may be repeated. Machine metrics are given only when named."""
     points: Annotated[int, Field(ge=4, le=1_000_000)] | None = None
     """Give each curve too, reduced to this many points. Spikes are kept."""
-    plot: bool = False
+    plot: Annotated[bool, Flag(for_tools=False)] = False
     """Give the curves, drawn in the terminal."""
-    png: Annotated[Text | None, Flag("FILE")] = None
+    png: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
     """Draw the curves to this file."""
 
 
-class MetricsRequest(_CurveOptions, TaskRequest):
-    all: bool = False
+class MetricsRequest(CursorRequest, _CurveOptions, TaskRequest):
+    all: Annotated[bool, Flag(for_tools=False)] = False
     """Give every point of each curve."""
 
 
@@ -90,9 +94,11 @@ class CompareRequest(SourceOption, _CurveOptions):
 class LogsRequest(TaskRequest):
     tail: Annotated[int, Field(ge=0)] = 100
     """How many of the last lines to give."""
-    all: bool = False
+    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,9}$", examples=["100"])] | None = None
+    """Give the lines before those that came with this next_cursor. While the log grows, some may come twice."""
+    all: Annotated[bool, Flag(for_tools=False)] = False
     """Give the whole log."""
-    follow: bool = False
+    follow: Annotated[bool, Flag(for_tools=False)] = False
     """Print lines as they come, until the task ends. With --json, an object on each line."""
 
 
@@ -113,8 +119,8 @@ class StatsRequest(SourceOption):
 
 class WaitRequest(TaskRequest):
     timeout: Seconds | None = None
-    """Give up after this long, with exit code 5. By default never."""
-    interval: Seconds = 2.0
+    """Give up after this long, with a retryable error. A command by default never does."""
+    interval: Annotated[float, Field(gt=0, le=1e9), Flag("SECONDS", for_tools=False)] = 2.0
     """The time between looks."""
 
 
@@ -125,7 +131,7 @@ class CheckRequest(TaskRequest):
     """The task that the word baseline stands for."""
 
 
-class _DownloadOptions(Request):
+class _DownloadOptions(Repeatable):
     output: Annotated[Text, Flag("DIR")] = "."
     """The folder to download into."""
     extract: bool = False
@@ -162,6 +168,10 @@ class ModelRequest(SourceOption):
         if (self.model_id is None) == (self.task_id is None):
             raise ValueError("Give either a model's id or a task's")
         return self
+
+
+class ModelFilesRequest(CursorRequest, ModelRequest):
+    pass
 
 
 class DownloadModelRequest(_DownloadOptions, ModelRequest):

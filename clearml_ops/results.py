@@ -15,7 +15,7 @@ from clearml_ops.entities import (
     TaskDetails,
 )
 from mlkit_core.operation import Result
-from mlkit_core.page import Page
+from mlkit_core.page import Counted, Page
 
 
 class Sourced(Result):
@@ -56,7 +56,7 @@ class Parameters(_AboutTask):
     """Each configuration object: an object where it was stored as one, and otherwise its text."""
 
 
-class Metrics(_Cautious, _AboutTask):
+class Metrics(Counted, _Cautious, _AboutTask):
     metrics: list[Metric]
     """Each series, from its exact points."""
     png: str | None
@@ -100,7 +100,7 @@ class Comparison(_Cautious, Result):
         return charts
 
 
-class Artifacts(_AboutTask):
+class Artifacts(Counted, _AboutTask):
     artifacts: list[Artifact]
     """The task's artifacts. Those of a local run are its adapter's files."""
 
@@ -110,6 +110,10 @@ class Log(_AboutTask):
     """The lines, oldest first. Empty with follow, which hands them over as they come."""
     truncated: bool
     """Whether there are earlier lines."""
+    total: int | None
+    """The lines in the log; null unless all of it had to be read."""
+    next_cursor: str | None
+    """Pass this as the cursor for the earlier lines."""
 
 
 class ProjectStats(Sourced):
@@ -193,7 +197,7 @@ class ModelFile(Result):
     """The same, under clearml-mcp's other name."""
 
 
-class ModelFiles(Sourced):
+class ModelFiles(Counted, Sourced):
     input_models: list[ModelFile]
     """The files of the models that the task used."""
     output_models: list[ModelFile]

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from clearml_ops.entities import ENDED, SUCCEEDED, LogLine
 from clearml_ops.lookup import find_task, find_tasks
-from clearml_ops.requests import LogsRequest, TaskRequest, WaitRequest
+from clearml_ops.requests import ArtifactsRequest, LogsRequest, TaskRequest, WaitRequest
 from clearml_ops.results import Artifacts, Log, Parameters, TaskInfo
 from clearml_ops.sources.interface import Source
 from mlkit_core.errors import Failed, Unavailable
@@ -30,21 +30,32 @@ def task_parameters(request: TaskRequest, progress: Progress) -> Parameters:
     )
 
 
-def task_artifacts(request: TaskRequest, progress: Progress) -> Artifacts:
+def task_artifacts(request: ArtifactsRequest, progress: Progress) -> Artifacts:
     source, task = find_task(request.source, request.task_id)
-    return Artifacts(source=source.name, task_id=task.details.id, artifacts=task.artifacts)
+    given = request.window().of(task.artifacts)
+    counts = request.counts(len(given), len(task.artifacts))
+    return Artifacts(source=source.name, task_id=task.details.id, artifacts=given, **counts)
 
 
 def task_log(request: LogsRequest, progress: Progress) -> Log:
     source, task = find_task(request.source, request.task_id)
-    fetched = source.log(task.details.id, at_least=None if request.all else request.tail + 1)
-    lines = fetched if request.all else fetched[max(0, len(fetched) - request.tail) :]
-    truncated = len(lines) < len(fetched)
+    later = int(request.cursor or 0)
+    fetched = source.log(task.details.id, at_least=None if request.all else later + request.tail + 1)
+    end = max(0, len(fetched) - later)
+    start = 0 if request.all else max(0, end - request.tail)
+    lines = fetched[start:end]
     if request.follow:
         for line in lines:
             progress.emit(line)
         _follow(source, task.details.id, fetched, progress)
-    return Log(source=source.name, task_id=task.details.id, lines=[] if request.follow else lines, truncated=truncated)
+    return Log(
+        source=source.name,
+        task_id=task.details.id,
+        lines=[] if request.follow else lines,
+        truncated=start > 0,
+        total=None if start else len(fetched),
+        next_cursor=str(len(fetched) - start) if start else None,
+    )
 
 
 def _follow(source: Source, task_id: str, known: list[LogLine], progress: Progress) -> None:

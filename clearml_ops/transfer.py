@@ -11,6 +11,7 @@ import requests
 
 from clearml_ops.sources.interface import Source
 from clearml_ops.sources.server import ServerSource
+from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Failed, Misconfigured, NotFound, Unavailable
 from mlkit_core.progress import Progress
 
@@ -28,7 +29,7 @@ def fetch(source: Source, uri: str, target: Path, progress: Progress) -> None:
     elif parts.scheme in ("s3", "gs", "azure"):
         _through_sdk(uri, target)
     elif parts.scheme in ("file", ""):
-        path = Path(url2pathname(parts.path))
+        path = permitted(url2pathname(parts.path))
         if not path.is_file():
             message = f"{uri} is not a file on this machine."
             raise NotFound("file_not_found", message, "It was never uploaded; get it from the machine that made it.")

@@ -1,6 +1,7 @@
 """The `mlkit` command. Its own help needs click alone; a noun's operations are imported when it is used."""
 
 import gc
+import importlib
 import sys
 
 import click
@@ -16,29 +17,35 @@ NOUNS = {
     "models": ("Query, download and name models.", [_CLEARML, _SESSION]),
     "session": ("Talk to a model and its adapter.", [_SESSION]),
 }
+# Commands without a verb: the summary, and the module of the operation.
+COMMANDS = {
+    "serve": ("Offer these operations to agents, as MCP tools.", ".serve.operations"),
+}
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 class Root(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(NOUNS)
+        return [*NOUNS, *COMMANDS]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        if name not in NOUNS:
+        if name not in self.list_commands(ctx):
             return None
-        from .commands import Noun
+        from .commands import Noun, OperationCommand
 
-        return Noun(name, *NOUNS[name])
+        if name in NOUNS:
+            return Noun(name, *NOUNS[name])
+        return OperationCommand(name, *importlib.import_module(COMMANDS[name][1], __package__).OPERATIONS)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (summary, _) in NOUNS.items()])
+            formatter.write_dl([(name, summary) for name, (summary, _) in (NOUNS | COMMANDS).items()])
 
 
 @click.group("mlkit", cls=Root, context_settings=CONTEXT)
 @click.version_option(package_name="mlkit-cli", message="mlkit %(version)s")
 def root() -> None:
-    """Fine-tune language models with LoRA in little memory, and query the runs.
+    """Fine-tune language models with LoRA in little memory, compare the runs, and talk to the result.
 
     Data goes to standard output, and progress and errors to standard error. Every command takes --json.
     """

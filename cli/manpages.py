@@ -15,6 +15,8 @@ ENVIRONMENT = {
     "MLKIT_HOME": "The folder for mlkit's database and logs. By default the platform's user data folder.",
     "HF_TOKEN": "A Hugging Face token, for private and gated models.",
     "CLEARML_CONFIG_FILE, CLEARML_API_HOST, ...": "A ClearML server and its credentials, as for ClearML's SDK.",
+    "MLKIT_SERVE_TOKEN": "The bearer token that mlkit serve --http requires.",
+    "MLKIT_WORKER_IDLE_SECONDS": "How long the worker keeps models warm without a call. By default 600.",
     "NO_COLOR": "Turns colour off.",
 }
 

@@ -36,7 +36,7 @@ def _option(name: str, field: FieldInfo, schema: dict[str, Any], look: Flag) -> 
         return click.Option([f"{flag}/--no-{flag[2:]}" if look.negatable else flag, name], is_flag=True, help=help_text)
     metavar = look.metavar or _METAVARS.get(schema.get("type", ""), "TEXT")
     kind: click.ParamType[Any] = click.STRING
-    if choices := schema.get("items", schema).get("enum"):
+    if look.metavar is None and (choices := schema.get("items", schema).get("enum")):
         if len(choices) <= 4:
             return click.Option([flag, name], type=click.Choice(choices), multiple=many, help=help_text)
         metavar, kind, help_text = name.upper(), click.Choice(choices), f"{help_text} One of {', '.join(choices)}."

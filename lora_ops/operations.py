@@ -15,6 +15,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="optimize_lora_backpropagation",
         description="Find whether a run fits in memory, and how best. "
         "Estimates the peak by part, beside PEFT's, from the model's config alone, and stores the plan for train.",
+        guidance="Plan a LoRA run before start_lora_training; give base_model_architecture or model. Returns whether "
+        "it fits, the peak memory, the saving against PEFT and a plan id.",
         request=requests.PlanRequest,
         result=results.PlanResult,
         safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
@@ -31,10 +33,14 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="inspect_training_data",
         description="Show what training would see in a data file. "
         "Gives its format, counts, lengths and samples with the supervised text marked, without loading weights.",
+        guidance="Check a data file before start_lora_training, without loading weights; needs model or adapter. "
+        "Returns its format, counts, skipped rows and the supervised text of samples.",
         request=requests.InspectRequest,
         result=results.InspectResult,
         safety=_READS_MODELS,
         handler="lora_ops.data.inspection:inspect_data",
+        is_heavy=True,
+        tool_requires=("data",),
         examples=(
             f"{_MODEL} --data chats.jsonl",
             f"{_MODEL} --data faq.csv --prompt-column Issue --response-column Fix",
@@ -45,11 +51,14 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="start_lora_training",
         description="Fine-tune a language model with LoRA. "
         "Leaves an adapter that PEFT loads, and records the run in the local store.",
+        guidance="Start a LoRA fine-tune of model on data, after inspect_training_data. Returns a task_id at once, "
+        "for wait_for_task. Give a request_id, so that a retry starts no second run.",
         request=requests.TrainRequest,
         result=results.TrainResult,
         safety=_WRITES_MODELS,
         handler="lora_ops.training.train:train",
-        needs_torch=always,
+        needs_torch=lambda request: not request.detach,
+        tool_defaults={"detach": True},
         examples=(
             f"{_MODEL} --data chats.jsonl --output my-adapter",
             "--config run.toml --lr 1e-4 --eval-fraction 0.1 --detach",
@@ -60,11 +69,14 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="optimize cancel",
         tool="cancel_lora_training",
         description="Stop a run, with a checkpoint to resume from. A run that has already ended is left as it is.",
+        guidance="Stop a run from start_lora_training, with a checkpoint that its resume argument continues. A run "
+        "that has ended is left alone. Returns the status.",
         request=requests.CancelRequest,
         result=results.CancelResult,
         safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=False),
         handler="lora_ops.training.cancel:cancel",
         positional=("task_id",),
+        tool_defaults={"timeout": 50},
         examples=("local-3f9c2a71d0be",),
     ),
     Operation(
@@ -72,17 +84,22 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="evaluate_lora_adapter",
         description="Measure a model's loss, with or without an adapter. "
         "The loss covers the tokens that training would supervise.",
+        guidance="Compute the loss of a model or a finished adapter on a data file; get_task_metrics has the losses "
+        "from training. Can take minutes. Returns loss and perplexity.",
         request=requests.EvalRequest,
         result=results.EvalResult,
         safety=_READS_MODELS,
         handler="lora_ops.training.evaluate:evaluate",
         needs_torch=always,
+        tool_requires=("data",),
         examples=("--adapter my-adapter --data held-out.jsonl", f"{_MODEL} --data held-out.jsonl --json"),
     ),
     Operation(
         command="optimize merge",
         tool="merge_lora_adapter",
         description="Fold an adapter into its base model. The result is a standalone model that needs no PEFT.",
+        guidance="Fold a finished adapter into its base model, for deploying without PEFT; create_session needs no "
+        "merge. Returns the new model's folder.",
         request=requests.MergeRequest,
         result=results.MergeResult,
         safety=_WRITES_MODELS,

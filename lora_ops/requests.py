@@ -1,24 +1,17 @@
 """The arguments of the `optimize` operations."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, ByteSize, Field, model_validator
 
 from lora_ops.cards import card_name
 from lora_ops.choices import Backend, DType, MemoryPolicy, Quantization
 from lora_ops.presets import PresetName
-from mlkit_core.operation import Flag, Request, Text
+from mlkit_core.operation import CommaSeparated, Flag, Repeatable, Request, Text
 
 ALL_LINEAR = "all-linear"
 DEFAULT_MAX_LENGTH = 2048
-
-
-def _split_commas(value: Any) -> Any:
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
-        return value
-    return [name.strip() for item in items for name in item.split(",") if name.strip()]
 
 
 def _known_encoding(name: str) -> str:
@@ -35,7 +28,7 @@ def _known_device(name: str) -> str:
     return name
 
 
-Names = Annotated[list[str], BeforeValidator(_split_commas)]
+Names = Annotated[list[str], CommaSeparated]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Switch = Annotated[bool, Flag(negatable=True)]
 Device = Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")]
@@ -57,7 +50,8 @@ class RemoteCodeOption(Request):
 
 class DataOptions(ModelOptions):
     data: Annotated[Text | None, Flag("FILE")] = None
-    """A JSONL, JSON, CSV, TSV or Parquet file, - for standard input, or a Hub data set: OWNER/NAME[:SUBSET][@SPLIT]."""
+    """A JSONL, JSON, CSV, TSV or Parquet file, or a Hub data set: OWNER/NAME[:SUBSET][@SPLIT]. A command takes - for
+    standard input."""
     prompt_column: Annotated[Text | None, Flag("NAME")] = None
     """The column that holds the user's turn, where its name is not a usual one."""
     response_column: Annotated[Text | None, Flag("NAME")] = None
@@ -188,10 +182,10 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
         return self
 
 
-class TrainRequest(RemoteCodeOption, TrainSettings):
+class TrainRequest(Repeatable, RemoteCodeOption, TrainSettings):
     output: Annotated[Text | None, Flag("DIR")] = None
     """The folder for the adapter and its checkpoint. By default adapters/TASK_ID."""
-    config: Annotated[Text | None, Flag("FILE")] = None
+    config: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
     """A TOML or YAML file of these settings. Flags take precedence."""
     plan: Annotated[Text | None, Flag("ID")] = None
     """Take the settings of a plan, by its optimization_run_id. Any that are given here take precedence."""
@@ -199,8 +193,10 @@ class TrainRequest(RemoteCodeOption, TrainSettings):
     """Train into a folder that is not empty. An adapter in it is replaced only once the new one is finished."""
     resume: bool = False
     """Continue the unfinished run in the output folder, with its settings."""
-    detach: bool = False
+    detach: Annotated[bool, Flag(for_tools=False)] = False
     """Return the task id at once, and train in the background."""
+    queue: Annotated[Annotated[int, Field(ge=1, le=64)] | None, Flag(for_tools=False)] = None
+    """Wait in line while this many other runs that were started with --queue, or by a tool, are training."""
 
 
 class InspectRequest(RemoteCodeOption, DataOptions):
@@ -212,7 +208,7 @@ class EvalRequest(RemoteCodeOption, HardwareOptions, DataOptions):
     pass
 
 
-class MergeRequest(RemoteCodeOption, ModelOptions):
+class MergeRequest(Repeatable, RemoteCodeOption, ModelOptions):
     adapter: Annotated[Text, Flag("DIR|ID")]
     """The adapter to merge: its folder, or the id of the task that trained it."""
     output: Annotated[Text, Flag("DIR")]

@@ -3,7 +3,7 @@
 import difflib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -17,12 +17,22 @@ OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 """Lets a list of one be given as its item."""
 
 
+def _split_commas(value: Any) -> Any:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return value
+    return [name.strip() for item in items for name in item.split(",") if name.strip()]
+
+
+CommaSeparated = BeforeValidator(_split_commas)
+
+
 def always(request: object) -> bool:
     return True
 
 
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -45,15 +55,15 @@ class Request(BaseModel):
     )
 
     @classmethod
-    def flag_of(cls, field: str) -> Flag:
-        metadata = cls.model_fields[field].metadata if field in cls.model_fields else ()
+    def flag_of(cls, name: str) -> Flag:
+        metadata = cls.model_fields[name].metadata if name in cls.model_fields else ()
         flag = next((item for item in metadata if isinstance(item, Flag)), Flag())
-        return replace(flag, name=flag.name or flag_name(field))
+        return replace(flag, name=flag.name or flag_name(name))
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any], label: Callable[[str], str | None] | None = None) -> Self:
         """Validate `arguments`; `label` spells a field's name as the user wrote it, by default as its flag."""
-        label = label or (lambda field: cls.flag_of(field).name)
+        label = label or (lambda name: cls.flag_of(name).name)
         try:
             return cls.model_validate(arguments)
         except ValidationError as error:
@@ -62,16 +72,16 @@ class Request(BaseModel):
         hint = "Run the command with --help to see what it accepts."
         if not problem["loc"]:
             raise BadInput("invalid_argument", f"{reason}.", hint)
-        field = str(problem["loc"][0])
+        name = str(problem["loc"][0])
         if problem["type"] == "missing":
-            raise BadInput("missing_argument", f"{label(field)} is required.", hint)
+            raise BadInput("missing_argument", f"{label(name)} is required.", hint)
         if problem["type"] == "extra_forbidden":
-            near = difflib.get_close_matches(field, cls.model_fields, n=1)
+            near = difflib.get_close_matches(name, cls.model_fields, n=1)
             hint = f"Did you mean {near[0]}?" if near else hint
-            raise BadInput("unknown_argument", f"{label(field)} is not known.", hint)
+            raise BadInput("unknown_argument", f"{label(name)} is not known.", hint)
         reason = reason[0].lower() + reason[1:]
         raise BadInput(
-            "invalid_argument", f"{label(field)} cannot be {shortened(repr(problem['input']), 100)}: {reason}.", hint
+            "invalid_argument", f"{label(name)} cannot be {shortened(repr(problem['input']), 100)}: {reason}.", hint
         )
 
 
@@ -133,6 +143,12 @@ class Operation(Generic[RequestT, ResultT]):
     """The fields that the command takes as arguments rather than as options."""
     examples: tuple[str, ...] = ()
     needs_torch: Callable[[RequestT], bool] = lambda request: False
+    is_heavy: bool = False
+    """Whether a server should run it in a process of its own even without torch."""
+    tool_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments that a tool has, unless it is given others, where a command's differ."""
+    tool_requires: tuple[str, ...] = ()
+    """Arguments that the request leaves optional, and that a tool cannot do without."""
 
     def run(self, request: RequestT, progress: Progress) -> ResultT:
         handler: Callable[[RequestT, Progress], ResultT] = pkgutil.resolve_name(self.handler)

@@ -13,13 +13,22 @@ from mlkit_core.text import digest_of
 ItemT = TypeVar("ItemT", bound=Result)
 
 
-class Page(Result, Generic[ItemT]):
-    items: list[ItemT]
-    """This page's rows."""
+class Counted(Result):
+    """A result that holds a part of a list."""
+
     total: int
     """The rows on all pages."""
     next_cursor: str | None
     """Pass this as the cursor for the next page; null on the last."""
+
+
+class _Items(Result, Generic[ItemT]):
+    items: list[ItemT]
+    """This page's rows."""
+
+
+class Page(Counted, _Items[ItemT], Generic[ItemT]):
+    pass
 
 
 @dataclass(frozen=True)
@@ -32,13 +41,13 @@ class Window:
         return rows[self.start :][: self.size]
 
 
-class PageRequest(Request):
-    limit: Annotated[int, Field(ge=1, le=10_000)] = 20
+class CursorRequest(Request):
+    """For a list that is seldom long, and so by default comes whole."""
+
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 10_000
     """The most rows to give."""
     cursor: str | None = None
     """Where to go on from, as the page before gave it."""
-    all: Annotated[bool, Flag(for_tools=False)] = False
-    """Give every row, whatever the limit."""
 
     def window(self) -> Window:
         start = 0
@@ -50,15 +59,28 @@ class PageRequest(Request):
             if start < 0 or self.cursor != self._cursor_at(start):
                 hint = "Pass next_cursor as it was given, with the same filters."
                 raise BadInput("bad_cursor", "The cursor does not belong to this listing.", hint)
-        return Window(start, None if self.all else self.limit)
+        return Window(start, self.limit)
+
+    def counts(self, given: int, total: int) -> dict[str, Any]:
+        """The fields of a `Counted` that holds `given` rows, those in `window()`."""
+        window = self.window()
+        more = given and window.start + given < total and window.size is not None
+        return {"total": total, "next_cursor": self._cursor_at(window.start + given) if more else None}
 
     def page(self, items: list[Any], total: int) -> dict[str, Any]:
-        """The fields of a `Page` that holds `items`, the rows in `window()`."""
-        end = self.window().start + len(items)
-        more = items and end < total and not self.all
-        return {"items": items, "total": total, "next_cursor": self._cursor_at(end) if more else None}
+        return {"items": items, **self.counts(len(items), total)}
 
     def _cursor_at(self, start: int) -> str:
-        listing = self.model_dump_json(exclude=set(PageRequest.model_fields))
-        digest = digest_of(listing)[:6]
-        return base64.urlsafe_b64encode(f"{start}:{digest}".encode()).decode()
+        listing = self.model_dump_json(exclude={"limit", "cursor", "all", "points"})
+        return base64.urlsafe_b64encode(f"{start}:{digest_of(listing)[:6]}".encode()).decode()
+
+
+class PageRequest(CursorRequest):
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 20
+    """The most rows to give."""
+    all: Annotated[bool, Flag(for_tools=False)] = False
+    """Give every row, whatever the limit."""
+
+    def window(self) -> Window:
+        window = super().window()
+        return Window(window.start) if self.all else window

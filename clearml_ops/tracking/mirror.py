@@ -18,7 +18,7 @@ from clearml_ops.sources.local import FRAMEWORK, PARAMETER_SECTION, adapter_file
 from mlkit_core.errors import Misconfigured
 from mlkit_core.locks import named_lock
 from mlkit_core.store import history, mirrors
-from mlkit_core.store.runs import Run, find_run
+from mlkit_core.store.runs import ALIVE, Run, find_run
 
 ROUND_SECONDS = 2
 GIVE_UP_SECONDS = 3600
@@ -60,7 +60,7 @@ class Mirror:
             if state != known.state:
                 self._send_status(run)
                 mirrors.update_mirror(run.id, state=state)
-        return run.status != "in_progress"
+        return run.status not in ALIVE
 
     def _link(self, run: Run) -> mirrors.Mirror:
         """Find the run's task by the tag that it carries, or create it. A deleted task is sent again in full."""

@@ -16,6 +16,7 @@ from lora_ops.data.formats import FormatFinder
 from lora_ops.data.json_reader import holds_json, looks_like_json, read_json
 from lora_ops.data.records import Record, Table, make_record
 from lora_ops.pretrained import explain_hub_error
+from mlkit_core.confinement import is_confined, permitted
 from mlkit_core.errors import BadInput, Misconfigured, NotFound, first_line
 
 STDIN = "-"
@@ -34,10 +35,10 @@ def locate(data: str | None) -> str:
     if data is None:
         raise BadInput("missing_argument", "--data is required.", "Give a file, or - for standard input.")
     if data == STDIN:
-        if sys.stdin is None or sys.stdin.isatty():
+        if is_confined() or sys.stdin is None or sys.stdin.isatty():
             raise BadInput("no_input", "Nothing is piped to standard input.", "Pipe the data in, or name a file.")
         return data
-    path = Path(data).expanduser()
+    path = permitted(data)
     if path.is_dir():
         raise BadInput("bad_path", f"{data} is a folder.", "Name the data file inside it.")
     if path.exists():
@@ -63,7 +64,7 @@ def open_table(
         yield Table("hub", _numbered(_hub_rows(hub)))
         return
     with ExitStack() as stack:
-        file = sys.stdin.buffer if located == STDIN else stack.enter_context(Path(located).open("rb"))
+        file = sys.stdin.buffer if located == STDIN else stack.enter_context(permitted(located).open("rb"))
         if located == STDIN or not file.seekable():
             file = stack.enter_context(spooled(file))
         yield _read(file, display_name(located), encoding, finder, warn)

@@ -23,13 +23,17 @@ def main(request_json: str) -> int:
         with parent:
             pickle.dump(message, parent)
 
-    def on_start(job: Job) -> None:
+    def on_start(job: Job, waits: bool) -> None:
         log = home_folder("logs") / f"{job.task_id}.log"
         with log.open("ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
         faulthandler.enable()
-        answer(TrainResult(task_id=job.task_id, status="in_progress", adapter=str(job.output), log=str(log)))
+        answer(
+            TrainResult(
+                task_id=job.task_id, status="queued" if waits else "in_progress", adapter=str(job.output), log=str(log)
+            )
+        )
 
     progress = LineProgress(lambda line: sys.stderr.write(line + "\n"))
     try:

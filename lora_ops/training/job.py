@@ -13,6 +13,7 @@ from lora_ops.training.output import is_empty, require_writable
 from lora_ops.training.ranks import Place, leading_place
 from lora_ops.training.settings import given_settings, resumed_settings, settings_of_adapter
 from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
+from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.files import sole_writer
 from mlkit_core.progress import Progress
@@ -37,7 +38,7 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
     if request.resume and not request.output:
         raise BadInput("missing_argument", "--resume needs --output.", "Name the folder of the unfinished run.")
     new_id = new_run_id()
-    output = Path(request.output or f"adapters/{new_id}").expanduser().resolve()
+    output = permitted(request.output or f"adapters/{new_id}", writing=True).resolve()
     with sole_writer(output):
         given = _located(given_settings(request))
         resumed = _find_checkpoint(output, given, progress) if request.resume else None
@@ -82,7 +83,7 @@ def _find_model(settings: dict[str, Any], trust_remote_code: bool) -> Pretrained
 
 
 def _find_checkpoint(output: Path, given: dict[str, Any], progress: Progress) -> TrainingState | None:
-    if state := read_state(output):
+    if state := read_state(permitted(output)):
         return state
     if (output / ADAPTER_WEIGHTS).exists():
         hint = f"To train it further, use --adapter {output} with a new --output."

@@ -7,17 +7,20 @@ from lora_ops.pretrained import ADAPTER_CONFIG, find_pretrained
 from lora_ops.requests import HardwareOptions, MergeRequest
 from lora_ops.results import MergeResult
 from lora_ops.training.output import require_writable
+from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput
 from mlkit_core.files import sole_writer, staged
 from mlkit_core.progress import Progress
+from mlkit_core.retries import once
 
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 
 
+@once(MergeResult)
 def merge(request: MergeRequest, progress: Progress) -> MergeResult:
     pretrained = find_pretrained(request, request.trust_remote_code)
     assert pretrained.adapter is not None
-    output = Path(request.output).expanduser().resolve()
+    output = permitted(request.output, writing=True).resolve()
     with sole_writer(output):
         require_writable(output, request.overwrite, [Path(pretrained.name), pretrained.adapter.folder])
         if (output / ADAPTER_CONFIG).exists():

@@ -1,18 +1,20 @@
 """`optimize train`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 
 from clearml_ops.tracking.launch import finish_tracking, start_tracking
 from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
 from lora_ops.training.detach import start_detached
 from lora_ops.training.job import Job, claim_job
+from lora_ops.training.queueing import require_room_in_queue, take_place, wait_for_place
 from lora_ops.training.ranks import launched_place
 from lora_ops.training.settings import with_config_file, with_plan
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.operation import Silence
 from mlkit_core.progress import Progress
+from mlkit_core.retries import once
 from mlkit_core.store.runs import RunRecorder, recording
 
 
@@ -27,16 +29,28 @@ def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
         with progress.graceful_stop():  # torchrun passes a signal to every rank, and stopping is rank 0's to do
             follow(place, choose_device(request.device, place).type)
         return Silence()
+    return _start(request, progress)
+
+
+@once(TrainResult)
+def _start(request: TrainRequest, progress: Progress) -> TrainResult:
+    if request.queue:
+        require_room_in_queue()
     return start_detached(request) if request.detach else train_here(request, progress)
 
 
-def train_here(request: TrainRequest, progress: Progress, on_start: Callable[[Job], None] | None = None) -> TrainResult:
+def train_here(
+    request: TrainRequest, progress: Progress, on_start: Callable[[Job, bool], None] | None = None
+) -> TrainResult:
     with claim_job(request, progress) as job:
         mirroring = None
         try:
-            with _recording(job) as recorder, progress.copying_to(recorder.log):
+            with _recording(job) as recorder, progress.copying_to(recorder.log), ExitStack() as held:
+                waits = request.queue is not None and not take_place(recorder, request.queue, held)
                 if on_start:
-                    on_start(job)
+                    on_start(job, waits)
+                if request.queue and waits:
+                    wait_for_place(recorder, request.queue, held, progress)
                 progress.note(f"Task {job.task_id}: training {job.settings.model}")
                 mirroring = start_tracking(job.task_id, progress) if job.settings.track else None
                 result = _run(job, recorder, progress)

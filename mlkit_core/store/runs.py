@@ -16,7 +16,8 @@ from mlkit_core.errors import BadInput, Interrupted, MlkitError, NotFound, expla
 from mlkit_core.locks import is_held, named_lock
 from mlkit_core.store.database import transaction
 
-Status = Literal["in_progress", "completed", "stopped", "failed"]
+Status = Literal["queued", "in_progress", "completed", "stopped", "failed"]
+ALIVE = ("queued", "in_progress")
 Series = tuple[str, str]
 """A metric and its variant, such as ("loss", "train")."""
 
@@ -58,6 +59,10 @@ def all_runs() -> list[Run]:
     return _select_runs("ORDER BY created")
 
 
+def queued_runs() -> list[Run]:
+    return _select_runs("WHERE status = 'queued' ORDER BY created")
+
+
 def find_run(id_or_prefix: str) -> Run:
     runs = _select_runs("WHERE substr(id, 1, length(?1)) = ?1 ORDER BY id LIMIT 2", id_or_prefix)
     if not runs:
@@ -79,13 +84,13 @@ def _select_runs(clauses: str, *values: str) -> list[Run]:
 
 def request_stop(run_id: str) -> None:
     with transaction() as db:
-        db.execute("UPDATE runs SET stop_wanted = 1 WHERE id = ? AND status = 'in_progress'", (run_id,))
+        db.execute("UPDATE runs SET stop_wanted = 1 WHERE id = ? AND status IN (?, ?)", (run_id, *ALIVE))
 
 
 def _mark_dead_runs() -> None:
     """A live run holds its lock, so a run in progress whose lock is free has lost its process."""
     with transaction() as db:
-        for run_id, updated in db.execute("SELECT id, updated FROM runs WHERE status = 'in_progress'").fetchall():
+        for run_id, updated in db.execute("SELECT id, updated FROM runs WHERE status IN (?, ?)", ALIVE).fetchall():
             if not is_held(run_id):
                 # Matching on `updated` spares a run that finished or resumed since the query above.
                 db.execute(
@@ -125,6 +130,9 @@ class RunRecorder:
     def stop_wanted(self) -> bool:
         with transaction() as db:
             return bool(db.execute("SELECT stop_wanted FROM runs WHERE id = ?", (self.id,)).fetchone()[0])
+
+    def set_queued(self, queued: bool) -> None:
+        self._update(status="queued" if queued else "in_progress")
 
     def complete(self, result_json: str) -> None:
         self._update(status="completed", result=result_json, finished=time.time())

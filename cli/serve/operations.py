@@ -1,0 +1,44 @@
+"""The `serve` command."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field
+
+from mlkit_core.operation import CommaSeparated, Flag, Operation, Request, Safety, Silence, Text
+
+Toolset = Literal["optimize", "tasks", "models", "session"]
+
+
+class ServeRequest(Request):
+    http: bool = False
+    """Serve streamable HTTP at /mcp, in place of standard input and output."""
+    host: Annotated[Text, Flag("ADDRESS")] = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a bearer token in MLKIT_SERVE_TOKEN."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8765
+    """The port to listen on; 0 takes a free one."""
+    allow_host: Annotated[list[Text], CommaSeparated, Flag("NAME")] = []
+    """Another name that clients reach this server by, for the Host and Origin checks; may be repeated."""
+    rate_limit: Annotated[int, Field(ge=1)] = 12_000
+    """The most HTTP requests a minute, from all clients together."""
+    toolsets: Annotated[list[Toolset], CommaSeparated, Field(min_length=1), Flag("NAMES")] = list(get_args(Toolset))
+    """The groups of tools to offer."""
+    read_only: bool = False
+    """Hide and refuse every tool that writes."""
+    root: Annotated[Text, Flag("DIR")] = "."
+    """The only folder, besides mlkit's own, that tools read and write. Relative paths start from it."""
+    max_runs: Annotated[int, Field(ge=1, le=64)] = 1
+    """The training runs that go on at once. Later ones wait in a queue."""
+
+
+OPERATIONS: tuple[Operation[Any, Any], ...] = (
+    Operation(
+        command="serve",
+        tool=None,
+        description="Offer these operations to agents, as MCP tools. It holds no state, so it can restart at any time.",
+        request=ServeRequest,
+        result=Silence,
+        safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
+        handler="mlkit_cli.serve.transports:serve",
+        examples=("--root ~/project", "--http --read-only --toolsets tasks,models"),
+    ),
+)

@@ -1,0 +1,51 @@
+"""`docs/tools.md` and the schemas' snapshot. `make man` writes them, and a test holds them fresh."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .tools import TOOLS, describe, toolset_of
+
+_HINTS = {
+    "readOnlyHint": "read-only",
+    "destructiveHint": "destructive",
+    "idempotentHint": "idempotent",
+    "openWorldHint": "open world",
+}
+
+
+def files() -> dict[str, str]:
+    snapshots = {
+        f"tests/cli/serve/snapshots/{name}.json": json.dumps(describe(name), indent=1) + "\n" for name in TOOLS
+    }
+    return {"docs/tools.md": "\n".join(_lines()), **snapshots}
+
+
+def _lines() -> Iterator[str]:
+    yield "# MCP tools\n"
+    yield "Generated from the operations by `make man`. [Serving](serving.md) has the rules that all tools share."
+    yield "Required arguments are in bold. The command's man page describes the result's keys.\n"
+    for name in sorted(TOOLS, key=lambda name: toolset_of(TOOLS[name])):
+        operation, tool = TOOLS[name], describe(name)
+        hints = ", ".join(words for hint, words in _HINTS.items() if tool["annotations"][hint])
+        command = f"; `mlkit {operation.command}`" * bool(operation.command)
+        yield f"## {name}\n{tool['description']}\n\nToolset `{toolset_of(operation)}`{command}; {hints}.\n"
+        yield "| Argument | Type | Meaning |\n|---|---|---|"
+        for argument, schema in tool["inputSchema"]["properties"].items():
+            shown = f"**`{argument}`**" if argument in tool["inputSchema"]["required"] else f"`{argument}`"
+            default = f" Default: `{json.dumps(schema['default'])}`." if schema.get("default") else ""
+            yield f"| {shown} | {_type(schema)} | {schema['description']}{default} |"
+        yield "\nReturns " + ", ".join(f"`{key}`" for key in tool["outputSchema"]["properties"] if key != "cut") + ".\n"
+
+
+def _type(schema: dict[str, Any]) -> str:
+    if "items" in schema:
+        return f"list of {_type(schema['items'])}"
+    return ", ".join(f"`{choice}`" for choice in schema.get("enum", ())) or str(schema["type"])
+
+
+if __name__ == "__main__":
+    for path, content in files().items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(content, encoding="utf-8")

@@ -1,0 +1,131 @@
+"""The operations as MCP describes them."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from clearml_ops.operations import OPERATIONS as QUERIES
+from lora_ops.operations import OPERATIONS as OPTIMIZING
+from mlkit_core.operation import Operation
+from session_ops.operations import OPERATIONS as SESSIONS
+
+# A read comes first, because some test suites call the first tool.
+TOOLS: dict[str, Operation[Any, Any]] = {each.tool: each for each in (*QUERIES, *OPTIMIZING, *SESSIONS) if each.tool}
+
+_CUT = {
+    "type": "string",
+    "description": "Present only if the reply was cut to fit: what is missing, and how to get it.",
+}
+_MAIN = {"base_model_architecture", "model", "adapter", "data", "output", "lora_rank"}
+_TASK = "local-3f9c2a71d0be"
+_EXAMPLES: dict[str, Any] = {
+    "adapter": _TASK,
+    "artifact": "adapter_config.json",
+    "baseline": _TASK,
+    "conditions": ["loss/val<0.9"],
+    "cursor": "MjA6YjFlNTQy",
+    "data": "data/chats.jsonl",
+    "device": "cuda:0",
+    "encoding": "cp1251",
+    "eval_data": "data/held-out.jsonl",
+    "experiment_pattern": "alpaca",
+    "framework": "PyTorch",
+    "gpu": "H100",
+    "memory_limit": "24GiB",
+    "metrics": ["loss/val"],
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "model_id": "47d9fe1a",
+    "name": "support-bot",
+    "output": "adapters/support-bot",
+    "pattern": "lora",
+    "plan": "plan-7483a1f6ecb4",
+    "project": "LLM/finetune",
+    "project_name": "LLM/finetune",
+    "prompt": "How do I reset my password?",
+    "prompt_column": "Issue",
+    "query": "alpaca",
+    "request_id": "6f1c9a52-0b7e-4f0e-9d53-2a1f7c3e8b44",
+    "response_column": "Fix",
+    "session_id": "8d1f0c2e",
+    "since": "7d",
+    "sort": "min(loss/val)",
+    "stop": ["\n\n"],
+    "system": "Answer briefly.",
+    "tag": ["candidate"],
+    "tags": ["candidate"],
+    "targets": ["q_proj", "v_proj"],
+    "task_id": _TASK,
+    "task_ids": [_TASK, "4bed24f3"],
+    "until": "2026-01-31",
+    "user": "ci",
+    "where": ["loss/val<0.9"],
+}
+
+
+def toolset_of(operation: Operation[Any, Any]) -> str:
+    """The noun of its command. The tools without one are about tasks."""
+    return (operation.command or "tasks").split()[0]
+
+
+def arguments_of(operation: Operation[Any, Any]) -> list[str]:
+    return [name for name in operation.request.model_fields if operation.request.flag_of(name).for_tools]
+
+
+@cache
+def describe(tool: str) -> dict[str, Any]:
+    """The tool's entry in a listing, as it goes over the wire."""
+    operation = TOOLS[tool]
+    safety, output = operation.safety, _plain(operation.result.model_json_schema(mode="serialization"))
+    output["properties"]["cut"] = _CUT
+    return {
+        "name": tool,
+        "description": operation.guidance,
+        "inputSchema": _input_schema(operation),
+        "outputSchema": output,
+        "annotations": {
+            "readOnlyHint": safety.read_only,
+            "destructiveHint": safety.destructive,
+            "idempotentHint": safety.idempotent,
+            "openWorldHint": safety.open_world,
+        },
+    }
+
+
+def _input_schema(operation: Operation[Any, Any]) -> dict[str, Any]:
+    schema, properties = _plain(operation.request.model_json_schema()), {}
+    for name in arguments_of(operation):
+        field = schema["properties"][name]
+        # An argument is left out rather than null, and a size is given as text: each has one type.
+        while "anyOf" in field:
+            field = field.pop("anyOf")[0] | field
+        field["default"] = operation.tool_defaults.get(name, field.get("default"))
+        if name in _EXAMPLES and "enum" not in field:
+            field.setdefault("examples", [_EXAMPLES[name]])
+        properties[name] = {key: value for key, value in field.items() if value is not None}
+    required = {*schema.get("required", ()), *operation.tool_requires}
+    first = sorted(properties, key=lambda name: (name not in required, name not in _MAIN))
+    return {
+        "type": "object",
+        "properties": {name: properties[name] for name in first},
+        "required": [name for name in first if name in required],
+        "additionalProperties": False,
+    }
+
+
+def _plain(schema: Any, definitions: Mapping[str, Any] | None = None) -> Any:
+    """Without references, which some clients do not follow, titles, which repeat the names, or pydantic's own key."""
+    if isinstance(schema, list):
+        return [_plain(each, definitions) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    definitions = schema.get("$defs", {}) if definitions is None else definitions
+    if "$ref" in schema:
+        return _plain(definitions[schema["$ref"].rpartition("/")[2]] | _without(schema, "$ref"), definitions)
+    plain = {key: _plain(value, definitions) for key, value in _without(schema, "$defs", "title", "gt").items()}
+    if isinstance(plain.get("description"), str):
+        plain["description"] = " ".join(plain["description"].split())
+    return plain
+
+
+def _without(schema: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in schema.items() if key not in keys}

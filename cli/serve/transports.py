@@ -1,0 +1,65 @@
+"""`mlkit serve`: over standard input and output, or over HTTP."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import anyio
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+
+from mlkit_core.confinement import confine_to
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.home import home_folder
+from mlkit_core.operation import Silence, flag_name
+from mlkit_core.progress import Progress
+
+from .operations import ServeRequest
+from .server import build_server
+
+_PATH_VARIABLES = ("CLEARML_CONFIG_FILE", "HF_HOME")
+
+
+def serve(request: ServeRequest, progress: Progress) -> Silence:
+    if not request.http and (stray := request.model_fields_set & {"host", "port", "allow_host", "rate_limit"}):
+        raise BadInput("invalid_argument", f"{flag_name(min(stray))} is for HTTP.", "Add --http.")
+    root = _enter(request.root)
+    server = build_server(request)
+    if request.http:
+        from .http import serve_http
+
+        serve_http(server, request, progress)
+    else:
+        if sys.stdin.isatty():
+            progress.note(f"Serving MCP on standard input and output, for {root}. Ctrl-C stops.")
+        # The thread that reads standard input cannot be interrupted, and there is nothing to save.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        anyio.run(_serve_stdio, server)
+    return Silence()
+
+
+def _enter(folder: str) -> Path:
+    root = Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise NotFound("root_not_found", f"There is no folder {folder}.", "Check --root.")
+    if root == root.parent and folder == ".":  # where desktop applications start their servers
+        raise BadInput(
+            "invalid_argument", "The working folder is /, which would open every file to tools.", "Give --root."
+        )
+    os.environ["MLKIT_HOME"] = str(home_folder())
+    os.environ.update(
+        {name: str(Path(path).expanduser().absolute()) for name in _PATH_VARIABLES if (path := os.environ.get(name))}
+    )
+    os.chdir(root)
+    confine_to(root)
+    return root
+
+
+async def _serve_stdio(server: Server[Any]) -> None:
+    async with stdio_server() as (reader, writer):
+        # The SDK diverts file descriptor 1 only while it serves; this keeps a stray print off it through exit.
+        sys.stdout = sys.stderr
+        await server.run(reader, writer, server.create_initialization_options())

@@ -1,0 +1,187 @@
+import json
+import shutil
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from mlkit_cli.serve.cutting import MOST_CHARACTERS, as_json
+from mlkit_cli.serve.tools import TOOLS
+
+from clearml_ops import tasks
+from mlkit_core.store.database import transaction
+from mlkit_core.store.runs import all_runs, recording
+from tests.workspace import wait_until
+
+
+def record(run_id="local-1", **options):
+    return recording(
+        run_id, **{"name": "n", "project": "p", "tags": [], "output": "o", "parameters": {"model": "m"}} | options
+    )
+
+
+def assert_small(document):
+    assert len(as_json(document)) < MOST_CHARACTERS + 1000
+
+
+def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train, model, data):
+    task, session = train().result["task_id"], mlkit("session create", model=model).result["session_id"]
+    values = {"task_id": task, "task_ids": [task], "model_id": task, "session_id": session, "query": "out"}
+    values |= {"project_name": "mlkit", "conditions": ["loss/train<99"], "pattern": "ml", "experiment_pattern": "o"}
+    with transaction() as db:
+        before = list(db.iterdump())
+    agent = connect()
+    for name, operation in TOOLS.items():
+        if operation.safety.read_only:
+            required = [key for key, field in operation.request.model_fields.items() if field.is_required()]
+            arguments = {key: values[key] for key in operation.positional or required}
+            options = {"adapter": task, "data": str(data)} if "data" in operation.request.model_fields else {}
+            answer = agent.call(name, **arguments, **options)
+            words = [word for value in arguments.values() for word in ([value] if isinstance(value, str) else value)]
+            expected = (
+                mlkit(operation.command, *words, **options).result if operation.command else answer | {"total": 1}
+            )
+            if name == "evaluate_lora_adapter":  # it ran with another number of threads
+                expected |= {
+                    key: pytest.approx(expected[key], rel=0.05) for key in ("loss", "perplexity", "peak_bytes")
+                }
+            assert answer == expected, name
+    with transaction() as db:
+        assert list(db.iterdump()) == before
+
+
+def test_a_long_series_is_cut_and_keeps_its_spike(connect):
+    with record(), transaction() as db:
+        points = [(step, 99.0 if step == 31_337 else 1 / (step + 3)) for step in range(60_000)]
+        db.executemany("INSERT INTO metrics VALUES ('local-1', 'loss', 'train', ?, ?, 0, 0)", points)
+    answer = connect().call("get_task_metrics", task_id="local-1", points=60_000)
+    assert_small(answer)
+    assert [31_337, 99.0] in answer["metrics"][0]["curve"]
+    assert ("points was lowered" in answer["cut"], "mlkit tasks metrics" in answer["cut"]) == (True, True)
+
+
+def test_cut_pages_lose_nothing(connect):
+    lines = [f"{number} " + "x" * 200 for number in range(1000)]
+    for number in range(150):
+        with record(f"local-{number:03}", name="n" * 400) as recorder:
+            recorder.log("\n".join(lines[: 1000 * (number == 0)]))
+    agent = connect()
+
+    def pages(tool, **arguments):
+        page = {"next_cursor": None}
+        while page := agent.call(tool, cursor=page["next_cursor"], **arguments):
+            assert_small(page)
+            yield page
+            if not page["next_cursor"]:
+                return
+            assert "next_cursor" in page["cut"]
+
+    assert len({task["id"] for page in pages("list_tasks", limit=10_000) for task in page["items"]}) == 150
+    log = reversed(list(pages("get_task_logs", task_id="local-000", tail=5000)))
+    assert [line["text"] for page in log for line in page["lines"]] == lines
+
+
+def test_one_huge_value_is_trimmed(connect):
+    with record(parameters={f"key {n}": "v" * 5000 for n in range(2000)}) as recorder:
+        recorder.log("ü" * 2_000_000)
+    for tool in ("get_task_parameters", "get_task_logs"):
+        answer = connect().call(tool, task_id="local-1")
+        assert_small(answer)
+        assert "shortened" in answer["cut"]
+
+
+def test_a_wait_reports_progress_blocks_nothing_and_can_be_cancelled(connect, monkeypatch):
+    agent, reports, ended, wait = connect(), [], [], tasks.wait_for_task
+
+    def watched(*arguments):
+        try:
+            return wait(*arguments)
+        finally:
+            ended.append(True)
+
+    async def on_progress(*report):
+        reports.append(report)
+
+    monkeypatch.setattr(tasks, "wait_for_task", watched)
+    with record() as recorder:
+        recorder.start_at(3, 10, {})
+        waiting = agent.start("wait_for_task", on_progress, task_id="local-1", timeout=1000)
+        wait_until(lambda: reports)
+        assert (reports, agent.call("get_task_info", task_id="local-1")["step"]) == ([(3, 10, "step 3/10")], 3)
+        waiting.cancel()
+        wait_until(lambda: ended, seconds=20)
+
+
+def test_cancelling_a_heavy_call_ends_its_process(connect, model, data):
+    def children():
+        return [
+            each
+            for each in psutil.Process().children()
+            if each.status() != "zombie" and "mlkit_cli.serve.child" in each.cmdline()
+        ]
+
+    call = connect().start("evaluate_lora_adapter", model=str(model), data=str(data))
+    wait_until(children)
+    (child,) = children()
+    time.sleep(0.5)
+    call.cancel()
+    wait_until(lambda: not child.is_running(), seconds=20)
+    assert call.cancelled()
+
+
+def test_runs_start_once_and_take_turns(connect, model, data):
+    agent, options = connect(), {"model": str(model), "data": str(data), "max_steps": 10**6}
+    first, again, second, third = (agent.call("start_lora_training", request_id=key, **options) for key in "aabc")
+    try:
+        assert (first, len(all_runs())) == (again, 3)
+        assert [each["status"] for each in (first, second, third)] == ["in_progress", "queued", "queued"]
+        assert agent.call("cancel_lora_training", task_id=first["task_id"])["status"] == "stopped"
+        wait_until(lambda: all_runs()[1].status == "in_progress")
+        assert agent.call("get_task_info", task_id=third["task_id"])["status"] == "queued"
+    finally:
+        for each in (third, second, first):
+            assert agent.call("cancel_lora_training", task_id=each["task_id"])["status"] == "stopped"
+
+
+def test_tools_stay_inside_the_root(connect, mlkit, train, model, data, tmp_path_factory, monkeypatch):
+    outside = tmp_path_factory.mktemp("outside")
+    shutil.copy(data, outside / "secret.jsonl")
+    shutil.copytree(model, "model")
+    shutil.copytree(model, "linked")
+    Path("linked/tokenizer.json").unlink()
+    Path("linked/tokenizer.json").symlink_to(model / "tokenizer.json")
+    Path("door").symlink_to(outside)
+    elsewhere, inside = (
+        train(output=outside / "adapter", max_steps=1).result["task_id"],
+        train(max_steps=1).result["task_id"],
+    )
+    session = mlkit("session create", model=model).result["session_id"]
+    agent, before = connect(confined=True), sorted(outside.rglob("*"))
+
+    calls = [
+        ("inspect_training_data", {"model": "model", "data": "door/secret.jsonl"}),
+        (
+            "start_lora_training",
+            {"model": "model", "data": "chats.jsonl", "eval_data": f"../{outside.name}/secret.jsonl"},
+        ),
+        ("start_lora_training", {"model": "model", "data": "chats.jsonl", "output": "door/new"}),
+        ("optimize_lora_backpropagation", {"model": str(outside / "missing")}),
+        ("create_session", {"model": "linked"}),
+        ("create_session", {"model": "model", "adapter": elsewhere}),
+        ("create_session", {"adapter": inside}),  # its base model is outside
+        ("generate_response", {"session_id": session, "prompt": "Hi"}),
+        ("merge_lora_adapter", {"model": "model", "adapter": inside, "output": "~/merged"}),
+        ("download_model", {"model_id": inside, "output": "door"}),
+        ("download_model", {"model_id": elsewhere, "output": "copy"}),
+    ]
+    for tool, arguments in calls:
+        assert agent.error(tool, **arguments)["code"] == "outside_root", (tool, arguments)
+    assert agent.error("start_lora_training", model="model", data="-")["code"] == "no_input"
+    assert sorted(outside.rglob("*")) == before
+
+    monkeypatch.delenv("MLKIT_CONFINED_TO")
+    mlkit("models register", "chosen", model=model)
+    assert connect(confined=True).call("create_session", adapter=inside)["model"] == str(model)
+    first, again = (agent.call("download_model", model_id=inside, output="copy", request_id="r") for _ in range(2))
+    assert first == again
+    assert json.loads(Path("copy/adapter_config.json").read_text())["r"] == 16

@@ -1,0 +1,108 @@
+"""What every tool must have."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+from mcp import MCPError
+from mlkit_cli.serve import reference
+from mlkit_cli.serve.tools import TOOLS, describe
+
+ROOT = Path(__file__).parents[3]
+each_tool = pytest.mark.parametrize("name", TOOLS)
+NEEDS_NO_PAGES = {
+    "compare_tasks",
+    "check_task_metrics",
+    "get_model_info",
+    "inspect_training_data",
+    "optimize_lora_backpropagation",
+}
+"""Their lists are as long as an argument says, or have a few entries."""
+
+
+def described_fields(schema):
+    if isinstance(schema, dict):
+        yield from (field.get("description") for field in schema.get("properties", {}).values())
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from described_fields(inner)
+
+
+def test_the_snapshots_and_the_reference_are_fresh():
+    files = reference.files()
+    assert {path: (ROOT / path).read_text(encoding="utf-8") for path in files} == files, "run: make man"
+    assert {path.stem for path in (ROOT / "tests/cli/serve/snapshots").iterdir()} == TOOLS.keys()
+
+
+@each_tool
+def test_a_tool_is_named_and_described(name):
+    tool = describe(name)
+    assert re.fullmatch(r"[a-z]+(_[a-z]+)+", name)
+    assert 50 <= len(tool["description"]) <= 200
+    assert "Returns" in tool["description"]
+    assert (TOOLS.keys() - {name}) & set(re.findall(r"\w+", tool["description"])) or name == "merge_lora_adapter"
+    assert all(described_fields(tool["outputSchema"]))
+    assert [type(hint) for hint in tool["annotations"].values()] == [bool] * 4
+
+
+@each_tool
+def test_arguments_are_flat_bounded_and_exemplified(name):
+    schema = describe(name)["inputSchema"]
+    jsonschema.Draft202012Validator.check_schema(schema)
+    assert not schema["properties"].keys() & {"trust_remote_code", "url", "config", "png", "follow", "detach"}
+    for field in schema["properties"].values():
+        kind = field.get("items", field)
+        assert field["description"]
+        assert kind["type"] in ("string", "integer", "number", "boolean")
+        if kind["type"] == "string":
+            assert kind.get("enum") or field["examples"]
+        elif kind["type"] != "boolean":
+            assert kind.keys() & {"minimum", "exclusiveMinimum"}
+        for example in field.get("examples", ()):
+            jsonschema.validate(example, field)
+
+
+@each_tool
+def test_writes_survive_a_retry_and_lists_have_pages(name):
+    tool = describe(name)
+    arguments, keys = tool["inputSchema"]["properties"], tool["outputSchema"]["properties"]
+    assert tool["annotations"]["idempotentHint"] or "request_id" in arguments
+    lists = [key for key, field in keys.items() if field.get("items", {}).get("type") == "object"]
+    if lists and tool["annotations"]["readOnlyHint"] and name not in NEEDS_NO_PAGES:
+        assert arguments.keys() >= {"cursor", "tail" if name == "get_task_logs" else "limit"}
+        assert keys.keys() >= {"total", "next_cursor"}
+
+
+def test_unknown_arguments_and_tools_are_refused_by_name(connect):
+    agent = connect()
+    for name in TOOLS:
+        error = agent.error(name, trust_remote_code=True)
+        assert (error["code"], error["category"]) == ("unknown_argument", "user_fixable")
+        assert ("trust_remote_code" in error["message"], name in error["hint"]) == (True, True)
+    assert "Did you mean limit?" in agent.error("list_tasks", limt=1)["hint"]
+    with pytest.raises(MCPError, match="no tool"):
+        agent.call("list_task")
+
+
+def test_errors_speak_of_tools_and_arguments(connect, model):
+    agent = connect()
+    assert "list_tasks" in agent.error("get_task_info", task_id="local-0")["hint"]
+    assert "list_sessions" in agent.error("generate_response", session_id="0", prompt="Hi")["hint"]
+    for error in (
+        agent.error("list_tasks", since="soon"),
+        agent.error("start_lora_training", model=str(model)),
+        agent.error("list_tasks", limit=0),
+    ):
+        assert "--" not in json.dumps(error)
+
+
+def test_toolsets_and_read_only(connect):
+    assert {TOOLS[name].command.split()[0] for name in connect(toolsets="session,models").tools()} == {
+        "session",
+        "models",
+    }
+    agent = connect(read_only=True)
+    offered = agent.tools()
+    assert all(tool.annotations.read_only_hint for tool in offered.values())
+    assert {agent.error(name)["code"] for name in TOOLS.keys() - offered.keys()} == {"read_only"}
