@@ -1,72 +1,38 @@
 """Trains with mlkit and with TRL on the same chats and settings, and scores both adapters with plain PEFT."""
 
 import argparse
-import json
 import os
 import subprocess
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from peft import LoraConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import SFTConfig, SFTTrainer
+from peft import PeftModel
+from transformers import AutoTokenizer
 
-from benchmarks.timing import SMALL_MODEL, machine
+from benchmarks.peers import labelled, load_base, train_trl
+from benchmarks.recipe import MLKIT_TRAIN, SMALL_MODEL
+from benchmarks.timing import machine
 
 TRAIN_ROWS, HELD_OUT_ROWS = 96, 48
-RANK, ALPHA, LEARNING_RATE, BATCH_SIZE = 16, 32, 2e-4, 4
-
-
-def load_base() -> Any:
-    return AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
 
 
 def train_mlkit(lines: list[str], folder: Path) -> None:
-    flags = f"--rank {RANK} --alpha {ALPHA} --lr {LEARNING_RATE} --batch-size {BATCH_SIZE} --schedule linear --warmup 0"
-    command = f"-m mlkit_cli optimize train --model {SMALL_MODEL} --data - --dtype float32 {flags} --output".split()
-    environment = os.environ | {"MLKIT_HOME": str(folder.with_name("home"))}
-    subprocess.run([sys.executable, *command, folder], input="\n".join(lines).encode(), env=environment, check=True)
-
-
-def train_trl(lines: list[str], folder: Path) -> None:
-    settings = SFTConfig(
-        str(folder),
-        per_device_train_batch_size=BATCH_SIZE,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="linear",
-        num_train_epochs=1,
-        assistant_only_loss=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        use_cpu=not torch.cuda.is_available(),
-        save_strategy="no",
-        report_to=[],
+    command, environment = (
+        [*MLKIT_TRAIN, "--data", "-", "--output", folder],
+        {"MLKIT_HOME": str(folder.with_name("home"))},
     )
-    lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
-    rows = Dataset.from_list([json.loads(line) for line in lines])
-    trainer = SFTTrainer(load_base(), settings, train_dataset=rows, peft_config=lora)
-    trainer.train()
-    trainer.save_model()
+    subprocess.run(command, input="\n".join(lines).encode(), env=os.environ | environment, check=True)
 
 
 @torch.no_grad()
 def reply_loss(model: Any, lines: list[str]) -> float:
-    """The loss on each chat's last reply and its stop token, found without any of mlkit's code."""
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    total, count = 0.0, 0
-    for line in lines:
-        messages = json.loads(line)["messages"]
-        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
-        ids = torch.tensor([tokenizer.apply_chat_template(messages, return_dict=False)[:-1]])  # less a last newline
-        labels = ids.clone()
-        labels[0, : len(prompt)] = -100
-        total += float(model(input_ids=ids, labels=labels, num_items_in_batch=1).loss)
-        count += ids.shape[1] - len(prompt)
-    return total / count
+    rows = [labelled(tokenizer, line) for line in lines]
+    total = sum(float(model(**row, num_items_in_batch=1).loss) for row in rows)
+    return total / sum(int((row["labels"] >= 0).sum()) for row in rows)
 
 
 def main(data: Path) -> None:
@@ -74,7 +40,7 @@ def main(data: Path) -> None:
     training, held_out = lines[:TRAIN_ROWS], lines[TRAIN_ROWS : TRAIN_ROWS + HELD_OUT_ROWS]
     losses = {"base model": reply_loss(load_base(), held_out)}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, train in (("mlkit", train_mlkit), ("TRL", train_trl)):
+        for name, train in (("mlkit", train_mlkit), ("TRL", partial(train_trl, checkpointing=False))):
             train(training, Path(scratch, name))
             losses[name] = reply_loss(PeftModel.from_pretrained(load_base(), Path(scratch, name)), held_out)
     print(machine())

@@ -15,7 +15,8 @@ from peft import LoraConfig, get_peft_model
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.timing import SMALL_MODEL, machine, seconds
+from benchmarks.recipe import SMALL_MODEL
+from benchmarks.timing import machine, seconds
 
 STORY = "Tell me a long story about a lighthouse keeper."
 DECODED = 64

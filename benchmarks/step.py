@@ -14,14 +14,14 @@ from peft import LoraConfig, get_peft_model
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from benchmarks.timing import DEVICE, SMALL_MODEL, machine, seconds
+from benchmarks.recipe import RANK, SMALL_MODEL
+from benchmarks.timing import DEVICE, machine, seconds
 from lora_ops import optimize_model
 from lora_ops.kernels.products import linear
 from lora_ops.kernels.trials import relative_error
 from lora_ops.memory.shape import Shape
 from lora_ops.training.meter import measuring_peak
 
-RANK = 16
 CHATS = Path(__file__).parents[1] / "examples" / "quill_support.jsonl"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 COUNTERPARTS = {"mlkit keep": "PEFT", "mlkit recompute": "PEFT, checkpointing"}
@@ -66,14 +66,14 @@ def token_ids(options: argparse.Namespace, vocabulary: int) -> torch.Tensor:
     return torch.tensor([list(islice(cycle(ids), options.tokens))])
 
 
-def needed_operations(shape: Shape, tokens: int) -> int:
+def needed_operations(shape: Shape, tokens: int, supervised: int) -> int:
     """The floating-point operations in a step's products, when nothing is recomputed."""
     h, q, kv, wide = shape.hidden, shape.q_width, shape.kv_width, shape.intermediate
     sides = [(h, q), (h, kv), (h, kv), (q, h), (h, wide), (h, wide), (wide, h)]
     frozen = 2 * sum(inputs * outputs for inputs, outputs in sides)  # y and dX
     low_rank = 3 * RANK * sum(map(sum, sides))
     attention = 3 * tokens * q  # two products forward and four back, each over half of the keys
-    return 2 * tokens * (shape.layers * (frozen + low_rank + attention) + 2 * h * shape.vocabulary)
+    return 2 * (tokens * shape.layers * (frozen + low_rank + attention) + supervised * 2 * h * shape.vocabulary)
 
 
 def product_rate(dtype: torch.dtype) -> float:
@@ -123,7 +123,7 @@ def main(options: argparse.Namespace) -> None:
     rounds = [({n: seconds(step) for n, step in steps.items()}, product_rate(dtype)) for _ in range(options.rounds)]
     times = {name: [taken[name] for taken, _ in rounds] for name in steps}
     rate = median(rate for _, rate in rounds)
-    limit = needed_operations(shape, options.tokens) / rate
+    limit = needed_operations(shape, options.tokens, options.tokens) / rate
 
     rows = []
     for name in steps:

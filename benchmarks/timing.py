@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

@@ -1,5 +1,6 @@
 """The large frozen products, which stay with the vendor's BLAS in both back ends."""
 
+import os
 import platform
 
 import torch
@@ -12,6 +13,9 @@ _HAS_ONEDNN = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+# It keeps code and buffers for the last 1,024 shapes, and every batch brings new ones: over 600 MiB in a long run.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "64")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,90 @@
+"""Whole training runs, each in a process of its own: mlkit beside TRL and a plain PEFT loop, on the same chats."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+from benchmarks.recipe import MLKIT_TRAIN, SMALL_MODEL
+
+POLICIES = {"keep": "", "recompute": ", checkpointing"}
+
+
+class Figures(NamedTuple):
+    step_seconds: float
+    process_seconds: float
+    resident_bytes: int
+
+
+def run(command: list[str]) -> Figures:
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        out = process.stdout.read()
+        # The kernel's own high-water mark for this process, which starts from the parent's at the fork.
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    result = json.loads(out[out.rfind("\n{") + 1 :])
+    return Figures(result["train_seconds"], time.perf_counter() - started, usage.ru_maxrss * 1024)
+
+
+def product_limit(data: Path) -> tuple[float, float]:
+    """The rate of a large product, and the seconds that the products of the unpadded rows would take at it."""
+    import torch
+    from transformers import AutoConfig, AutoTokenizer
+
+    from benchmarks.peers import labelled
+    from benchmarks.step import needed_operations, product_rate
+    from benchmarks.timing import machine
+    from lora_ops.memory.shape import Shape
+
+    print(machine())
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    shape = Shape.from_config(AutoConfig.from_pretrained(SMALL_MODEL).to_dict())
+    labels = [labelled(tokenizer, line)["labels"] for line in data.read_text(encoding="utf-8").splitlines()]
+    operations = sum(needed_operations(shape, each.numel(), int((each >= 0).sum())) for each in labels)
+    rate = median(product_rate(torch.float32) for _ in range(5))
+    return rate, operations / rate
+
+
+def main(options: argparse.Namespace, scratch: Path) -> None:
+    data, output = scratch / "chats.jsonl", str(scratch / "adapter")
+    data.write_bytes(b"".join(options.data.read_bytes().splitlines(keepends=True)[: options.rows]))
+    commands = {}
+    for policy, suffix in POLICIES.items():
+        for peer in ("TRL", "PEFT", "mlkit"):
+            name = f"mlkit {policy}" if peer == "mlkit" else peer + suffix
+            commands[name] = [sys.executable, "-m", "benchmarks.peers", peer.lower(), policy, str(data), output]
+        commands[name] = [*MLKIT_TRAIN, *options.flags, f"--memory={policy}", f"--data={data}", f"--output={output}"]
+        commands[name] += ["--overwrite", "--json"]
+    commands = {name: command for name, command in commands.items() if options.only in name}
+
+    # The contenders take turns, so that a noisy neighbour slows them alike.
+    rounds = [{name: run(command) for name, command in commands.items()} for _ in range(options.rounds)]
+    rate, limit = product_limit(data)
+    print(f"{options.rows} rows. Product limit: {rate / 1e9:,.0f} GFLOP/s, or {limit:.1f} s")
+    rows = []
+    for name in commands:
+        steps, whole, resident = zip(*(figures[name] for figures in rounds), strict=True)
+        times = f"{median(steps):.1f}", f"{min(steps):.1f}-{max(steps):.1f}", f"{limit / median(steps):.0%}"
+        rows.append((name, *times, f"{median(whole):.1f}", f"{median(resident) / 2**20:,.0f}"))
+    print(tabulate(rows, ("", "steps s", "range", "of limit", "process s", "resident MiB"), disable_numparse=True))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="JSONL of chats with one reply each")
+    parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="run only the contenders whose name holds this")
+    parser.add_argument("--flags", type=str.split, default=[], help="more flags for mlkit")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MLKIT_HOME"] = folder
+        main(parser.parse_args(), Path(folder))
