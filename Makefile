@@ -43,3 +43,4 @@ gpu-check:
 		--ignore tests/lora_ops/kernels/test_compile.py
 	$(GPU_PYTHON) -m benchmarks.kernels
 	$(GPU_PYTHON) -m benchmarks.step --llama-8b-layers 8 --tokens 4096 --dtype bfloat16
+	$(GPU_PYTHON) -m benchmarks.gpu_peers --llama-8b-layers 8 --tokens 4096

@@ -24,16 +24,26 @@ from lora_ops.training.meter import measuring_peak
 
 CHATS = Path(__file__).parents[1] / "examples" / "quill_support.jsonl"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-COUNTERPARTS = {"mlkit keep": "PEFT", "mlkit recompute": "PEFT, checkpointing"}
+COUNTERPARTS = {"mlkit keep": "PEFT", "mlkit recompute": "PEFT, checkpointing", "mlkit offload": "PEFT, checkpointing"}
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--llama-8b-layers", type=int, help="use this many random layers at Llama-8B's widths instead")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dropout", type=float, default=0.0)
+
+
+def random_llama_8b(layers: int, dtype: torch.dtype) -> Any:
+    with DEVICE:
+        return AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=layers, **LLAMA_8B), dtype=dtype)
 
 
 def build_variants(options: argparse.Namespace) -> dict[str, Any]:
     dtype = getattr(torch, options.dtype)
     torch.manual_seed(0)
     if options.llama_8b_layers:
-        with DEVICE:
-            config = LlamaConfig(num_hidden_layers=options.llama_8b_layers, **LLAMA_8B)
-            base = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        base = random_llama_8b(options.llama_8b_layers, dtype)
     else:
         base = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
     lora = LoraConfig(r=RANK, lora_dropout=options.dropout, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -53,17 +63,18 @@ def build_variants(options: argparse.Namespace) -> dict[str, Any]:
         "mlkit keep": optimize_model(sharing_parameters(), "keep"),
         "PEFT, checkpointing": checkpointing,
         "mlkit recompute": optimize_model(sharing_parameters(), "recompute"),
+        "mlkit offload": optimize_model(sharing_parameters(), "offload"),
     }
 
 
-def token_ids(options: argparse.Namespace, vocabulary: int) -> torch.Tensor:
+def token_ids(options: argparse.Namespace, vocabulary: int, tokens: int) -> torch.Tensor:
     """Real text for a real model: on random tokens its gradient is ill-conditioned for any implementation."""
     if options.llama_8b_layers:
-        return torch.randint(vocabulary, (1, options.tokens))
+        return torch.randint(vocabulary, (1, tokens))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     chats = [json.loads(line)["messages"] for line in CHATS.read_text(encoding="utf-8").splitlines()]
     ids = chain.from_iterable(tokenizer.apply_chat_template(chats, return_dict=False))
-    return torch.tensor([list(islice(cycle(ids), options.tokens))])
+    return torch.tensor([list(islice(cycle(ids), tokens))])
 
 
 def needed_operations(shape: Shape, tokens: int, supervised: int) -> int:
@@ -107,7 +118,7 @@ def true_gradient(plain: Any, ids: torch.Tensor) -> torch.Tensor:
 def main(options: argparse.Namespace) -> None:
     variants, dtype = build_variants(options), getattr(torch, options.dtype)
     shape = Shape.from_config(variants["PEFT"].config.to_dict())
-    ids = token_ids(options, shape.vocabulary).to(DEVICE)
+    ids = token_ids(options, shape.vocabulary, options.tokens).to(DEVICE)
     steps = {name: make_step(model, ids, dtype) for name, model in variants.items()}
 
     truth = None if options.dropout or DEVICE.type == "cuda" else true_gradient(variants["PEFT"], ids)
@@ -142,10 +153,7 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--llama-8b-layers", type=int, help="use this many random layers at Llama-8B's widths instead")
+    add_model_options(parser)
     parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--rounds", type=int, default=5)
     main(parser.parse_args())

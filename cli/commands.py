@@ -27,7 +27,7 @@ class OperationCommand(click.Command):
         summary = operation.description.split(". ")[0] + "."
         super().__init__(name, params=list(parameters_of(operation)), help=operation.description, short_help=summary)
         self.operation = operation
-        self.examples = [f"mlkit {operation.command} {example}" for example in operation.examples]
+        self.examples = [f"mlkit {operation.command} {example}".rstrip() for example in operation.examples]
 
     def invoke(self, ctx: click.Context) -> int:
         operation = self.operation

@@ -20,6 +20,7 @@ NOUNS = {
 # Commands without a verb: the summary, and the module of the operation.
 COMMANDS = {
     "serve": ("Offer these operations to agents, as MCP tools.", ".serve.operations"),
+    "doctor": ("Check this installation, and say how to fix it.", ".doctor.operations"),
 }
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 

@@ -1,0 +1,88 @@
+"""What `mlkit doctor` looks at."""
+
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from clearml_ops.server.settings import SETUP_HINT, find_settings
+from mlkit_core.errors import MlkitError, explain
+from mlkit_core.home import home_folder
+from mlkit_core.operation import Request
+from mlkit_core.progress import Progress
+from mlkit_core.store.database import transaction
+from mlkit_core.units import format_bytes
+
+from .operations import Diagnosis, Finding
+
+MAIN_LIBRARIES = ("mlkit-cli", "torch", "triton", "transformers", "peft", "bitsandbytes", "clearml", "mcp")
+LITTLE_DISK = 2**30
+
+
+def diagnose(request: Request, progress: Progress) -> Diagnosis:
+    versions = {"python": platform.python_version()} | {name: _installed(name) for name in MAIN_LIBRARIES}
+    checks = [*_hardware(), _versions(versions), _clearml(), _state()]
+    return Diagnosis(ok=all(each.status != "problem" for each in checks), checks=checks, versions=versions)
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _versions(versions: dict[str, str | None]) -> Finding:
+    needed = [Requirement(text) for text in metadata.requires("mlkit-cli") or ()]
+    unmet = [
+        f"{each.name}{each.specifier}"
+        for each in needed
+        if (not each.marker or each.marker.evaluate({"extra": ""}))
+        and not ((found := _installed(each.name)) and each.specifier.contains(found, prereleases=True))
+    ]
+    detail = ", ".join(f"{name} {version or 'missing'}" for name, version in versions.items())
+    fix = "Run: pip install " + " ".join(f"'{each}'" for each in unmet)
+    return Finding(name="versions", status="problem" if unmet else "ok", detail=detail, fix=fix if unmet else None)
+
+
+def _hardware() -> list[Finding]:
+    """Asked in another process, because a broken PyTorch or driver can crash the one that loads it."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", f"{__package__}.hardware"], capture_output=True, text=True, check=False
+    )
+    if done.returncode == 0:
+        return [Finding(**each) for each in json.loads(done.stdout.splitlines()[-1])]
+    reason = (done.stderr.strip().splitlines() or [f"it ended with code {done.returncode}"])[-1]
+    fix = "Install PyTorch again, in the build for this machine."
+    return [Finding(name="device", status="problem", detail=f"PyTorch does not work: {reason}", fix=fix)]
+
+
+def _clearml() -> Finding:
+    try:
+        if not (settings := find_settings()):
+            detail = f"Not configured, so tasks and models come from this machine. To use a server: {SETUP_HINT}"
+            return Finding(name="clearml", status="ok", detail=detail)
+        from clearml_ops.server.client import Client
+
+        Client(settings).call("projects.get_all", page=0, page_size=1, only_fields=["id"])
+    except MlkitError as error:
+        return Finding(name="clearml", status="problem", detail=error.message, fix=error.hint)
+    return Finding(name="clearml", status="ok", detail=f"{settings.api} answers, and accepts the credentials.")
+
+
+def _state() -> Finding:
+    try:
+        with transaction() as db:
+            db.execute("BEGIN IMMEDIATE")  # fails unless it can be written
+            runs = db.execute("SELECT count(*) FROM runs").fetchone()[0]
+        free = shutil.disk_usage(home_folder()).free
+    except (MlkitError, OSError) as raised:
+        error = explain(raised)
+        return Finding(name="state", status="problem", detail=error.message, fix=error.hint)
+    detail = f"{home_folder()}: runs {runs:,}, free {format_bytes(free)}"
+    fix = "Free some space, or set MLKIT_HOME to a larger disk." if free < LITTLE_DISK else None
+    return Finding(name="state", status="warning" if fix else "ok", detail=detail, fix=fix)

@@ -1,0 +1,33 @@
+import json
+import socket
+
+from mlkit_cli.doctor import checks
+
+
+def by_name(outcome):
+    return {each["name"]: each for each in json.loads(outcome.out)["checks"]}
+
+
+def test_a_sound_installation(mlkit, home):
+    outcome = mlkit("doctor")
+    found = by_name(outcome)
+    assert (outcome.code, found.keys()) == (0, {"device", "backend", "versions", "clearml", "state"})
+    assert found["backend"]["detail"].startswith(("torch (", "triton ("))
+    assert str(home) in found["state"]["detail"]
+
+
+def test_each_problem_comes_with_its_fix(mlkit, home, tmp_path, monkeypatch):
+    (home / "mlkit.db").write_text("not a database")
+    (tmp_path / "torch.py").write_text("raise ImportError('libtorch is missing')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    installed = checks._installed
+    monkeypatch.setattr(checks, "_installed", lambda name: "0.1" if name == "peft" else installed(name))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("CLEARML_API_HOST", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("CLEARML_AUTH_TOKEN", "a-secret")
+        outcome = mlkit("doctor")
+    found = by_name(outcome)
+    assert (outcome.code, "a-secret" in outcome.out) == (4, False)
+    assert all(each["status"] == "problem" and each["fix"] for each in found.values())
+    assert ("libtorch" in found["device"]["detail"], "peft" in found["versions"]["fix"]) == (True, True)

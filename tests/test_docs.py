@@ -1,0 +1,83 @@
+"""The manual's commands run, a page at a time, on a tiny model. Those that need more are only parsed."""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from mlkit_cli.commands import OperationCommand
+from mlkit_cli.doctor.operations import OPERATIONS as DOCTOR
+from mlkit_cli.main import run
+from mlkit_cli.serve.operations import OPERATIONS as SERVE
+
+from clearml_ops.operations import OPERATIONS as QUERIES
+from lora_ops.operations import OPERATIONS as OPTIMIZING
+from lora_ops.presets import DEFAULT_MODEL
+from session_ops.operations import OPERATIONS as SESSIONS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_MORE = re.compile(r"\bserve\b|doctor|--resume|--nproc [2-9].*--data|train .*(\$PLAN|Qwen)|--model big")
+"""A server's port, an unfinished run, GPUs or an endpoint."""
+
+
+def commands_in(page):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        for line in re.split(r"\n|&&", block.replace("\\\n", " ")):
+            if found := re.fullmatch(
+                r"(?:(\w+)=\$\()?mlkit (.*?)(?: \| jq -r \.(\w+)\))?", re.sub(r"\s+(#|>).*", "", line).strip()
+            ):
+                yield found.groups()
+
+
+def is_accepted(words):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OperationCommand, "answer", lambda *_: 0)
+        patch.setattr("mlkit_cli.chat.ChatCommand.answer", lambda *_: 0)
+        patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello")))
+        return run(words) == 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands_in(page))], ids=lambda page: page.name)
+def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
+    shutil.copy(data, "held-out.jsonl")
+    stand_ins = {DEFAULT_MODEL: str(model), "loss/val<0.9": "loss/val<99", "baseline+2%": "baseline+99"}
+    for example_id in ("4bed24f3", "3b70fc36"):
+        stand_ins[example_id] = train(output=example_id, project="LLM", eval_fraction=0.2, max_steps=1).result[
+            "task_id"
+        ]
+    stand_ins["47d9fe1a"] = stand_ins["$BASELINE"] = stand_ins["4bed24f3"]
+    if "--output my-adapter" not in page.read_text(encoding="utf-8"):
+        train(output="my-adapter", max_steps=1)
+
+    for variable, command, key in commands_in(page):
+        runs = not NEEDS_MORE.search(command)
+        for written, here in stand_ins.items():
+            command = command.replace(written, here)
+        words = shlex.split(command) + ["--no-worker", "--max-tokens=4"] * command.startswith(
+            ("session generate", "session chat")
+        )
+        if not runs:
+            assert is_accepted(words), command
+            continue
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+        outcome = mlkit(words[0], *words[1:], json=False)
+        assert outcome.code == 0, (command, outcome.err)
+        if variable:
+            stand_ins[f"${variable}"] = json.loads(outcome.out)[key]
+
+
+def test_the_examples_in_the_help_are_accepted():
+    for operation in (*OPTIMIZING, *QUERIES, *SESSIONS, *SERVE, *DOCTOR):
+        for example in operation.examples:
+            assert is_accepted(shlex.split(f"{operation.command} {re.sub(' [<>].*', '', example)}")), example
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
