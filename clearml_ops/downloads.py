@@ -6,9 +6,10 @@ import shutil
 import zipfile
 from collections import Counter
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from clearml_ops.entities import Artifact
+from clearml_ops.entities import Artifact, Model
 from clearml_ops.lookup import find_task, near_names, suggestion
 from clearml_ops.models import find_models
 from clearml_ops.requests import DownloadArtifactRequest, DownloadModelRequest
@@ -22,6 +23,19 @@ from mlkit_core.progress import Progress
 from mlkit_core.retries import once
 
 
+class Destination(NamedTuple):
+    folder: Path
+    extract: bool
+    overwrite: bool
+
+    @classmethod
+    def of(cls, request: DownloadArtifactRequest | DownloadModelRequest) -> "Destination":
+        folder = permitted(request.output, writing=True).resolve()
+        if folder.exists() and not folder.is_dir():
+            raise BadInput("bad_path", f"{request.output} is not a folder.", "Choose another --output.")
+        return cls(folder, request.extract, request.overwrite)
+
+
 @once(Download)
 def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> Download:
     source, task = find_task(request.source, request.task_id)
@@ -30,42 +44,38 @@ def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> D
         near = near_names(request.artifact or "", [each.key for each in task.artifacts])
         hint = suggestion(near, otherwise=f"See: mlkit tasks artifacts {task.details.id}")
         raise NotFound("artifact_not_found", f"The task has no artifact {request.artifact or 'to download'}.", hint)
-    return _download(source, chosen, request, progress)
+    return _download(source, chosen, Destination.of(request), progress)
 
 
 @once(Download)
 def download_model(request: DownloadModelRequest, progress: Progress) -> Download:
     source, found = find_models(request)
-    models = [found.model] if found.model else found.output[-1:]
-    if not (files := [file for model in models for file in source.model_files(model)]):
+    return save_model(source, found.model or next(reversed(found.output), None), Destination.of(request), progress)
+
+
+def save_model(source: Source, model: Model | None, destination: Destination, progress: Progress) -> Download:
+    if not (files := source.model_files(model) if model else []):
         raise NotFound("model_not_found", "There are no weights under that id.", "See: mlkit models list")
-    return _download(source, files, request, progress)
+    return _download(source, files, destination, progress)
 
 
-def _download(
-    source: Source,
-    artifacts: list[Artifact],
-    request: DownloadArtifactRequest | DownloadModelRequest,
-    progress: Progress,
-) -> Download:
-    folder = permitted(request.output, writing=True).resolve()
-    if folder.exists() and not folder.is_dir():
-        raise BadInput("bad_path", f"{request.output} is not a folder.", "Choose another --output.")
+def _download(source: Source, artifacts: list[Artifact], destination: Destination, progress: Progress) -> Download:
+    folder, extract, overwrite = destination
     names = [_file_name(artifact) for artifact in artifacts]
     uses, verified = Counter(names), {}
     with sole_writer(folder), staged(folder) as staging:
         for number, (artifact, name) in enumerate(zip(artifacts, names, strict=True), start=1):
             # Artifacts whose files share a name each get a folder.
             path = staging / name if uses[name] == 1 else staging / f"{number}-{_safe(artifact.key)}" / name
-            unpacks = request.extract and path.suffix == ".zip"
+            unpacks = extract and path.suffix == ".zip"
             if not unpacks:
-                _require_free(folder, path.relative_to(staging), request.overwrite)
+                _require_free(folder, path.relative_to(staging), overwrite)
             path.parent.mkdir(exist_ok=True)
             progress.note(f"Downloading {artifact.key}")
             fetch(source, artifact.uri or "", path, progress)
             _verify(artifact, path)
             for file in _unpack(path, alone=len(artifacts) == 1) if unpacks else [path]:
-                _require_free(folder, file.relative_to(staging), request.overwrite)
+                _require_free(folder, file.relative_to(staging), overwrite)
                 verified[folder / file.relative_to(staging)] = bool(artifact.sha256)
     files = [
         DownloadedFile(path=str(path), size_bytes=path.stat().st_size, verified=ok) for path, ok in verified.items()

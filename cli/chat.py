@@ -25,20 +25,27 @@ class ChatCommand(OperationCommand):
             session = self.operation.run(request, progress)
             progress.note(f"Talking to {session.adapter or session.model}. Ctrl-D or /exit leaves.")
         settings = request.model_dump(include=set(GenerateRequest.model_fields)) | {"session_id": session.session_id}
-        generate = OperationCommand("generate", GENERATE)
-        for prompt in _prompts():
-            try:
-                generate.answer(GenerateRequest.parse(settings | {"prompt": prompt}), options)
-            except (MlkitError, KeyboardInterrupt) as error:
-                if not sys.stdin.isatty() or (isinstance(error, MlkitError) and error.code.startswith("session_")):
-                    raise
-                if isinstance(error, MlkitError):
-                    report_error(error, options["as_json"], debug=False)
-                else:
-                    echo("Stopped. That turn is not kept.", err=True)
-        if not options["quiet"]:
-            echo(f"To go on: mlkit session chat {session.session_id[:8]}", err=True)
+        try:
+            for prompt in _prompts():
+                _take_turn(settings | {"prompt": prompt}, options)
+        finally:
+            if not options["quiet"]:
+                echo(f"To go on: mlkit session chat {session.session_id[:8]}", err=True)
         return 0
+
+
+def _take_turn(arguments: dict[str, Any], options: dict[str, Any]) -> None:
+    """At a terminal, a turn that fails or is stopped does not end the chat."""
+    try:
+        OperationCommand("generate", GENERATE).answer(GenerateRequest.parse(arguments, "The {}".format), options)
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        echo("Stopped. That turn is not kept.", err=True)
+    except MlkitError as error:
+        if not sys.stdin.isatty() or error.code.startswith("session_"):
+            raise
+        report_error(error, options["as_json"], debug=False)
 
 
 def _prompts() -> Iterator[str]:

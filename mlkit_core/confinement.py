@@ -9,6 +9,7 @@ from mlkit_core.home import home_folder
 from mlkit_core.store.registry import all_registered
 
 _VARIABLE = "MLKIT_CONFINED_TO"
+_STATE_FOLDERS = ("fetched", "kernel-checks", "locks", "logs", "scratch", "worker")
 
 
 def confine_to(root: Path) -> None:
@@ -41,7 +42,8 @@ def permitted(path: str | Path, writing: bool = False) -> Path:
     if outside := [each for each in (given, *links) if not is_inside(Path(os.path.realpath(each)))]:
         message = f"{outside[0]} leads outside {allowed[0]}, the folder that this server is confined to."
         raise BadInput("outside_root", message, "Give a path inside it.")
-    if writing and real == home_folder().resolve():
+    home = home_folder().resolve()
+    if writing and (real == home or any(real.is_relative_to(home / name) for name in _STATE_FOLDERS)):
         raise BadInput("bad_path", f"{given} holds mlkit's own state.", "Choose another folder.")
     return given
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
-from mlkit_core.text import shortened
+from mlkit_core.text import digest_of, shortened
 
 Text = Annotated[str, Field(min_length=1)]
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -88,6 +88,10 @@ class Request(BaseModel):
 class Repeatable(Request):
     request_id: Annotated[Annotated[str, Field(min_length=1, max_length=200)] | None, Flag("ID")] = None
     """Any unique text. Repeating the request with it returns the first result, and does nothing again."""
+
+    def arguments_digest(self) -> str:
+        """Of what is asked for, and not of how it is to be run."""
+        return digest_of(self.model_dump_json(exclude_defaults=True, exclude={"queue", "no_worker", "session_id"}))
 
     def id_was_used(self) -> BadInput:
         message = f"The request id {self.request_id} was already used with other arguments."

@@ -8,7 +8,6 @@ from mlkit_core.locks import waiting_for
 from mlkit_core.operation import Repeatable, Result
 from mlkit_core.progress import Progress
 from mlkit_core.store.answers import Answer, find_answer, save_answer
-from mlkit_core.text import digest_of
 
 RequestT = TypeVar("RequestT", bound=Repeatable)
 ResultT = TypeVar("ResultT", bound=Result)
@@ -24,7 +23,7 @@ def once(result_type: type[ResultT]) -> Callable[[Handler[RequestT, ResultT]], H
             if request.request_id is None:
                 return handler(request, progress)
             key = f"{type(request).__name__} {request.request_id}"
-            arguments = digest_of(request.model_dump_json(exclude_defaults=True, exclude={"queue"}))
+            arguments = request.arguments_digest()
             with waiting_for(key, progress):
                 if earlier := find_answer(key):
                     if earlier.arguments_digest != arguments:

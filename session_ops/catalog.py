@@ -69,18 +69,17 @@ def find_local(model: str | None, adapter: str | None, progress: Progress) -> Pr
 
 def _from_clearml(reference: str, progress: Progress) -> str:
     """The folder of a ClearML model, or of a task's last one. It is downloaded once for each upload."""
-    from clearml_ops.downloads import download_model
+    from clearml_ops.downloads import Destination, save_model
     from clearml_ops.models import find_models
-    from clearml_ops.requests import DownloadModelRequest, ModelRequest
+    from clearml_ops.requests import ModelRequest
 
-    _, found = find_models(ModelRequest(model_id=reference))
+    source, found = find_models(ModelRequest(model_id=reference))
     if not (model := found.model or next(reversed(found.output), None)):
         raise NotFound("adapter_not_found", f"The task {reference} has made no model.", "See: mlkit models list")
-    folder = home_folder("adapters", digest_of(model.model_dump_json(include={"id", "url", "created", "metadata"})))
+    folder = home_folder("fetched", digest_of(model.model_dump_json(include={"id", "url", "created", "metadata"})))
     with named_lock(f"adapter {folder}"):
         if not any(folder.rglob(ADAPTER_WEIGHTS)):
-            request = DownloadModelRequest(model_id=model.id, output=str(folder), extract=True, overwrite=True)
-            download_model(request, progress)
+            save_model(source, model, Destination(folder, extract=True, overwrite=True), progress)
     if not (config := min(folder.rglob(ADAPTER_CONFIG), key=lambda path: len(path.parts), default=None)):
         raise BadInput("bad_adapter", f"The model {model.id} has no {ADAPTER_CONFIG}.", "Give a LoRA adapter.")
     return str(config.parent)

@@ -27,6 +27,7 @@ def create(request: CreateRequest, progress: Progress) -> Session:
     else:
         local = find_local(request.model, request.adapter, progress)
         options = request.model_dump(include={"device", "dtype", "quantize"})
+        options["base_from_adapter"] = bool(local.adapter) and request.model is None
         source = {"model": local.name, "adapter": local.adapter_folder, "local_options": options}
     return _session(store.create(system=request.system, idle_seconds=request.idle_seconds, **source))
 

@@ -24,7 +24,7 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
         if earlier := next(
             (turn for turn in turns if request.request_id and turn.request_id == request.request_id), None
         ):
-            if earlier.prompt != request.prompt:
+            if earlier.arguments_digest != request.arguments_digest():
                 raise request.id_was_used()
             return Generated.model_validate(earlier.result)
         if request.compare and not conversation.adapter:
@@ -50,13 +50,18 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
             reply = handler.reply(question, on_text, progress)
             without = question.model_copy(update={"with_adapter": False})
             base = handler.reply(without, on_text, progress) if request.compare else None
+        if reply.finish_reason == "length" and not reply.text:
+            warnings += progress.warn_all(["The reply is empty: --max-tokens ran out first, perhaps on reasoning."])
         if dropped := len(reply.dropped_turns):
             warnings += progress.warn_all([f"The context had no room for the first {counted(dropped, 'turn')}."])
         result = Generated(
             **dict(reply), session_id=session_id, turn=len(turns) + 1, ran_in=ran_in, base=base, warnings=warnings
         )
         store.add_turn(
-            session_id, store.StoredTurn(result.turn, request.prompt, result.model_dump(), request.request_id)
+            session_id,
+            store.StoredTurn(
+                result.turn, request.prompt, result.model_dump(), request.request_id, request.arguments_digest()
+            ),
         )
     return result
 
@@ -72,13 +77,12 @@ def _handler(
             message = f"The endpoint {conversation.model} is no longer registered."
             raise NotFound("model_not_found", message, "Register it again, or see: mlkit session models")
         return "endpoint", Endpoint(registered)
-    # Found again, because the files may have gone, or be out of this caller's reach.
-    find_pretrained(ModelOptions(model=conversation.model, adapter=conversation.adapter), trust_remote_code=False)
+    options = dict(conversation.local_options)
+    # Found again: the files may have gone, be out of this caller's reach, or have been trained on another base.
+    name = None if options.pop("base_from_adapter") else conversation.model
+    found = find_pretrained(ModelOptions(model=name, adapter=conversation.adapter), trust_remote_code=False)
     model = LocalModel(
-        name=conversation.model,
-        adapter=conversation.adapter,
-        trust_remote_code=request.trust_remote_code,
-        **conversation.local_options,
+        name=found.name, adapter=conversation.adapter, trust_remote_code=request.trust_remote_code, **options
     )
     if request.no_worker:
         from session_ops.handlers.local import LocalHandler

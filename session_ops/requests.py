@@ -62,7 +62,7 @@ class Sampling(Request):
     """0 always takes the likeliest token; higher is more random."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Draw only from the likeliest tokens that together have this probability."""
-    stop: Annotated[list[Prose], OneOrMany, Field(max_length=16)] = []
+    stop: Annotated[list[Annotated[Prose, Field(max_length=200)]], OneOrMany, Field(max_length=16)] = []
     """End the reply before this text; may be repeated."""
     seed: Annotated[int, Field(ge=0, lt=2**53)] | None = None
     """Makes a random reply repeatable."""

@@ -41,8 +41,12 @@ async def fitted(
     if document is not whole:
         notes.append("Long texts end in … and long lists were shortened.")
     if document is not whole or "points" in lowered:
-        command = f"; the command `mlkit {operation.command} --json` gives all of it" * bool(operation.command)
-        notes.append(f"Ask for fewer things at once to get more of each{command}.")
+        # Running a write again would repeat it.
+        reader = (
+            operation.command if operation.safety.read_only else "session show" if "session_id" in document else None
+        )
+        notes += ["Ask for less at once to get more of each."] * operation.safety.read_only
+        notes += [f"The command `mlkit {reader} --json` gives all of it."] * bool(reader)
     return document | {"cut": " ".join(["The reply was too large.", *notes])} if notes else document
 
 

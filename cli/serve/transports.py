@@ -1,6 +1,5 @@
 """`mlkit serve`: over standard input and output, or over HTTP."""
 
-import os
 import signal
 import sys
 from pathlib import Path
@@ -12,14 +11,12 @@ from mcp.server.stdio import stdio_server
 
 from mlkit_core.confinement import confine_to
 from mlkit_core.errors import BadInput, NotFound
-from mlkit_core.home import home_folder
+from mlkit_core.home import move_to
 from mlkit_core.operation import Silence, flag_name
 from mlkit_core.progress import Progress
 
 from .operations import ServeRequest
 from .server import build_server
-
-_PATH_VARIABLES = ("CLEARML_CONFIG_FILE", "HF_HOME")
 
 
 def serve(request: ServeRequest, progress: Progress) -> Silence:
@@ -49,11 +46,7 @@ def _enter(folder: str) -> Path:
         raise BadInput(
             "invalid_argument", "The working folder is /, which would open every file to tools.", "Give --root."
         )
-    os.environ["MLKIT_HOME"] = str(home_folder())
-    os.environ.update(
-        {name: str(Path(path).expanduser().absolute()) for name in _PATH_VARIABLES if (path := os.environ.get(name))}
-    )
-    os.chdir(root)
+    move_to(root)
     confine_to(root)
     return root
 

@@ -24,6 +24,8 @@ LONGEST_MESSAGE = 2000
 def error_document(error: MlkitError, operation: Operation[Any, Any], offered: Collection[str]) -> dict[str, Any]:
     hint = error.hint.replace(_HELP, "Check the arguments against the input schema.")
     hint = _translated(hint.replace("Run again with --debug for a traceback.", "The server's log has more."), operation)
+    if flag := re.search(r"--(no-worker|trust-remote-code)", hint):
+        hint = f"Only a command can get past this, with {flag[0]}. Tell the user; {operation.tool} will fail again."
     if not any(tool in hint for tool in offered):
         if (helper := _NEXT_TOOL.get(error.code)) in offered:
             hint += f" Call {helper} first."

@@ -45,16 +45,26 @@ class Setup:
         return self.shape.layers * self.layer_adapter_parameters
 
     @property
+    def layer_packed_parameters(self) -> int:
+        """Those of a layer's that are in 4 bits. bitsandbytes leaves the experts of a mixture alone."""
+        shape = self.shape
+        packed = shape.projections if shape.experts == 1 else shape.attention
+        return self.quantized * sum(inputs * outputs for inputs, outputs in packed.values())
+
+    @property
     def layer_bytes(self) -> float:
         """A layer's matrices, as they are held."""
-        return self.shape.layer_matrix_parameters * (0.5 if self.quantized else self.weight_size)
+        packed = self.layer_packed_parameters
+        return packed / 2 + (self.shape.layer_matrix_parameters - packed) * self.weight_size
 
     @property
     def weight_bytes(self) -> int:
         """Only the layers' matrices are quantised and sharded."""
-        matrices = self.shape.layers * self.shape.layer_matrix_parameters
-        whole = (self.shape.parameters - matrices) * self.weight_size + self.quantized * matrices * NF4_SCALE_BYTES
-        return round(whole + self.shape.layers * self.layer_bytes / self.shards)
+        layers = self.shape.layers
+        others = (self.shape.parameters - layers * self.shape.layer_matrix_parameters) * self.weight_size
+        return round(
+            others + layers * (self.layer_packed_parameters * NF4_SCALE_BYTES + self.layer_bytes / self.shards)
+        )
 
     @property
     def adapter_bytes(self) -> int:

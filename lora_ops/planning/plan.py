@@ -1,6 +1,7 @@
 """`optimize plan`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from lora_ops.cards import CARDS
@@ -20,6 +21,7 @@ from lora_ops.results import MemoryParts, PlanResult
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 from mlkit_core.store.plans import save_plan
+from mlkit_core.units import format_bytes
 
 
 def plan(request: PlanRequest, progress: Progress) -> PlanResult:
@@ -70,7 +72,7 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
         baseline_peak_bytes=parts[baseline].total,
         parts=parts,
         would_fit_with=[] if choice.fits else [*planner.remedies(), *_smallest_card(request, config, length)],
-        warnings=progress.warn_all(list(_caveats(model, shape, length))),
+        warnings=progress.warn_all(list(_caveats(model, setup, length))),
     )
     if not request.measure:
         return result
@@ -130,12 +132,13 @@ def _settings(
     """What `train --plan` takes. Train's limit is for tensors alone, so it is the budget without the overhead."""
     setup = planner.footprint.setup
     policy = choice.saving.name(setup.shape.layers)
-    settings = request.model_dump(include={"targets", "dropout", "batch_size", "quantize", "nproc", "shard"}) | {
+    settings = request.model_dump(include={"targets", "dropout", "batch_size", "nproc", "shard"}) | {
         "model": model,
         "rank": request.lora_rank,
         "max_length": planner.longest_row,
         "dtype": precision.products,
         "weight_dtype": precision.weights,
+        "quantize": "nf4" if setup.quantized else "none",
         "memory": "auto" if policy == "mixed" else policy,
         "device": request.device if request.device != "auto" else setup.device,
     }
@@ -152,7 +155,14 @@ def _smallest_card(request: PlanRequest, config: Mapping[str, Any], length: int)
             return
 
 
-def _caveats(model: str, shape: Shape, length: int) -> Iterator[str]:
+def _caveats(model: str, setup: Setup, length: int) -> Iterator[str]:
+    shape = setup.shape
+    if setup.quantized and shape.experts > 1:
+        yield "The experts of a mixture are not quantised, so --quantize saves little."
+    if setup.quantized and setup.shards > 1:
+        whole = format_bytes(replace(setup, shards=1).weight_bytes)
+        yield f"Each rank first holds the 4-bit model on its host ({whole})."
+        yield "With --shard, weights are quantised on the CPU, which is slow. A 4-bit checkpoint avoids that."
     if shape.architecture not in KNOWN_ARCHITECTURES:
         yield f"The planner does not know the {shape.architecture} architecture, and takes it to be built like Llama."
     if shape.architecture not in FUSED_ARCHITECTURES:

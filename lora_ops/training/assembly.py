@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from lora_ops.backprop.patch import install_engine
 from lora_ops.backprop.reading import is_plain_linear
 from lora_ops.choices import Backend, MemoryPolicy
+from lora_ops.memory.host import available_host_bytes
+from lora_ops.memory.precision import stored_type
 from lora_ops.pretrained import Pretrained
 from lora_ops.requests import TrainSettings
 from lora_ops.training.hardware import Hardware
@@ -22,6 +23,7 @@ from lora_ops.training.loading import (
     load_base,
     lora_config,
 )
+from lora_ops.training.ranks import Place, own_place
 
 
 class Assembled(NamedTuple):
@@ -33,11 +35,13 @@ class Assembled(NamedTuple):
 def assemble(
     pretrained: Pretrained, settings: TrainSettings, hardware: Hardware, memory_limit: int | None
 ) -> Assembled:
-    shards = dist.get_world_size() if settings.shard and dist.is_initialized() else 1
+    place = own_place(settings.nproc)
+    shards = place.ranks if settings.shard else 1
     config = None if pretrained.adapter else lora_config(build_skeleton(pretrained), settings)
     if shards > 1:
-        # Mapped from their files, the weights take the host's memory once for all its ranks.
-        base = load_base(pretrained, replace(hardware, device=torch.device("cpu")), sys.maxsize)
+        base = load_base(
+            pretrained, replace(hardware, device=torch.device("cpu")), _room_on_host(pretrained, hardware, place)
+        )
     else:
         base = load_base(pretrained, hardware, settings.memory_limit)
     if pretrained.adapter:
@@ -50,6 +54,13 @@ def assemble(
 
         shard_layers(model, hardware.device)
     return Assembled(model, equip(model, hardware, settings.memory, settings.backend, memory_limit), fingerprint)
+
+
+def _room_on_host(pretrained: Pretrained, hardware: Hardware, place: Place) -> int:
+    """Weights that are used as stored are mapped from their files. Any others, each rank holds a copy of."""
+    config = pretrained.config.to_dict()
+    as_stored = stored_type(config) == hardware.described()["weight_dtype"] and hardware.quantize == "none"
+    return sys.maxsize if as_stored else available_host_bytes() // place.local_ranks
 
 
 def equip(model: Any, hardware: Hardware, memory: MemoryPolicy, backend: Backend, memory_limit: int | None) -> Hardware:

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import traceback
+from contextlib import suppress
 
 from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
@@ -20,7 +21,7 @@ def main(request_json: str) -> int:
     os.dup2(2, 1)
 
     def answer(message: TrainResult | MlkitError) -> None:
-        with parent:
+        with suppress(BrokenPipeError), parent:  # the run goes on without its caller
             pickle.dump(message, parent)
 
     def on_start(job: Job, waits: bool) -> None:

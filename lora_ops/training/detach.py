@@ -3,12 +3,23 @@
 import pickle
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from lora_ops.data.sources import STDIN, locate, spooled
 from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
-from mlkit_core.errors import MlkitError
+from lora_ops.training.job import id_for
+from mlkit_core.errors import MlkitError, NotFound
+from mlkit_core.store.runs import find_run
+
+
+def already_started(request: TrainRequest) -> TrainResult | None:
+    """The run of an earlier try, whose caller died before it could store the answer."""
+    if request.detach and request.request_id:
+        with suppress(NotFound):
+            run = find_run(id_for(request))
+            return TrainResult(task_id=run.id, status=run.status, adapter=run.output)
+    return None
 
 
 def start_detached(request: TrainRequest) -> TrainResult:

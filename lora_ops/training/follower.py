@@ -11,8 +11,8 @@ from lora_ops.training.ranks import STORE_VARIABLE, Place, broadcast, joined, la
 from mlkit_core.errors import explain
 
 
-def follow(place: Place, device_type: str, store_path: str | None = None) -> None:
-    with joined(place, device_type, store_path), sharing_cores(place), explaining_exhaustion():
+def follow(place: Place, store_path: str | None = None) -> None:
+    with joined(place, store_path), sharing_cores(place), explaining_exhaustion():
         settings, trust_remote_code, micro_batch_tokens, memory_limit = broadcast()
         hardware = choose_hardware(settings, place)
         # After the hardware: these import Triton, which must know by then whether to interpret.
@@ -25,7 +25,7 @@ def follow(place: Place, device_type: str, store_path: str | None = None) -> Non
             runner.carry_out(order)
 
 
-def main(device_type: str) -> int:
+def main() -> int:
     """The process that `ranks.leading` starts. Its standard input closes when rank 0 dies, however that dies."""
 
     def exit_with_leader() -> None:
@@ -37,13 +37,13 @@ def main(device_type: str) -> int:
     assert place is not None
     store.with_name(f"{place.rank}.started").touch()
     try:
-        follow(place, device_type, str(store))
+        follow(place, str(store))
     except Exception as raised:  # noqa: BLE001 - the last stop
         error = explain(raised)
         sys.stderr.write(f"\n{' '.join(error.message.split())}\n")
-        return error.exit_code
+        return error.exit_code if error.code == "rank_died" else 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main())

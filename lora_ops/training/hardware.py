@@ -52,7 +52,7 @@ class Hardware:
 
 
 def choose_hardware(options: HardwareOptions, place: Place | None = None) -> Hardware:
-    device = choose_device(options.device, place or Place())
+    device = _choose_device(options.device, place or Place())
     interprets = device.type == "cpu" and options.backend == "triton"
     native = torch.float32 if interprets else native_type(device)
     dtype, weight_dtype = (
@@ -102,7 +102,7 @@ def explaining_exhaustion() -> Iterator[None]:
         ) from error
 
 
-def choose_device(name: str, place: Place) -> torch.device:
+def _choose_device(name: str, place: Place) -> torch.device:
     """A machine's ranks take the GPUs in order, from the one that is named."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not count):

@@ -10,7 +10,7 @@ from lora_ops.data.sources import locate
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Pretrained, find_pretrained
 from lora_ops.requests import ModelOptions, TrainRequest, TrainSettings
 from lora_ops.training.output import is_empty, require_writable
-from lora_ops.training.ranks import Place, leading_place
+from lora_ops.training.ranks import Place, own_place
 from lora_ops.training.settings import given_settings, resumed_settings, settings_of_adapter
 from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
 from mlkit_core.confinement import permitted
@@ -37,7 +37,7 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
         raise BadInput("invalid_argument", "--resume and --overwrite exclude each other.", "Pass one of them.")
     if request.resume and not request.output:
         raise BadInput("missing_argument", "--resume needs --output.", "Name the folder of the unfinished run.")
-    new_id = new_run_id()
+    new_id = id_for(request)
     output = permitted(request.output or f"adapters/{new_id}", writing=True).resolve()
     with sole_writer(output):
         given = _located(given_settings(request))
@@ -56,12 +56,17 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
             defaults | chosen | {"model": pretrained.name, "data": locate(chosen.get("data"))}
         )
         task_id = resumed.task_id if resumed else new_id
-        place = leading_place(settings.nproc)
+        place = own_place(settings.nproc)
         if settings.shard and place.ranks == 1:
             progress.warn("--shard does nothing with one process. Add --nproc, or launch with torchrun.")
         yield Job(
             task_id=task_id, settings=settings, pretrained=pretrained, output=output, resumed=resumed, place=place
         )
+
+
+def id_for(request: TrainRequest) -> str:
+    """A detached request with an id always means the same run."""
+    return new_run_id(request.request_id if request.detach else None)
 
 
 def _located(given: dict[str, Any]) -> dict[str, Any]:

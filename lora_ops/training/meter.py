@@ -27,11 +27,11 @@ def measuring_peak(device: torch.device) -> Iterator[Peak]:
     # The CPU allocator keeps no statistics, but it tells the profiler of every allocation.
     os.environ.setdefault("KINETO_LOG_LEVEL", "100")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        torch.autograd._enable_record_function(False)  # the operators' own events would take a second to collect
+        torch._C._autograd._enable_record_function(False)  # the operators' own events would take a second to collect
         try:
             yield peak
         finally:
-            torch.autograd._enable_record_function(True)
+            torch._C._autograd._enable_record_function(True)
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())

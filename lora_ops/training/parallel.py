@@ -61,14 +61,16 @@ class ParallelRunner(Runner):
         else:
             loss = self.differentiate(shares[rank], supervised, lambda share: share * loss_scale)
             self.differentiate(fillers, supervised, lambda share: share * 0)
+            self._sum_gradients()
 
+        # Last, and over gloo, so that the result of a collective that a rank died in is never used.
+        if self.hardware.device.type == "cuda":
+            torch.cuda.synchronize()
         reports: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(reports, (loss, self.least_saving, super().peak_bytes()))
         losses, savings, peaks = zip(*reports, strict=True)
         self.note_savings(savings)
         self._highest_peak = max(peaks)
-        if loss_scale is not None:
-            self._sum_gradients()
         return float(sum(losses))
 
     def _sum_gradients(self) -> None:

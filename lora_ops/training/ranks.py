@@ -4,9 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ def launched_place() -> Place | None:
     )
 
 
-def leading_place(nproc: int) -> Place:
+def own_place(nproc: int) -> Place:
     launched = launched_place()
     if launched and nproc not in (1, launched.local_ranks):
         message = f"--nproc is {nproc}, and torchrun started {launched.local_ranks} processes on this machine."
@@ -55,53 +56,86 @@ def broadcast(message: Any = None) -> Any:
 
 
 @contextmanager
-def joined(place: Place, device_type: str, store_path: str | None) -> Iterator[None]:
+def joined(place: Place, store_path: str | None) -> Iterator[None]:
     """Be in the process group. Orders go over gloo even between GPUs, because it notices a dead peer at once."""
+    import torch
     import torch.distributed as dist
 
     meeting = Path(store_path).as_uri() if store_path else "env://"
     if store_path and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all ranks are here, so nothing need listen outside
-    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    has_gpus = torch.cuda.is_available() and dist.is_nccl_available()  # NCCL starts only if a GPU's tensor is sent
+    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
     try:
         dist.init_process_group(backend, meeting, rank=place.rank, world_size=place.ranks)
         yield
+        dist.destroy_process_group()
     except RuntimeError as error:
         if not any(words in str(error).lower() for words in _LOST_PEER):
             raise
         raise _rank_died(f"Rank {place.rank} lost touch with another rank ({first_line(error)[-160:]})") from error
     finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        if dist.is_initialized():  # after a failure, when an orderly end could wait on a GPU for ever
+            _abort_group() if has_gpus else dist.destroy_process_group()
+
+
+def _abort_group() -> None:
+    import torch.distributed as dist
+
+    with suppress(RuntimeError, ValueError, AssertionError):  # it may be gone already
+        dist.distributed_c10d._abort_process_group()
+
+
+@contextmanager
+def _aborting_on_death(followers: list[subprocess.Popen[bytes]]) -> Iterator[None]:
+    """NCCL does not notice a dead peer, and would wait for it for half an hour."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(1):
+            if any(process.poll() for process in followers):
+                return _abort_group()
+        return None
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 @contextmanager
 def leading(place: Place, device_type: str) -> Iterator[None]:
     """Be rank 0 of the run, starting the other ranks unless torchrun has."""
     if launched_place():
-        with joined(place, device_type, None):
+        with joined(place, None):
             yield
         return
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mlkit-ranks-")))
-        followers = [stack.enter_context(_follower(rank, place, device_type, folder)) for rank in range(1, place.ranks)]
+        followers = [stack.enter_context(_follower(rank, place, folder)) for rank in range(1, place.ranks)]
         # Joining would wait for half an hour for a rank that has died at its start.
         while not all((folder / f"{rank}.started").exists() for rank in range(1, place.ranks)):
             if death := _first_death(followers, folder):
                 raise death
             time.sleep(0.05)
         try:
-            with joined(place, device_type, str(folder / "store")):
+            watching = _aborting_on_death(followers) if device_type == "cuda" else nullcontext()
+            with joined(place, str(folder / "store")), watching:
                 yield
-        except Unavailable as error:
-            raise (error.code == "rank_died" and _first_death(followers, folder, patience=5)) or error from error
+        except Exception as error:
+            lost_touch = isinstance(error, MlkitError) and error.code == "rank_died"
+            death = _first_death(followers, folder, patience=5 * lost_touch)
+            if death and (lost_touch or not isinstance(error, MlkitError)):
+                raise death from error
+            raise
 
 
 @contextmanager
-def _follower(rank: int, place: Place, device_type: str, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+def _follower(rank: int, place: Place, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
     numbers = {"RANK": rank, "WORLD_SIZE": place.ranks, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": place.ranks}
     env = os.environ | {name: str(number) for name, number in numbers.items()} | {STORE_VARIABLE: str(folder / "store")}
-    command = [sys.executable, "-P", "-m", "lora_ops.training.follower", device_type]
+    command = [sys.executable, "-P", "-m", "lora_ops.training.follower"]
     with (folder / f"{rank}.log").open("wb") as log:
         # In a session of its own, so that Ctrl-C reaches only rank 0, which ends the run in good order.
         process = subprocess.Popen(
@@ -115,12 +149,17 @@ def _follower(rank: int, place: Place, device_type: str, folder: Path) -> Iterat
 
 
 def _first_death(followers: list[subprocess.Popen[bytes]], folder: Path, patience: float = 0) -> MlkitError | None:
+    """Not one that only lost touch with another."""
     with suppress(subprocess.TimeoutExpired):
         followers[0].wait(patience)
-    ended = [(process.returncode, rank) for rank, process in enumerate(followers, start=1) if process.poll()]
+    ended = [
+        (process.returncode, rank)
+        for rank, process in enumerate(followers, start=1)
+        if process.poll() not in (None, 0, Unavailable.exit_code)
+    ]
     if not ended:
         return None
-    code, rank = min(ended)  # those that only lost touch with the first to die end with the higher code, 5
+    code, rank = min(ended)
     said = (folder / f"{rank}.log").read_text(errors="replace").strip().splitlines() or ["it gave no reason"]
     return _rank_died(f"Rank {rank} was killed by signal {-code}" if code < 0 else f"Rank {rank} failed: {said[-1]}")
 

@@ -29,6 +29,7 @@ _FREE_ON_RESUME = {
     "encoding",
 }
 """These do not change what is learned. The data may have moved, and is checked by its tokens."""
+_DISPLACES = {"eval_data": ["eval_fraction"], "eval_fraction": ["eval_data"], "dtype": ["weight_dtype"]}
 _BEFORE_RECORDED = {"quantize": "none"}
 """What a checkpoint means by not naming a setting."""
 _ADAPTER_KEYS = {
@@ -49,15 +50,21 @@ def with_config_file(request: TrainRequest) -> TrainRequest:
         key = min(misplaced)
         raise BadInput("invalid_argument", f"{key} cannot be set in {path}.", f"Pass {flag_name(key)} as a flag.")
     flags = request.model_dump(exclude_unset=True)
-    if flags.keys() & {"eval_data", "eval_fraction"}:
-        written = {key: value for key, value in written.items() if key not in ("eval_data", "eval_fraction")}
-    return TrainRequest.parse(written | flags, lambda key: flag_name(key) if key in flags else f"{key} in {path}")
+    return TrainRequest.parse(
+        _overridden(written, flags), lambda key: flag_name(key) if key in flags else f"{key} in {path}"
+    )
 
 
 def with_plan(request: TrainRequest) -> TrainRequest:
     if request.plan is None:
         return request
-    return TrainRequest.parse(planned_settings(request.plan) | request.model_dump(exclude_unset=True))
+    return TrainRequest.parse(_overridden(planned_settings(request.plan), request.model_dump(exclude_unset=True)))
+
+
+def _overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is given also displaces those that it could conflict with."""
+    displaced = {other for key in given for other in _DISPLACES.get(key, ())}
+    return {key: value for key, value in inherited.items() if key not in displaced} | given
 
 
 def given_settings(request: TrainRequest) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from clearml_ops.tracking.launch import finish_tracking, start_tracking
 from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
-from lora_ops.training.detach import start_detached
+from lora_ops.training.detach import already_started, start_detached
 from lora_ops.training.job import Job, claim_job
 from lora_ops.training.queueing import require_room_in_queue, take_place, wait_for_place
 from lora_ops.training.ranks import launched_place
@@ -19,21 +19,22 @@ from mlkit_core.store.runs import RunRecorder, recording
 
 
 def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
-    request, place = with_plan(with_config_file(request)), launched_place()
+    place = launched_place()
     if place and request.detach:
         raise BadInput("invalid_argument", "torchrun cannot launch a run with --detach.", "Use --nproc with --detach.")
     if place and place.rank:
         from lora_ops.training.follower import follow
-        from lora_ops.training.hardware import choose_device
 
         with progress.graceful_stop():  # torchrun passes a signal to every rank, and stopping is rank 0's to do
-            follow(place, choose_device(request.device, place).type)
+            follow(place)
         return Silence()
-    return _start(request, progress)
+    return _start(with_plan(with_config_file(request)), progress)
 
 
 @once(TrainResult)
 def _start(request: TrainRequest, progress: Progress) -> TrainResult:
+    if started := already_started(request):
+        return started
     if request.queue:
         require_room_in_queue()
     return start_detached(request) if request.detach else train_here(request, progress)

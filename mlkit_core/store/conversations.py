@@ -36,6 +36,7 @@ class StoredTurn(NamedTuple):
     prompt: str
     result: dict[str, Any]
     request_id: str | None
+    arguments_digest: str
 
 
 def create(
@@ -76,15 +77,15 @@ def close(id_or_prefix: str) -> str:
 def turns_of(conversation_id: str) -> list[StoredTurn]:
     with transaction() as db:
         rows = db.execute("SELECT * FROM turns WHERE conversation_id = ? ORDER BY number", (conversation_id,))
-        return [StoredTurn(row["number"], row["prompt"], json.loads(row["result"]), row["request_id"]) for row in rows]
+        return [StoredTurn(*row[1:])._replace(result=json.loads(row["result"])) for row in rows]
 
 
 def add_turn(conversation_id: str, turn: StoredTurn) -> None:
     with transaction(durable=True) as db:
         if not _touch(db, conversation_id):
             raise _closed(conversation_id)
-        values = (conversation_id, turn.number, turn.prompt, json.dumps(turn.result), turn.request_id)
-        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?)", values)
+        values = (conversation_id, turn.number, turn.prompt, json.dumps(turn.result), *turn[3:])
+        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?)", values)
 
 
 def touch(conversation_id: str) -> None:

@@ -15,6 +15,7 @@ from filelock import Timeout
 from mlkit_core.errors import BadInput, Interrupted, MlkitError, NotFound, explain
 from mlkit_core.locks import is_held, named_lock
 from mlkit_core.store.database import transaction
+from mlkit_core.text import digest_of
 
 Status = Literal["queued", "in_progress", "completed", "stopped", "failed"]
 ALIVE = ("queued", "in_progress")
@@ -51,8 +52,8 @@ class Run:
     """A later run that wrote its own adapter to the same folder."""
 
 
-def new_run_id() -> str:
-    return f"local-{uuid.uuid4().hex[:12]}"
+def new_run_id(seed: str | None = None) -> str:
+    return f"local-{(digest_of(seed) if seed else uuid.uuid4().hex)[:12]}"
 
 
 def all_runs() -> list[Run]:

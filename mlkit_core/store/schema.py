@@ -80,11 +80,12 @@ MIGRATIONS: tuple[str, ...] = (
     );
 
     CREATE TABLE turns (
-        conversation_id TEXT NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
-        number          INTEGER NOT NULL,
-        prompt          TEXT NOT NULL,
-        result          TEXT NOT NULL,  -- JSON object
-        request_id      TEXT,
+        conversation_id  TEXT NOT NULL REFERENCES conversations (id) ON DELETE CASCADE,
+        number           INTEGER NOT NULL,
+        prompt           TEXT NOT NULL,
+        result           TEXT NOT NULL,  -- JSON object
+        request_id       TEXT,
+        arguments_digest TEXT NOT NULL,
         PRIMARY KEY (conversation_id, number)
     );
 

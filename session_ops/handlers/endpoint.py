@@ -47,6 +47,7 @@ class Endpoint:
         usage: dict[str, Any] = {}
         try:
             for event in self._events(body):
+                on_text("")  # lets the caller stop a model that is only reasoning
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or ():
                     finish_reason = choice.get("finish_reason") or finish_reason

@@ -60,9 +60,7 @@ class ReplyText:
         ends = [place for stop in self._stops if (place := text.find(stop)) >= 0]
         self.text, self.stopped = text[: min(ends, default=None)], bool(ends)
         settled = self.text.rstrip("\ufffd")  # a character's bytes may span tokens
-        starts = (
-            len(stop[:size]) for stop in self._stops for size in range(len(stop)) if settled.endswith(stop[:size])
-        )
+        starts = (size for stop in self._stops for size in range(len(stop)) if settled.endswith(stop[:size]))
         self._give(len(settled) - max(starts, default=0))
 
     def finish(self) -> dict[str, float]:

@@ -21,7 +21,7 @@ from lora_ops.pretrained import ADAPTER_WEIGHTS, Adapter, Pretrained, find_pretr
 from lora_ops.requests import HardwareOptions, ModelOptions
 from lora_ops.training.hardware import choose_hardware
 from lora_ops.training.loading import load_adapter, load_base
-from mlkit_core.errors import Failed
+from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from session_ops.handlers.caches import Caches
 from session_ops.handlers.interface import LocalModel
@@ -76,7 +76,11 @@ def _recent(held: OrderedDict[Hashable, Held], key: Hashable, most: int, make: C
 def _load_base(pretrained: Pretrained, wanted: LocalModel, progress: Progress) -> _Base:
     progress.note(f"Loading {pretrained.name}")
     alone, options = replace(pretrained, adapter=None), HardwareOptions(device=wanted.device, backend="torch")
-    on_cpu = choose_hardware(options).device.type == "cpu"
+    try:
+        on_cpu = choose_hardware(options).device.type == "cpu"
+    except BadInput as error:
+        hint = "Start another conversation with: mlkit session create --device auto"
+        raise BadInput(error.code, error.message, hint) from error
     dtype = "float32" if on_cpu and wanted.dtype == "auto" else wanted.dtype
     options = options.model_copy(update={"dtype": dtype, "quantize": wanted.quantize})
     hardware = choose_hardware(options).for_checkpoint(alone, options, plain_lora=False)

@@ -1,6 +1,7 @@
 """A handler that passes the question to the worker, and starts one if need be."""
 
 import json
+import math
 import socket
 import subprocess
 import sys
@@ -42,9 +43,7 @@ class WorkerHandler:
                             raise MlkitError.unpack(error)
             if begun:  # a second reply would follow the half that has been shown
                 break
-        hint = (
-            f"Try again, or pass --no-worker. If memory ran out, nothing will be in {home_folder('logs')}/worker.log."
-        )
+        hint = f"Try again. Unless memory ran out, {home_folder('logs')}/worker.log says why."
         raise Unavailable("worker_died", "The worker died before it had finished the reply.", hint)
 
 
@@ -61,15 +60,19 @@ def _exchange(connection: socket.socket, job: dict[str, Any], progress: Progress
 
 def _messages(connection: socket.socket, progress: Progress) -> Iterator[Any]:
     connection.settimeout(0.2)
-    unfinished = b""
+    unfinished, greeting_due = b"", time.monotonic() + 2
     while True:
         progress.check_stop()
         try:
             received = connection.recv(65536)
         except TimeoutError:
+            if time.monotonic() > greeting_due:
+                progress.note("Waiting for another reply to end")
+                greeting_due = math.inf
             continue
         if not received:
             return
+        greeting_due = math.inf
         *lines, unfinished = (unfinished + received).split(b"\n")
         connection.settimeout(None)  # for what the caller sends meanwhile
         yield from map(json.loads, lines)
@@ -93,6 +96,6 @@ def _connect(progress: Progress) -> socket.socket:
 
 
 def _start() -> subprocess.Popen[bytes]:
-    with (home_folder("logs") / "worker.log").open("wb") as log:
+    with (home_folder("logs") / "worker.log").open("ab") as log:
         command = [sys.executable, "-P", "-m", "session_ops.worker.server"]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)

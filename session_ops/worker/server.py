@@ -13,14 +13,14 @@ from filelock import Timeout
 
 from mlkit_core.confinement import lift_confinement
 from mlkit_core.errors import explain
-from mlkit_core.home import home_folder
+from mlkit_core.home import move_to
 from mlkit_core.locks import named_lock
 from mlkit_core.progress import Level, Progress
 from session_ops.handlers.interface import LocalModel, Question
 from session_ops.worker.protocol import LOCK, address, send, version
 
 IDLE_SECONDS = 600
-_FROM_THE_ENVIRONMENT = {"model_not_found", "hub_access_denied", "hub_unreachable", "device_unavailable"}
+_FROM_THE_ENVIRONMENT = {"model_not_found", "hub_access_denied", "hub_unreachable"}
 """After these the worker exits, so that the next one has the caller's corrected variables."""
 
 
@@ -79,8 +79,7 @@ def _answer(connection: socket.socket, own_version: str) -> bool:
 
 def main() -> None:
     lift_confinement()  # each caller has checked the paths against its own
-    os.environ["MLKIT_HOME"] = str(home_folder())
-    os.chdir("/")
+    move_to(Path("/"))
     with suppress(Timeout), named_lock(LOCK).acquire(timeout=1):
         serve(address(), float(os.environ.get("MLKIT_WORKER_IDLE_SECONDS") or IDLE_SECONDS))
     sys.stderr.flush()

@@ -72,3 +72,19 @@ def test_a_damaged_database_is_named(home):
     (home / "mlkit.db").write_text("not a database" * 100)
     with pytest.raises(Misconfigured, match=r"mlkit\.db"):
         find_run("local-1")
+
+
+def test_a_version_1_database_opens_whole(home):
+    with closing(sqlite3.connect(home / "mlkit.db")) as old:
+        old.executescript(f"{MIGRATIONS[0]}; PRAGMA user_version = 1")
+        old.execute(
+            "INSERT INTO runs VALUES ('local-1', 'n', 'p', '[]', 'u', 'o', '{}', '{}', "
+            "'completed', '', 0, 3, 3, 1, 2, 2)"
+        )
+        old.execute("INSERT INTO metrics VALUES ('local-1', 'loss', 'train', 3, 0.5, 2, 0)")
+        old.commit()
+    assert (find_run("local-1").status, find_run("local-1").step) == ("completed", 3)
+    with transaction() as db:
+        assert [
+            db.execute(query).fetchone()[0] for query in ("SELECT value FROM metrics", "SELECT count(*) FROM turns")
+        ] == [0.5, 0]

@@ -51,7 +51,7 @@ def test_a_repeated_request_returns_the_stored_result(mlkit, create, say):
     assert create(request_id="c") == session != create(request_id="d")
     first, again = (say(session, "Hi", request_id="r", temperature=2).result for _ in range(2))
     assert (first, mlkit("session show", session).result["turns"]) == (again, 1)
-    assert say(session, "Other", request_id="r").error(2)["code"] == "request_id_reused"
+    assert say(session, "Hi", request_id="r", temperature=1).error(2)["code"] == "request_id_reused"
     assert mlkit("session create", model="./other", request_id="c").error(2)["code"] == "request_id_reused"
 
 
@@ -121,3 +121,14 @@ def test_names_and_finished_runs_are_listed_and_usable(mlkit, train, create, mod
 def test_a_secret_is_neither_stored_nor_shown(mlkit, options):
     outcome = mlkit("models register", "remote", **options)
     assert (outcome.code, "sk-secret" in outcome.err, mlkit("session models").result["total"]) == (2, False, 1)
+
+
+def test_a_clearml_model_is_fetched_once(train, create, mlkit, home, monkeypatch):
+    """The local store stands in for the server, behind the same interface."""
+    run = train(max_steps=1).result
+    monkeypatch.setattr("session_ops.catalog.find_settings", lambda: True)
+    first = mlkit("session show", create(adapter=run["task_id"][6:])).result["adapter"]
+    monkeypatch.setattr("clearml_ops.downloads.fetch", None)
+    assert mlkit("session show", create(adapter=run["task_id"][6:])).result["adapter"] == first
+    assert Path(first).is_relative_to(home)
+    assert Path(first, "adapter_model.safetensors").read_bytes() == Path("out/adapter_model.safetensors").read_bytes()

@@ -97,3 +97,10 @@ def test_overflow_drops_the_oldest_turns_and_keeps_the_system_prompt(mlkit, crea
     assert (100 + 2 * 120 < results[3]["prompt_tokens"] <= 500, "2 turns" in results[3]["warnings"][0]) == (True, True)
     assert say(session, "e" * 420).error(2)["code"] == "prompt_too_long"
     assert mlkit("session show", session).result["turns"] == 4
+
+
+def test_a_conversation_follows_its_adapter_to_another_base(train, create, say, tmp_path):
+    session = create(adapter=train(max_steps=1).result["adapter"])
+    other = save_model(tmp_path / "other", num_hidden_layers=3)
+    adapter = train(model=other, max_steps=1, overwrite=True).result["adapter"]
+    assert say(session, "Hi").result["text"] == by_transformers(other, adapter, "Hi")

@@ -134,6 +134,9 @@ def test_runs_start_once_and_take_turns(connect, model, data):
     first, again, second, third = (agent.call("start_lora_training", request_id=key, **options) for key in "aabc")
     try:
         assert (first, len(all_runs())) == (again, 3)
+        with transaction() as db:  # as if the server had died before it stored the answer
+            db.execute("DELETE FROM answers")
+        assert agent.call("start_lora_training", request_id="a", **options)["task_id"] == first["task_id"]
         assert [each["status"] for each in (first, second, third)] == ["in_progress", "queued", "queued"]
         assert agent.call("cancel_lora_training", task_id=first["task_id"])["status"] == "stopped"
         wait_until(lambda: all_runs()[1].status == "in_progress")
@@ -143,7 +146,7 @@ def test_runs_start_once_and_take_turns(connect, model, data):
             assert agent.call("cancel_lora_training", task_id=each["task_id"])["status"] == "stopped"
 
 
-def test_tools_stay_inside_the_root(connect, mlkit, train, model, data, tmp_path_factory, monkeypatch):
+def test_tools_stay_inside_the_root(connect, mlkit, train, model, data, home, tmp_path_factory, monkeypatch):
     outside = tmp_path_factory.mktemp("outside")
     shutil.copy(data, outside / "secret.jsonl")
     shutil.copytree(model, "model")
@@ -177,6 +180,7 @@ def test_tools_stay_inside_the_root(connect, mlkit, train, model, data, tmp_path
     for tool, arguments in calls:
         assert agent.error(tool, **arguments)["code"] == "outside_root", (tool, arguments)
     assert agent.error("start_lora_training", model="model", data="-")["code"] == "no_input"
+    assert agent.error("download_model", model_id=inside, output=str(home / "locks"))["code"] == "bad_path"
     assert sorted(outside.rglob("*")) == before
 
     monkeypatch.delenv("MLKIT_CONFINED_TO")

@@ -1,6 +1,7 @@
 """The fused path against plain PEFT in float64."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -87,8 +88,9 @@ def test_odd_shapes(architecture, heads, head_size, sizes, lengths, targets, ran
         assert_exact(model, padded_batch(lengths, vocabulary=vocabulary), "auto", backend="torch")
 
 
-@policies
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize(
+    ("backend", "memory"), [*product(["torch", "triton"], ["keep", "recompute"]), ("torch", "offload")]
+)
 def test_dropout(backend, memory):
     model = optimize_model(tiny_peft("qwen2", {"lora_dropout": 0.3}), memory, backend=backend)
     reference = in_float64(tiny_peft("qwen2", {"lora_dropout": 0.3}))

@@ -105,8 +105,8 @@ def test_train_follows_the_plan_to_its_peak(plan, mlkit, wide_model, tmp_path, o
 
 
 def test_flags_outrank_a_plan(plan, train, model):
-    plan_id = plan(model=model, rank=4, device="cpu").result["optimization_run_id"]
-    assert train(plan=plan_id, rank=2).result["status"] == "completed"
+    plan_id = plan(model=model, rank=4, device="cpu", dtype="float16").result["optimization_run_id"]
+    assert train(plan=plan_id, rank=2).result["weight_dtype"] == "float32"
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
     assert train(plan="plan-0", output="other").error(3)["code"] == "plan_not_found"
 
@@ -164,3 +164,10 @@ def test_mistakes_get_a_clear_error(plan, monkeypatch, options, exit_code, words
 def test_a_broken_config_is_refused(plan, tmp_path, content):
     (tmp_path / "config.json").write_text(content)
     assert plan(model=tmp_path).error(2)["code"] == "bad_model"
+
+
+def test_the_experts_of_a_mixture_are_not_counted_as_quantised(plan, tmp_path):
+    config = PRESETS["MISTRAL_7B_V0_3"].config() | {"model_type": "mixtral", "num_local_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = plan(model=tmp_path, gpu="L40S", quantize="nf4").result
+    assert (result["fits"], result["parts"]["mlkit"]["weights"] > 2 * 8 * 32 * 3 * 4096 * 14336) == (False, True)

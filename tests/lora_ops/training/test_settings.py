@@ -66,3 +66,11 @@ def test_an_adapter_continues_under_its_own_settings_file(train):
     train(output="first", max_steps=1)
     assert train(config="first/mlkit_settings.yaml", adapter="first").result["steps"] == 1
     assert saved()["targets"] == ["all-linear"]
+
+
+def test_a_type_on_the_command_line_displaces_the_saved_type_of_the_weights(train, mlkit):
+    train(max_steps=1)
+    assert (
+        mlkit("optimize train", config="out/mlkit_settings.yaml", dtype="bfloat16", output="b").result["weight_dtype"]
+        == "bfloat16"
+    )
