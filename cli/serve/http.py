@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 import time
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
@@ -39,7 +40,8 @@ def serve_http(server: Server[Any], options: ServeRequest, progress: Progress) -
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small reply waits 40 ms
     progress.note(f"Serving MCP at http://{_bracketed(options.host)}:{listener.getsockname()[1]}/mcp")
     config = uvicorn.Config(Guard(app, token, options.rate_limit), log_level="warning", timeout_graceful_shutdown=2)
-    uvicorn.Server(config).run([listener])
+    with suppress(KeyboardInterrupt):  # which is how a server is meant to end
+        uvicorn.Server(config).run([listener])
 
 
 class Guard:

@@ -124,6 +124,8 @@ def _plain(schema: Any, definitions: Mapping[str, Any] | None = None) -> Any:
     plain = {key: _plain(value, definitions) for key, value in _without(schema, "$defs", "title", "gt").items()}
     if isinstance(plain.get("description"), str):
         plain["description"] = " ".join(plain["description"].split())
+        if plain.keys() == {"description"}:  # strict clients want "anything" spelled out
+            plain["anyOf"] = [{"type": kind} for kind in ("object", "array", "string", "number", "boolean", "null")]
     return plain
 
 
