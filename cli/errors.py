@@ -1,6 +1,9 @@
 """The one place where a failure becomes a message and an exit code."""
 
 import json
+import shutil
+import sys
+import textwrap
 import traceback
 from contextlib import suppress
 
@@ -21,8 +24,16 @@ def report_error(raised: BaseException, as_json: bool, debug: bool) -> int:
             echo(json.dumps({"error": error.document()}), err=True)
         else:
             label = "" if error.exit_code == 130 else click.style("Error: ", fg="red", bold=True)
-            echo(f"{label}{printable(error.message)}\n{printable(error.hint)}", err=True)
+            echo(f"{label}{_wrapped(printable(error.message))}\n{printable(error.hint)}", err=True)
     return error.exit_code
+
+
+def _wrapped(message: str) -> str:
+    """At words, on a terminal. A hint is left whole, since it may hold a command to copy."""
+    if not sys.stderr.isatty():
+        return message
+    width = shutil.get_terminal_size().columns - len("Error: ")
+    return textwrap.fill(message, width, break_long_words=False, break_on_hyphens=False)
 
 
 def _explain(raised: BaseException) -> MlkitError:

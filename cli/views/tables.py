@@ -83,8 +83,13 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), shrink: Se
             if widths[widest := max(shrink, key=widths.__getitem__)] <= NARROWEST_COLUMN:
                 break
             widths[widest] -= 1
-        cells = [[shortened(text, width) for text, width in zip(row, widths, strict=True)] for row in cells]
+        cells = [[_narrowed(text, width) for text, width in zip(row, widths, strict=True)] for row in cells]
     return tabulate(cells, tablefmt="plain", disable_numparse=True)
+
+
+def _narrowed(text: str, width: int) -> str:
+    """A path keeps its end, which is what tells it from others."""
+    return shortened(text[::-1], width)[::-1] if text.startswith("/") else shortened(text, width)
 
 
 def cell(value: Any) -> str:
