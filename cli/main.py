@@ -69,5 +69,6 @@ def main() -> None:
     # Collecting garbage among the imports, and again at exit, would take a quarter of a short command's time.
     gc.set_threshold(50_000)
     code = run(sys.argv[1:], owns_process=True)
-    gc.freeze()
+    if "triton" not in sys.modules:  # which would report all that it holds as leaked
+        gc.freeze()
     sys.exit(code)

@@ -17,7 +17,7 @@ PresetName = Literal[
     "SMOLLM2_135M_INSTRUCT",
 ]
 
-_SIZES = (
+SIZE_KEYS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "vocab_size", "max_position_embeddings"),
 )
@@ -33,7 +33,7 @@ class Preset(NamedTuple):
         """The part of the model's config.json that decides its memory."""
         config = {"model_type": self.architecture, "tie_word_embeddings": self.tied, "dtype": "bfloat16"}
         capped = {"attn_logit_softcapping": 50.0} if self.architecture == "gemma2" else {}
-        return config | capped | dict(zip(_SIZES, self.sizes, strict=True))
+        return config | capped | dict(zip(SIZE_KEYS, self.sizes, strict=True))
 
 
 PRESETS = {

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from lora_ops.presets import PRESETS, find_preset
+from lora_ops.presets import PRESETS, SIZE_KEYS, find_preset
 from lora_ops.pretrained import explain_hub_error, find_pretrained
 from lora_ops.requests import ModelOptions
 from mlkit_core.errors import BadInput, NotFound, first_line
@@ -26,6 +26,10 @@ def find_config(model: str) -> tuple[str, dict[str, Any]]:
         raise _unreadable(path, "it names no model_type")
     if isinstance(config.get("text_config"), dict):
         config |= config["text_config"]
+    if odd := [
+        key for key in SIZE_KEYS if config.get(key) is not None and not (type(config[key]) is int and config[key] > 0)
+    ]:
+        raise _unreadable(path, f"{odd[0]} is not a whole number above 0")
     return name, config
 
 

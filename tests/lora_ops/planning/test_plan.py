@@ -159,7 +159,14 @@ def test_mistakes_get_a_clear_error(plan, monkeypatch, options, exit_code, words
 
 
 @pytest.mark.parametrize(
-    "content", ["", "[]", "{}", '{"model_type": "llama"}', '{"model_type": "llama", "hidden_size": 0}']
+    "content",
+    [
+        "",
+        "[]",
+        "{}",
+        '{"model_type": "llama"}',
+        '{"model_type": "llama", "hidden_size": 8, "vocab_size": 9, "num_hidden_layers": "30"}',
+    ],
 )
 def test_a_broken_config_is_refused(plan, tmp_path, content):
     (tmp_path / "config.json").write_text(content)
