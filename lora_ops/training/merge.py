@@ -35,13 +35,14 @@ def merge(request: MergeRequest, progress: Progress) -> MergeResult:
         progress.note(f"Merging {pretrained.adapter.folder} into {pretrained.name}")
         with explaining_exhaustion():
             base = load_base(pretrained, hardware)
-            if getattr(base, "is_loaded_in_4bit", False):  # merged back into 4 bits, the update would be rounded away
+            packed = getattr(base, "is_loaded_in_4bit", False)
+            if packed:  # merged back into 4 bits, the update would be rounded away
                 base = base.dequantize().to(hardware.dtype)
             model = load_adapter(base, pretrained.adapter, trainable=False)
             untied = _untie_if_adapted(model.get_base_model())
             merged = model.merge_and_unload(safe_merge=True)
         with staged(output, superseded=(*_WEIGHT_FILES, *TOKENIZER_FILES)) as staging:
-            merged.save_pretrained(staging)
+            merged.save_pretrained(staging, save_original_format=not packed)
             pretrained.tokenizer.save_pretrained(staging)
     return MergeResult(output=str(output), model=pretrained.name, dtype=dtype, untied_embeddings=untied)
 

@@ -26,7 +26,7 @@ def test_a_quantised_checkpoint_trains_as_quantising_on_load_does(train, mlkit, 
     torch.testing.assert_close(adapter("out"), adapter("b"))
     assert on_load["final_loss"] != train(output="dense", **options).result["final_loss"]
 
-    mlkit("optimize merge", adapter="b", output="merged")
+    assert mlkit("optimize merge", adapter="b", output="merged").result["dtype"] == "float32"
     merged, apart = (
         mlkit("optimize eval", data=data, dtype="float32", **how) for how in ({"model": "merged"}, {"adapter": "b"})
     )
