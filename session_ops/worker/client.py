@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from mlkit_core.errors import Misconfigured, MlkitError, Unavailable
@@ -15,7 +18,7 @@ from mlkit_core.locks import is_held
 from mlkit_core.progress import Progress
 from session_ops.handlers.interface import LocalModel, OnText, Question
 from session_ops.results import Reply
-from session_ops.worker.protocol import LOCK, address, send, version
+from session_ops.worker.protocol import CODE, LOCK, address, send, version
 
 POLL_SECONDS, START_SECONDS, TRIES = 0.02, 60, 3
 
@@ -96,6 +99,13 @@ def _connect(progress: Progress) -> socket.socket:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    environment = dict(os.environ)
+    if (
+        Path(sysconfig.get_path("purelib")) != CODE
+    ):  # the worker must run this code, not another copy that it can import
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CODE), environment.get("PYTHONPATH")]))
     with (home_folder("logs") / "worker.log").open("ab") as log:
         command = [sys.executable, "-P", "-m", "session_ops.worker.server"]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )

@@ -18,6 +18,7 @@ from mlkit_core.errors import Misconfigured
 from mlkit_core.home import home_folder
 from mlkit_core.text import digest_of
 
+CODE = Path(__file__).parents[2]
 LOCK = "worker"
 LONGEST_ADDRESS = 100
 
@@ -36,10 +37,7 @@ def address() -> Path:
 
 def version() -> str:
     """Changes whenever mlkit's code does, or anything is installed beside it."""
-    packages = Path(__file__).parents[2]
-    sources = sorted(
-        path for name in ("session_ops", "lora_ops", "mlkit_core") for path in (packages / name).rglob("*.py")
-    )
+    sources = sorted(path for name in ("session_ops", "lora_ops", "mlkit_core") for path in (CODE / name).rglob("*.py"))
     stamps = [path.stat().st_mtime_ns for path in (Path(sysconfig.get_path("purelib")), *sources)]
     return digest_of(f"{sys.prefix} {stamps}")
 
