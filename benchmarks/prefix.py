@@ -13,14 +13,14 @@ from benchmarks.step import gradient
 from benchmarks.timing import machine, seconds
 from lora_ops.data.dataset import load_dataset
 from lora_ops.kernels.trials import relative_error
+from lora_ops.loading.assembly import assemble
+from lora_ops.loading.hardware import choose_hardware
 from lora_ops.memory import tiling
 from lora_ops.pretrained import find_pretrained
+from lora_ops.ranks import Place
 from lora_ops.requests import TrainSettings
-from lora_ops.training.assembly import assemble
 from lora_ops.training.batches import count_supervised, count_tokens, packed_tokens
 from lora_ops.training.fitting import fit_run
-from lora_ops.training.hardware import choose_hardware
-from lora_ops.training.ranks import Place
 from lora_ops.training.runner import Runner
 from mlkit_core.progress import Progress
 

@@ -7,8 +7,8 @@ import torch
 
 from lora_ops.backprop.budget import free_bytes
 from lora_ops.kernels.selection import select_kernels
+from lora_ops.loading.hardware import choose_hardware
 from lora_ops.requests import HardwareOptions
-from lora_ops.training.hardware import choose_hardware
 from mlkit_core.units import format_bytes
 
 from .operations import Finding

@@ -17,16 +17,16 @@ from lora_ops.backprop.general import checkpoint_all_but
 from lora_ops.backprop.patch import engine_of, install_engine
 from lora_ops.choices import FUSED_ARCHITECTURES
 from lora_ops.kernels.trials import relative_error
+from lora_ops.loading.hardware import Hardware, choose_hardware, explaining_exhaustion
+from lora_ops.loading.quantizing import quantize_layers
+from lora_ops.loading.weights import add_new_adapter, lora_config
 from lora_ops.memory.autograd import PeftFootprint
 from lora_ops.memory.footprint import Saving
 from lora_ops.memory.policy import USABLE_SHARE, Choice, Planner
 from lora_ops.memory.setup import TRAINING_COPIES, Setup
 from lora_ops.requests import HardwareOptions, PlanRequest, TrainSettings
 from lora_ops.results import Measurement, PlanResult
-from lora_ops.training.hardware import Hardware, choose_hardware, explaining_exhaustion
-from lora_ops.training.loading import add_new_adapter, lora_config
 from lora_ops.training.meter import measuring_peak
-from lora_ops.training.quantizing import quantize_layers
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.units import counted, format_bytes

@@ -16,13 +16,13 @@ from mlkit_core.progress import Progress
 
 def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
     pretrained, data = find_pretrained(request, request.trust_remote_code), locate(request.data)
-    from lora_ops.training.hardware import choose_hardware, explaining_exhaustion
+    from lora_ops.loading.hardware import choose_hardware, explaining_exhaustion
 
     hardware = choose_hardware(request)
     dataset = load_dataset(data, request, pretrained, progress)
-    from lora_ops.training.assembly import equip
+    from lora_ops.loading.assembly import equip
+    from lora_ops.loading.weights import load_adapter, load_base
     from lora_ops.training.batches import count_supervised
-    from lora_ops.training.loading import load_adapter, load_base
     from lora_ops.training.runner import Runner
 
     with explaining_exhaustion():

@@ -8,15 +8,15 @@ import torch
 from lora_ops.backprop.budget import free_bytes
 from lora_ops.choices import FUSED_ARCHITECTURES
 from lora_ops.data.examples import Example
+from lora_ops.loading.hardware import Hardware
 from lora_ops.memory.fused import FusedFootprint
 from lora_ops.memory.policy import Budget, Planner
 from lora_ops.memory.setup import Setup, ranks_of
 from lora_ops.memory.shape import Shape
 from lora_ops.memory.tiling import shared_length, tiling_for
 from lora_ops.pretrained import Pretrained
+from lora_ops.ranks import Place
 from lora_ops.requests import ALL_LINEAR, TrainSettings
-from lora_ops.training.hardware import Hardware
-from lora_ops.training.ranks import Place
 from mlkit_core.errors import Failed
 from mlkit_core.units import format_bytes
 

@@ -5,9 +5,9 @@ import sys
 import threading
 from pathlib import Path
 
+from lora_ops.loading.hardware import choose_hardware, explaining_exhaustion, sharing_cores
 from lora_ops.pretrained import find_pretrained
-from lora_ops.training.hardware import choose_hardware, explaining_exhaustion, sharing_cores
-from lora_ops.training.ranks import STORE_VARIABLE, Place, broadcast, joined, launched_place
+from lora_ops.ranks import STORE_VARIABLE, Place, broadcast, joined, launched_place
 from mlkit_core.errors import explain
 
 
@@ -16,7 +16,7 @@ def follow(place: Place, store_path: str | None = None) -> None:
         settings, trust_remote_code, micro_batch_tokens, memory_limit = broadcast()
         hardware = choose_hardware(settings, place)
         # After the hardware: these import Triton, which must know by then whether to interpret.
-        from lora_ops.training.assembly import assemble
+        from lora_ops.loading.assembly import assemble
         from lora_ops.training.parallel import ParallelRunner
 
         model, hardware, _ = assemble(find_pretrained(settings, trust_remote_code), settings, hardware, memory_limit)
@@ -26,7 +26,7 @@ def follow(place: Place, store_path: str | None = None) -> None:
 
 
 def main() -> int:
-    """The process that `ranks.leading` starts. Its standard input closes when rank 0 dies, however that dies."""
+    """The process that `leader.leading` starts. Its standard input closes when rank 0 dies, however that dies."""
 
     def exit_with_leader() -> None:
         os.read(0, 1)

@@ -8,9 +8,9 @@ from typing import Any
 
 from lora_ops.data.sources import locate
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Pretrained, find_pretrained
+from lora_ops.ranks import Place, own_place
 from lora_ops.requests import ModelOptions, TrainRequest, TrainSettings
 from lora_ops.training.output import is_empty, require_writable
-from lora_ops.training.ranks import Place, own_place
 from lora_ops.training.settings import given_settings, resumed_settings, settings_of_adapter
 from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
 from mlkit_core.confinement import permitted

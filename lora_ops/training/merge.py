@@ -26,9 +26,9 @@ def merge(request: MergeRequest, progress: Progress) -> MergeResult:
         if (output / ADAPTER_CONFIG).exists():
             message = f"{output} holds an adapter, which transformers would apply on top of the merged model."
             raise BadInput("bad_path", message, "Choose another --output.")
+        from lora_ops.loading.hardware import choose_hardware, explaining_exhaustion
+        from lora_ops.loading.weights import load_adapter, load_base
         from lora_ops.training.artifacts import TOKENIZER_FILES
-        from lora_ops.training.hardware import choose_hardware, explaining_exhaustion
-        from lora_ops.training.loading import load_adapter, load_base
 
         dtype = "float32" if request.dtype == "auto" else request.dtype
         hardware = choose_hardware(HardwareOptions(device="cpu", dtype=dtype))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_ops.loading.hardware import Hardware
 from lora_ops.requests import TrainSettings
-from lora_ops.training.hardware import Hardware
 
 
 class Optimizer:

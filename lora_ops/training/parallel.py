@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lora_ops.data.examples import Example
+from lora_ops.loading.hardware import Hardware
+from lora_ops.ranks import broadcast
 from lora_ops.training.batches import count_supervised
-from lora_ops.training.hardware import Hardware
-from lora_ops.training.ranks import broadcast
 from lora_ops.training.runner import Runner
 
 _FILLER = Example("filler", np.zeros(2, dtype=np.int32), np.array([False, True]))

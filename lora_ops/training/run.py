@@ -6,19 +6,20 @@ from datetime import datetime
 
 from lora_ops.data.dataset import Dataset, fingerprint, load_dataset
 from lora_ops.data.examples import Example
+from lora_ops.loading.assembly import assemble
+from lora_ops.loading.hardware import Hardware
 from lora_ops.memory.footprint import Saving
+from lora_ops.ranks import broadcast
 from lora_ops.requests import TrainSettings
 from lora_ops.results import TrainResult
 from lora_ops.training.artifacts import Artifacts, stop_also_on
-from lora_ops.training.assembly import assemble
 from lora_ops.training.batches import count_supervised, count_tokens
 from lora_ops.training.fitting import fit_run
-from lora_ops.training.hardware import Hardware
 from lora_ops.training.job import Job
+from lora_ops.training.leader import leading
 from lora_ops.training.loop import Loop
 from lora_ops.training.optimizer import Optimizer
 from lora_ops.training.parallel import ParallelRunner
-from lora_ops.training.ranks import broadcast, leading
 from lora_ops.training.runner import Runner
 from lora_ops.training.schedule import Schedule, hold_out
 from lora_ops.training.state import TrainingState
@@ -56,9 +57,8 @@ class TrainingRun:
         """The loaded model, on every rank if there are several."""
         pretrained, place = self._job.pretrained, self._job.place
         fit = fit_run(pretrained, settings, hardware, rows, place)
-        tokens = state.micro_batch_tokens = min(
-            state.micro_batch_tokens or fit.micro_batch_tokens, fit.micro_batch_tokens
-        )
+        tokens = min(state.micro_batch_tokens or fit.micro_batch_tokens, fit.micro_batch_tokens)
+        state.micro_batch_tokens = tokens
         with leading(place, hardware.device.type) if place.ranks > 1 else nullcontext():
             if place.ranks > 1:
                 broadcast((settings, pretrained.trust_remote_code, tokens, fit.memory_limit))
@@ -90,12 +90,9 @@ class TrainingRun:
         if job.resumed:
             artifacts.restore_checkpoint(state)
             progress.note(f"Resuming after step {state.step:,}")
-        progress.note(
-            "{count:,} trainable parameters; {path} path, {backend} kernels, {dtype} on {device}".format(
-                count=sum(parameter.numel() for parameter in optimizer.parameters.values()), **runner.execution()
-            )
-            + f", {job.place.ranks} ranks" * (job.place.ranks > 1)
-        )
+        count = sum(parameter.numel() for parameter in optimizer.parameters.values())
+        how = "{path} path, {backend} kernels, {dtype} on {device}".format(**runner.execution())
+        progress.note(f"{count:,} trainable parameters; {how}" + f", {job.place.ranks} ranks" * (job.place.ranks > 1))
 
         with progress.graceful_stop():
             Loop(job, state, schedule, held_out, runner, optimizer, artifacts, self._recorder, progress).run()

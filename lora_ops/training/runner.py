@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from lora_ops.backprop.frozen import resident_bytes
 from lora_ops.data.examples import Example
+from lora_ops.loading.hardware import Hardware
 from lora_ops.memory.footprint import Saving
 from lora_ops.training.batches import count_supervised, loss_share, micro_batches, packed_tokens
-from lora_ops.training.hardware import Hardware
 from lora_ops.training.meter import Meter
 
 Groups = Sequence[Sequence[Example]]

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
 from clearml_ops.tracking.launch import finish_tracking, start_tracking
+from lora_ops.ranks import launched_place
 from lora_ops.requests import TrainRequest
 from lora_ops.results import TrainResult
 from lora_ops.training.detach import already_started, start_detached
 from lora_ops.training.job import Job, claim_job
 from lora_ops.training.queueing import require_room_in_queue, take_place, wait_for_place
-from lora_ops.training.ranks import launched_place
 from lora_ops.training.settings import with_config_file, with_plan
-from mlkit_core.errors import BadInput, Failed
+from mlkit_core.errors import BadInput, Failed, Unavailable
 from mlkit_core.operation import Silence
 from mlkit_core.progress import Progress
 from mlkit_core.retries import once
@@ -56,7 +56,7 @@ def train_here(
                 mirroring = start_tracking(job.task_id, progress) if job.settings.track else None
                 result = _run(job, recorder, progress)
                 recorder.complete(result.model_dump_json())
-        except Failed:
+        except (Failed, Unavailable):
             if mirroring:
                 finish_tracking(mirroring, job.task_id, progress)
             raise
@@ -77,7 +77,7 @@ def _recording(job: Job) -> AbstractContextManager[RunRecorder]:
 
 
 def _run(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
-    from lora_ops.training.hardware import choose_hardware, explaining_exhaustion, sharing_cores
+    from lora_ops.loading.hardware import choose_hardware, explaining_exhaustion, sharing_cores
 
     # Before peft is imported: that imports Triton, which must know by then whether to interpret.
     hardware = choose_hardware(job.settings, job.place)

@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import torch
 from safetensors import SafetensorError, safe_open
 
+from lora_ops.loading.hardware import choose_hardware
+from lora_ops.loading.weights import load_adapter, load_base
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Adapter, Pretrained, find_pretrained
 from lora_ops.requests import HardwareOptions, ModelOptions
-from lora_ops.training.hardware import choose_hardware
-from lora_ops.training.loading import load_adapter, load_base
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from session_ops.handlers.caches import Caches

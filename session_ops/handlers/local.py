@@ -10,7 +10,7 @@ import torch
 from lora_ops.data.messages import Conversation
 from lora_ops.data.records import InvalidRow
 from lora_ops.data.template import ChatTemplate
-from lora_ops.training.hardware import explaining_exhaustion
+from lora_ops.loading.hardware import explaining_exhaustion
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 from session_ops.handlers.interface import LocalModel, OnText, Question, ReplyText

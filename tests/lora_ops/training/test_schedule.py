@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from lora_ops.loading.hardware import native_type
 from lora_ops.requests import TrainSettings
-from lora_ops.training.hardware import native_type
 from lora_ops.training.meter import measuring_peak
 from lora_ops.training.schedule import Schedule
 

@@ -39,7 +39,7 @@ def test_the_general_path_trains_in_4_bits(train):
 
 
 def test_a_16_bit_checkpoint_stays_16_bit_under_float32_products(train, model, monkeypatch):
-    monkeypatch.setattr("lora_ops.training.hardware.native_type", lambda device: torch.float32)
+    monkeypatch.setattr("lora_ops.loading.hardware.native_type", lambda device: torch.float32)
     AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).save_pretrained("narrow")
     byte_tokenizer().save_pretrained("narrow")
     start = train(model="narrow", output="start", max_steps=1).result["adapter"]

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from lora_ops.backprop.budget import free_bytes
+from lora_ops.loading.hardware import Hardware
+from lora_ops.loading.quantizing import layer_matrices, loading_options, ready_for_training
 from lora_ops.memory.setup import NF4_SCALE_BYTES
 from lora_ops.pretrained import ADAPTER_WEIGHTS, Adapter, Pretrained, is_out_of_memory
 from lora_ops.requests import ALL_LINEAR, TrainSettings
-from lora_ops.training.hardware import Hardware
-from lora_ops.training.quantizing import layer_matrices, loading_options, ready_for_training
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.text import shortened
 from mlkit_core.units import format_bytes

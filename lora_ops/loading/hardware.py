@@ -13,8 +13,8 @@ from lora_ops.choices import FUSED_ARCHITECTURES, Quantization
 from lora_ops.kernels.selection import select_kernels
 from lora_ops.memory.precision import choose_precision, is_stored_in_4_bits, stored_type
 from lora_ops.pretrained import Pretrained, is_out_of_memory
+from lora_ops.ranks import Place
 from lora_ops.requests import HardwareOptions
-from lora_ops.training.ranks import Place
 from mlkit_core.errors import BadInput, Failed, first_line
 
 # PEFT imports bitsandbytes, which on some CPUs asks for an inference kernel that training never uses.

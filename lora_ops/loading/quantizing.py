@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lora_ops.loading.hardware import Hardware
 from lora_ops.memory.precision import is_stored_in_4_bits
 from lora_ops.pretrained import Pretrained
-from lora_ops.training.hardware import Hardware
 from mlkit_core.errors import BadInput, Misconfigured
 
 

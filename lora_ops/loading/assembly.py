@@ -10,12 +10,8 @@ import torch
 from lora_ops.backprop.patch import install_engine
 from lora_ops.backprop.reading import is_plain_linear
 from lora_ops.choices import Backend, MemoryPolicy
-from lora_ops.memory.host import available_host_bytes
-from lora_ops.memory.precision import stored_type
-from lora_ops.pretrained import Pretrained
-from lora_ops.requests import TrainSettings
-from lora_ops.training.hardware import Hardware
-from lora_ops.training.loading import (
+from lora_ops.loading.hardware import Hardware
+from lora_ops.loading.weights import (
     add_new_adapter,
     build_skeleton,
     frozen_fingerprint,
@@ -23,7 +19,11 @@ from lora_ops.training.loading import (
     load_base,
     lora_config,
 )
-from lora_ops.training.ranks import Place, own_place
+from lora_ops.memory.host import available_host_bytes
+from lora_ops.memory.precision import stored_type
+from lora_ops.pretrained import Pretrained
+from lora_ops.ranks import Place, own_place
+from lora_ops.requests import TrainSettings
 
 
 class Assembled(NamedTuple):
@@ -36,9 +36,9 @@ def assemble(
     pretrained: Pretrained, settings: TrainSettings, hardware: Hardware, memory_limit: int | None
 ) -> Assembled:
     place = own_place(settings.nproc)
-    shards = place.ranks if settings.shard else 1
+    sharded = settings.shard and place.ranks > 1
     config = None if pretrained.adapter else lora_config(build_skeleton(pretrained), settings)
-    if shards > 1:
+    if sharded:
         base = load_base(
             pretrained, replace(hardware, device=torch.device("cpu")), _room_on_host(pretrained, hardware, place)
         )
@@ -49,8 +49,8 @@ def assemble(
     else:
         model = add_new_adapter(base, config, settings.seed)
     fingerprint = frozen_fingerprint(model)
-    if shards > 1:
-        from lora_ops.training.sharding import shard_layers
+    if sharded:
+        from lora_ops.loading.sharding import shard_layers
 
         shard_layers(model, hardware.device)
     return Assembled(model, equip(model, hardware, settings.memory, settings.backend, memory_limit), fingerprint)
