@@ -60,7 +60,8 @@ def test_rope_scalings(scaling):
     heads=st.sampled_from([(1, 1), (3, 1), (3, 3), (6, 2)]),
     head_size=st.sampled_from([6, 10, 16]),  # a norm over 2 is too ill-conditioned for the reference itself
     sizes=st.tuples(st.integers(1, 3), st.integers(2, 7), st.integers(1, 50), st.integers(5, 130)),
-    lengths=st.lists(st.integers(2, 30), min_size=1, max_size=4),
+    # If no scored token sees another, Q's and K's gradients are nothing but rounding, in PEFT too.
+    lengths=st.lists(st.integers(2, 30), min_size=1, max_size=4).filter(lambda lengths: max(lengths) > 3),
     targets=st.sets(st.sampled_from(TARGETS), min_size=1),
     ranks=st.tuples(st.integers(1, 9), st.integers(1, 9)),
     switches=st.tuples(st.booleans(), st.booleans(), st.booleans()),
