@@ -1,19 +1,19 @@
 """The large frozen products, which stay with the vendor's BLAS in both back ends."""
 
 import os
-import platform
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# oneDNN picks its float32 code by instruction set, where PyTorch's default, MKL, also looks at the vendor.
-_HAS_ONEDNN = (
-    platform.machine() in ("x86_64", "AMD64")
+# PyTorch's default, MKL, leaves AVX-512 unused on AMD's processors, where oneDNN goes by the instruction set alone.
+# With AVX2, steps are faster on MKL, which adds in place. A rule, not a timed trial, keeps runs reproducible.
+_PREFERS_ONEDNN = (
+    torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-# It keeps code and buffers for the last 1,024 shapes, and every batch brings new ones: over 600 MiB in a long run.
+# oneDNN keeps code and buffers for the last 1,024 shapes, and each batch brings new ones: over 600 MiB in a long run.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "64")
 
@@ -36,7 +36,7 @@ def add_linear(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32
+    return _PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32
 
 
 def widened(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from lora_ops.kernels import attention
+from lora_ops.kernels import attention, products
 from lora_ops.kernels.attention import Rows
 from lora_ops.kernels.cross_entropy import SoftmaxState
 from lora_ops.kernels.dropout import Dropout
@@ -103,7 +103,9 @@ def test_attention(lengths, window, kv_heads, portable):
 
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("width", [1, 6])
-def test_products_take_any_strides(rows, width):
+@pytest.mark.parametrize("onednn", [False, True] if torch.backends.mkldnn.is_available() else [False])
+def test_products_take_any_strides(rows, width, onednn, monkeypatch):
+    monkeypatch.setattr(products, "_PREFERS_ONEDNN", onednn)
     draw = seeded_draw(CPU, torch.float32)
     for x in (draw(rows, width), draw(width, rows).T, draw(rows, 9)[:, :width], draw(1, 1).expand(rows, width)):
         for weight in (draw(3, width), draw(width, 3).T, draw(3, 9)[:, :width]):
