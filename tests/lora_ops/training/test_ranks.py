@@ -21,7 +21,8 @@ OPTIONS = {"batch_size": 3, "epochs": 2, "lr": 1e-3, "device": "cpu"}
 
 def assert_same_adapter(first, second):
     first, second = (load_file(f"{folder}/adapter_model.safetensors") for folder in (first, second))
-    torch.testing.assert_close(first, second, rtol=0, atol=2e-5)
+    # Adam magnifies the rounding of a gradient near zero, to 3e-5 here. Weighting the ranks equally gives over 4e-3.
+    torch.testing.assert_close(first, second, rtol=0, atol=2e-4)
     assert all(each.abs().max() > 1e-3 for each in first.values())
 
 
