@@ -1,6 +1,7 @@
 """Fixtures for whole commands: a tiny model on disk, a chat file, and `mlkit` itself."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -27,10 +28,16 @@ def save_model(folder, model_type="llama", template=CHATML, **overrides):
     return folder
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def spawn(*arguments, **options):
     """`mlkit` in a process of its own."""
     command = [sys.executable, "-m", "mlkit_cli", *map(str, arguments)]
-    return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options)
+    defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "preexec_fn": heed_ctrl_c}
+    return subprocess.Popen(command, **defaults | options)
 
 
 def wait_until(condition, seconds=120):

@@ -36,7 +36,7 @@ def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, cr
     caller = spawn("session", "generate", session, "Never mind")
     wait_until(lambda: is_held(f"conversation {session}"))
     caller.send_signal(signal.SIGINT)
-    assert (caller.communicate()[0], caller.returncode) == ("", 130)
+    assert (caller.communicate(timeout=60)[0], caller.returncode) == ("", 130)
     psutil.Process(workers[0].pid).resume()
     assert (ask(session, "Three").result["turn"], len(workers)) == (3, 1)
 

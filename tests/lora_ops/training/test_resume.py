@@ -117,7 +117,7 @@ def test_signals_and_cancel_on_real_processes(train, mlkit, monkeypatch):
         (signal.SIGTERM, 130, "stopped"),
         (9, -9, "failed"),
     ]:
-        process = spawn(*command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        process = spawn(*command)
         wait_for_steps()
         process.send_signal(number)
         _, err = process.communicate()
