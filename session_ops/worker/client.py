@@ -100,9 +100,8 @@ def _connect(progress: Progress) -> socket.socket:
 
 def _start() -> subprocess.Popen[bytes]:
     environment = dict(os.environ)
-    if (
-        Path(sysconfig.get_path("purelib")) != CODE
-    ):  # the worker must run this code, not another copy that it can import
+    # The worker must run this code, not another copy that it can import.
+    if Path(sysconfig.get_path("purelib")) != CODE:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CODE), environment.get("PYTHONPATH")]))
     with (home_folder("logs") / "worker.log").open("ab") as log:
         command = [sys.executable, "-P", "-m", "session_ops.worker.server"]
