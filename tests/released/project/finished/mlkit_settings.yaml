@@ -1,0 +1,43 @@
+# To repeat this run: mlkit optimize train --config mlkit_settings.yaml --output NEW_FOLDER
+model: /srv/project/model
+adapter: null
+data: /srv/project/chats.jsonl
+prompt_column: null
+response_column: null
+encoding: null
+skip_invalid: false
+max_length: 512
+targets:
+- all-linear
+dropout: 0.2
+batch_size: 4
+memory: auto
+nproc: 1
+shard: false
+device: cpu
+dtype: float32
+weight_dtype: float32
+quantize: none
+backend: auto
+rank: 2
+alpha: 4.0
+rslora: false
+dora: false
+lr: 0.01
+schedule: cosine
+warmup: 0.05
+weight_decay: 0.0
+max_grad_norm: 1.0
+epochs: 3.0
+max_steps: null
+seed: 0
+eval_data: null
+eval_fraction: 0.2
+eval_every: 2
+checkpoint_every: null
+memory_limit: null
+name: finished
+project: mlkit
+tag:
+- released
+track: true
