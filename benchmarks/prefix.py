@@ -8,42 +8,46 @@ from unittest.mock import patch
 import torch
 from tabulate import tabulate
 
-from benchmarks.recipe import ALPHA, BATCH_SIZE, RANK, SMALL_MODEL
-from benchmarks.step import gradient
+from benchmarks.models import gradient
+from benchmarks.recipe import BATCH_SIZE, RANK, SMALL_MODEL
 from benchmarks.timing import machine, seconds
-from lora_ops.data.dataset import load_dataset
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.data.dataset import DataConfig, load_dataset
+from lora_ops.data.examples import count_supervised, count_tokens
 from lora_ops.kernels.trials import relative_error
-from lora_ops.loading.assembly import assemble
-from lora_ops.loading.hardware import choose_hardware
+from lora_ops.loading.assembly import Recipe, load_for_training
+from lora_ops.loading.hardware import HardwareConfig
+from lora_ops.loading.pretrained import find_pretrained
 from lora_ops.memory import tiling
-from lora_ops.pretrained import find_pretrained
-from lora_ops.ranks import Place
-from lora_ops.requests import TrainSettings
-from lora_ops.training.batches import count_supervised, count_tokens, packed_tokens
-from lora_ops.training.fitting import fit_run
-from lora_ops.training.runner import Runner
+from lora_ops.objectives.sft import Sft
+from lora_ops.rank_info import RankInfo
+from lora_ops.training.memory_fit import fit_to_memory
+from lora_ops.training.step import TrainStep
 from mlkit_core.progress import Progress
 
 
 def main(options: argparse.Namespace) -> None:
-    settings = TrainSettings(model=SMALL_MODEL, dtype="float32", rank=RANK, alpha=ALPHA, memory="keep")
-    pretrained, hardware = find_pretrained(settings, trust_remote_code=False), choose_hardware(settings)
-    examples = load_dataset(str(options.data.absolute()), settings, pretrained, Progress()).examples
-    model, rows = assemble(pretrained, settings, hardware, None).model, examples[:BATCH_SIZE]
-    for name, parameter in model.named_parameters():
+    pretrained = find_pretrained(SMALL_MODEL)
+    recipe = Recipe(
+        pretrained=pretrained, hardware=HardwareConfig(dtype="float32"), lora=LoraSpec(rank=RANK), memory="keep"
+    )
+    examples = load_dataset(str(options.data.absolute()), DataConfig(), pretrained.tokenizer, Progress()).examples
+    loaded, rows = load_for_training(recipe, RankInfo()), examples[:BATCH_SIZE]
+    for name, parameter in loaded.model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.01)
 
     times: dict[str, list[float]] = {"for each row": [], "once": []}
     computed, gradients = {}, {}
     for _ in range(options.rounds):
-        for name, shortest in zip(times, (2**31, tiling.SHORTEST_SHARED), strict=True):
-            with patch.object(tiling, "SHORTEST_SHARED", shortest):
-                runner = Runner(model, hardware, fit_run(pretrained, settings, hardware, examples, Place())[0])
-                model.zero_grad()
-                times[name].append(seconds(lambda runner=runner: runner.backpropagate(rows, lambda loss: loss)))
-                computed[name] = sum(packed_tokens(group, sharing=True) for group in runner.split(rows))
-            gradients[name] = gradient(model)
+        for name, shortest in zip(times, (2**31, tiling.MIN_SHARED_TOKENS), strict=True):
+            with patch.object(tiling, "MIN_SHARED_TOKENS", shortest):
+                tokens = fit_to_memory(recipe, loaded.hardware, examples, RankInfo()).micro_batch_tokens
+                step = TrainStep(loaded, Sft(), tokens, print)
+                loaded.model.zero_grad()
+                times[name].append(seconds(lambda step=step: step.run_step(rows, lambda loss: loss, seed=0)))
+                computed[name] = sum(map(step.tokens_in, step.split(rows)))
+            gradients[name] = gradient(loaded.model)
     print(f"{machine()}; {len(rows)} rows, {count_tokens(rows):,} tokens, {count_supervised(rows):,} supervised")
     table = [(name, computed[name], median(each), f"{min(each):.1f}-{max(each):.1f}") for name, each in times.items()]
     print(tabulate(table, ("prefix computed", "tokens", "median s", "range"), floatfmt=".1f"))

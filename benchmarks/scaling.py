@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from benchmarks.step import add_model_options, build_variants, make_step, token_ids
 from benchmarks.timing import DEVICE, machine, seconds
-from lora_ops.training.meter import measuring_peak
+from lora_ops.engine.meter import measuring_peak
 
 Curves = dict[str, dict[int, tuple[float, float]]]
 """For each variant and length, MiB and seconds."""

@@ -22,41 +22,41 @@ class Figures(NamedTuple):
     step_seconds: float
     process_seconds: float
     resident_bytes: int
-    product_rate: float
+    matmul_rate: float
 
 
-def product_rate() -> float:
+def matmul_rate() -> float:
     """In another process, to keep this one small."""
-    code = "import torch; from benchmarks.step import product_rate; print(product_rate(torch.float32))"
+    code = "import torch; from benchmarks.step import matmul_rate; print(matmul_rate(torch.float32))"
     return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
 
 def run(command: list[str]) -> Figures:
-    """A shared machine's speed drifts, so the rate of a large product is taken just before and just after."""
-    rate_before, started = product_rate(), time.perf_counter()
+    """A shared machine's speed drifts, so the rate of a large matmul is taken just before and just after."""
+    rate_before, started = matmul_rate(), time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         out = process.stdout.read()
         # The kernel's own high-water mark for this process, which starts from the parent's at the fork.
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
     seconds, result = time.perf_counter() - started, json.loads(out[out.rfind("\n{") + 1 :])
-    return Figures(result["train_seconds"], seconds, usage.ru_maxrss * 1024, (rate_before + product_rate()) / 2)
+    return Figures(result["train_seconds"], seconds, usage.ru_maxrss * 1024, (rate_before + matmul_rate()) / 2)
 
 
 def operations_in(data: Path) -> int:
-    """In the products of the unpadded rows, with logits for the supervised tokens and nothing recomputed."""
+    """In the matmuls of the unpadded rows, with logits for the supervised tokens and nothing recomputed."""
     from transformers import AutoConfig, AutoTokenizer
 
     from benchmarks.peers import labelled
-    from benchmarks.step import needed_operations
+    from benchmarks.step import needed_flops
     from benchmarks.timing import machine
-    from lora_ops.memory.shape import Shape
+    from lora_ops.architectures.registry import describe
 
     print(machine())
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    shape = Shape.from_config(AutoConfig.from_pretrained(SMALL_MODEL).to_dict())
+    spec = describe(AutoConfig.from_pretrained(SMALL_MODEL).to_dict())
     labels = [labelled(tokenizer, line)["labels"] for line in data.read_text(encoding="utf-8").splitlines()]
-    return sum(needed_operations(shape, each.numel(), int((each >= 0).sum())) for each in labels)
+    return sum(needed_flops(spec, each.numel(), int((each >= 0).sum())) for each in labels)
 
 
 def main(options: argparse.Namespace, scratch: Path) -> None:
@@ -74,14 +74,14 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     # The contenders take turns, so that a noisy neighbour slows them alike.
     rounds = [{name: run(command) for name, command in commands.items()} for _ in range(options.rounds)]
     operations = operations_in(data)
-    rates = [figures.product_rate / 1e9 for each in rounds for figures in each.values()]
+    rates = [figures.matmul_rate / 1e9 for each in rounds for figures in each.values()]
     print(
-        f"{options.rows} rows, {operations / 1e9:,.0f} GFLOP; large products: {min(rates):.0f}-{max(rates):.0f} GFLOP/s"
+        f"{options.rows} rows, {operations / 1e9:,.0f} GFLOP; large matmuls: {min(rates):.0f}-{max(rates):.0f} GFLOP/s"
     )
     rows = []
     for name in commands:
         steps, whole, resident, _ = zip(*(figures[name] for figures in rounds), strict=True)
-        share = median(operations / each[name].product_rate / each[name].step_seconds for each in rounds)
+        share = median(operations / each[name].matmul_rate / each[name].step_seconds for each in rounds)
         times = f"{median(steps):.1f}", f"{min(steps):.1f}-{max(steps):.1f}", f"{share:.0%}"
         rows.append((name, *times, f"{median(whole):.1f}", f"{median(resident) / 2**20:,.0f}"))
     print(tabulate(rows, ("", "steps s", "range", "of limit", "process s", "resident MiB"), disable_numparse=True))

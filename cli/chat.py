@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from mlkit_core.errors import MlkitError
-from session_ops.operations import OPERATIONS
-from session_ops.requests import GenerateRequest
+from session_ops.commands.operations import OPERATIONS
+from session_ops.commands.requests import GenerateRequest
 
 from .commands import OperationCommand
 from .errors import report_error

@@ -1,9 +1,7 @@
 """A click command for each declared operation."""
 
-import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -18,7 +16,7 @@ from .output import echo
 from .progress import terminal_progress
 from .views import render_as
 
-MOST_PIPED_BYTES = 2**23
+MAX_PIPED_BYTES = 2**23
 """More than any argument may hold, so that what is cut off here is refused."""
 
 
@@ -68,47 +66,29 @@ class OperationCommand(click.Command):
     def _label(self, field: str) -> str | None:
         return field.upper() if field in self.operation.positional else self.operation.request.flag_of(field).name
 
+    def option_sections(self, ctx: click.Context) -> dict[str, dict[str, str]]:
+        """Each option's usage and help, under its heading."""
+        records = {each.name: record for each in self.get_params(ctx) if (record := each.get_help_record(ctx))}
+        sections = {
+            heading: dict(map(records.pop, fields.split())) for heading, fields in self.operation.headings.items()
+        }
+        return sections | {"Other options" if sections else "Options": dict(records.values())}
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, options in self.option_sections(ctx).items():
+            with formatter.section(heading):
+                formatter.write_dl(list(options.items()))
+
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Examples"):
             formatter.write("".join(f"  {example}\n" for example in self.examples))
-
-
-class Noun(click.Group):
-    """Builds a command only when it is asked for."""
-
-    def __init__(self, name: str, summary: str, sources: Sequence[tuple[str, str]]) -> None:
-        super().__init__(name, help=summary)
-        self._sources = sources
-
-    def _operations(self) -> Iterator[tuple[str, Operation[Any, Any]]]:
-        for module, views in self._sources:
-            importlib.import_module(views, __package__)
-            for operation in importlib.import_module(module).OPERATIONS:
-                noun, _, verb = str(operation.command).partition(" ")
-                if noun == self.name:
-                    yield verb, operation
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return [verb for verb, _ in self._operations()]
-
-    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        operation = next((operation for verb, operation in self._operations() if verb == name), None)
-        if operation is None:
-            return None
-        if operation.command == "session chat":
-            from .chat import ChatCommand
-
-            return ChatCommand(name, operation)
-        return OperationCommand(name, operation)
 
 
 def _piped_text(name: str) -> str:
     if sys.stdin is None or sys.stdin.isatty():
         raise BadInput("missing_argument", f"{name.upper()} is required.", "Give it as an argument, or pipe it in.")
     return (
-        decode_text(sys.stdin.buffer.read(MOST_PIPED_BYTES), errors="surrogateescape")
-        .replace("\r\n", "\n")
-        .rstrip("\n")
+        decode_text(sys.stdin.buffer.read(MAX_PIPED_BYTES), errors="surrogateescape").replace("\r\n", "\n").rstrip("\n")
     )
 
 

@@ -7,9 +7,9 @@ import sys
 import click
 
 # A package's operations, and the module of their views.
-_LORA = ("lora_ops.operations", ".views.optimize")
-_CLEARML = ("clearml_ops.operations", ".views.tasks")
-_SESSION = ("session_ops.operations", ".views.session")
+_LORA = ("lora_ops.commands.operations", ".views.optimize")
+_CLEARML = ("clearml_ops.commands.operations", ".views.tasks")
+_SESSION = ("session_ops.commands.operations", ".views.session")
 
 NOUNS = {
     "optimize": ("Plan and run a LoRA fine-tune, in little memory.", [_LORA]),
@@ -32,7 +32,8 @@ class Root(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name not in self.list_commands(ctx):
             return None
-        from .commands import Noun, OperationCommand
+        from .commands import OperationCommand
+        from .nouns import Noun
 
         if name in NOUNS:
             return Noun(name, *NOUNS[name])

@@ -55,11 +55,12 @@ def _lines(ctx: click.Context) -> Iterator[str]:
     if isinstance(command, OperationCommand):
         fields = command.operation.request.model_fields
         yield from _list("ARGUMENTS", {key.upper(): fields[key].description for key in command.operation.positional})
-    options = [option for option in command.get_params(ctx) if isinstance(option, click.Option)]
-    yield from _list("OPTIONS", dict(filter(None, (option.get_help_record(ctx) for option in options))))
-    if isinstance(command, OperationCommand):
+        for heading, options in command.option_sections(ctx).items():
+            yield from _list(heading.upper(), options)
         keys = command.operation.result.model_fields | command.operation.result.model_computed_fields
         yield from _list("JSON KEYS", {key: field.description for key, field in keys.items()})
+    else:
+        yield from _list("OPTIONS", dict(filter(None, (each.get_help_record(ctx) for each in command.get_params(ctx)))))
 
     yield from (".SH EXAMPLES", ".nf")
     for each in commands:

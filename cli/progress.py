@@ -1,7 +1,6 @@
 """Progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -39,8 +38,7 @@ def terminal_progress(quiet: bool) -> Iterator[Progress]:
     else:
         progress = BarProgress() if sys.stderr.isatty() else LineProgress(lambda line: echo(line, err=True))
     try:
-        with progress.handling_signals(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: progress.warn(str(message))
+        with progress.handling_signals(), progress.relaying_python_warnings():
             yield progress
     finally:
         if isinstance(progress, BarProgress):

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lora_ops.backprop.patch import optimize_model
+    from lora_ops.engine.patch import optimize_model
 
 __all__ = ["optimize_model"]
 
@@ -11,7 +11,7 @@ __all__ = ["optimize_model"]
 def __getattr__(name: str) -> Any:
     # Deferred, so that the commands which need no torch can import this package.
     if name == "optimize_model":
-        from lora_ops.backprop.patch import optimize_model
+        from lora_ops.engine.patch import optimize_model
 
         return optimize_model
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,12 +3,12 @@
 from typing import Literal
 
 Backend = Literal["auto", "triton", "torch"]
+BackendName = Literal["torch", "triton"]
+"""What a `Backend` resolves to."""
+EnginePath = Literal["fused", "general", "stock"]
 MemoryPolicy = Literal["auto", "keep", "recompute", "offload"]
-Policy = Literal["keep", "mixed", "recompute", "offload"]
-"""What a `MemoryPolicy` comes to."""
+PolicyName = Literal["keep", "mixed", "recompute", "offload"]
+"""What a `MemoryPolicy` resolves to."""
 Baseline = Literal["peft", "peft_checkpointing"]
 Quantization = Literal["none", "nf4"]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-
-FUSED_ARCHITECTURES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
-"""The `model_type`s whose layers have a hand-derived backward."""

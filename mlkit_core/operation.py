@@ -3,7 +3,7 @@
 import difflib
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -47,7 +47,17 @@ class Flag:
     for_tools: bool = True
 
 
-class Request(BaseModel):
+ConfigT = TypeVar("ConfigT")
+
+
+class _Document(BaseModel):
+    def pick(self, config: type[ConfigT], **others: Any) -> ConfigT:
+        """A lower layer's dataclass, filled from the fields of the same names."""
+        names = {each.name for each in fields(config)} & type(self).model_fields.keys()  # type: ignore[arg-type]
+        return config(**{name: getattr(self, name) for name in names} | others)
+
+
+class Request(_Document):
     """The flat arguments of an operation. A field's docstring is its help text."""
 
     model_config = ConfigDict(
@@ -98,7 +108,7 @@ class Repeatable(Request):
         return BadInput("request_id_reused", message, "Give each new request an id of its own.")
 
 
-class Result(BaseModel):
+class Result(_Document):
     """What an operation returns. Non-finite numbers become null in JSON."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, ser_json_inf_nan="null", defer_build=True)
@@ -146,6 +156,8 @@ class Operation(Generic[RequestT, ResultT]):
     positional: tuple[str, ...] = ()
     """The fields that the command takes as arguments rather than as options."""
     examples: tuple[str, ...] = ()
+    headings: Mapping[str, str] = field(default_factory=dict)
+    """For a command with many options: each heading of its help, and the fields under it, separated by spaces."""
     needs_torch: Callable[[RequestT], bool] = lambda request: False
     is_heavy: bool = False
     """Whether a server should run it in a process of its own even without torch."""

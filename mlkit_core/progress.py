@@ -1,6 +1,7 @@
 """How a handler reports what it is doing, and learns that it should stop."""
 
 import signal
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -59,6 +60,28 @@ class Progress:
             yield
         finally:
             self._listeners.remove(listener)
+
+    @contextmanager
+    def collecting_warnings(self) -> Iterator[list[str]]:
+        """A list that gains each new warning, for the result."""
+        collected: list[str] = []
+
+        def collect(message: str, level: Level) -> None:
+            if level == "warning" and message not in collected:
+                collected.append(message)
+
+        with self.copying_to(collect):
+            yield collected
+
+    @contextmanager
+    def relaying_python_warnings(self) -> Iterator[None]:
+        def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+            if not issubclass(category, DeprecationWarning | ResourceWarning):  # those are for a library's authors
+                self.warn(str(message))
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
 
     @contextmanager
     def graceful_stop(self) -> Iterator[None]:

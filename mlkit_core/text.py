@@ -1,6 +1,7 @@
 """Text from users and servers, made safe to show."""
 
 import hashlib
+import json
 import re
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -16,8 +17,8 @@ def shortened(text: str, limit: int = 60) -> str:
 
 
 def decode_text(content: bytes, errors: str = "strict") -> str:
-    """A file as editors save it: UTF-8 with or without a byte-order mark, or UTF-16 with one."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+    """A small file in any Unicode encoding, with or without a byte-order mark."""
+    return content.decode(json.detect_encoding(content), errors)
 
 
 def digest_of(text: str) -> str:

@@ -4,11 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# Triton reads this when it is first imported, which transformers may do at any time.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 # The models here are tiny, and the test processes already share the cores.
 torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False  # the gradient tests' bounds are those of float32
 
 pytest_plugins = ["tests.workspace"]
 

@@ -3,10 +3,13 @@
 import copy
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.registry import describe
 from lora_ops.kernels.trials import relative_error
+from lora_ops.loading.adapters import add_new_adapter, lora_config
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SIZES = {
@@ -24,24 +27,137 @@ SIZES = {
 }
 
 
-def tiny_model(model_type="llama", **overrides):
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {"query_pre_attn_scalar": 5, **WINDOWS}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 4.0}
+QWEN_3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+GEMMA_4 = {
+    "sliding_window": 5,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 1.5,
+    "vocab_size_per_layer_input": 261,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 128.0, "original_max_position_embeddings": 4}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "qwen3": {"attention_bias": True},
+    "gemma2": {**GEMMA, "final_logit_softcapping": 1.5, "attn_logit_softcapping": 1.0},
+    "gemma3_text": GEMMA,
+    "gemma4_text": {
+        **GEMMA_4,
+        "num_hidden_layers": 5,
+        "layer_types": [*["sliding_attention", "full_attention"] * 2, "full_attention"],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 6,
+    },
+    "gemma4_text with experts": {
+        **GEMMA_4,
+        **WINDOWS,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "phi3": {"sliding_window": 7, "partial_rotary_factor": 0.5},
+    "granite": GRANITE,
+    "granitemoehybrid": {
+        **GRANITE,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 20,
+        "position_embedding_type": "rope",
+        "layer_types": ["attention"] * 2,
+        "mamba_n_heads": 4,
+    },
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "olmo3": WINDOWS,
+    "ministral3": {"rope_parameters": {**YARN, "llama_4_scaling_beta": 0.5}},
+    "qwen3_moe": {**EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    "qwen3_moe without normalizing": EXPERTS,
+    "qwen3_5_text": QWEN_3_5,
+    "qwen3_5_moe_text": {**QWEN_3_5, **EXPERTS, "shared_expert_intermediate_size": 12},
+    "gpt_oss": {
+        **WINDOWS,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.0,
+        "rope_parameters": YARN,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 4, "conv_bias": True},
+}
+"""Every family of the fused path, with the settings that make it unlike Llama. A name begins with its model_type."""
+MULTIMODAL = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen3_5": "qwen3_5_text", "mistral3": "ministral3"}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+}
+TOWERS = {
+    "gemma3": {"vision_config": VISION | {"patch_size": 14}, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": VISION | {"head_dim": 8, "num_key_value_heads": 2, "position_embedding_size": 4}},
+    "qwen3_5": {"vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}},
+    "mistral3": {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8, "patch_size": 14}},
+}
+
+
+def tiny_config(model_type="llama", **overrides):
+    if model_type in MULTIMODAL:
+        text = tiny_config(MULTIMODAL[model_type], **FAMILIES[MULTIMODAL[model_type]] | overrides)
+        tied = {"tie_word_embeddings": text.tie_word_embeddings}
+        return AutoConfig.for_model(model_type, text_config=text.to_dict(), **copy.deepcopy(TOWERS[model_type]), **tied)
     sizes = dict(SIZES)
     if model_type == "gpt2":
         del sizes["head_dim"], sizes["num_key_value_heads"]
         sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    return AutoConfig.for_model(model_type.split()[0], **copy.deepcopy(sizes | overrides))
+
+
+def tiny_model(model_type="llama", **overrides):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | overrides))
-    for name, parameter in model.named_parameters():
+    config = tiny_config(model_type, **overrides)
+    # The other implementations skip a softcap, or have no float64.
+    plain = {"attn_implementation": "eager"} if describe(config.to_dict()).needs_eager_attention else {}
+    auto_class = AutoModelForImageTextToText if model_type in MULTIMODAL else AutoModelForCausalLM
+    model = auto_class.from_config(config, experts_implementation="eager", **plain)
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *(("scale", each) for each in scalars)]:
         # Fresh norms are ones and fresh biases zeros, which would hide mistakes.
-        is_norm = parameter.ndim == 1 and name.endswith("weight")
-        torch.nn.init.normal_(parameter, mean=float(is_norm), std=0.2)
+        is_scale = parameter.ndim == 1 and name.endswith(("weight", "scale"))
+        torch.nn.init.normal_(parameter, mean=float(is_scale), std=0.2)
     return model
 
 
 def tiny_peft(model_type="llama", lora=None, dtype=torch.float32, **overrides):
     options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "fan_in_fan_out": model_type == "gpt2"}
     config = LoraConfig(task_type="CAUSAL_LM", **options | (lora or {}))
-    model = get_peft_model(tiny_model(model_type, **overrides).to(dtype), config)
+    return with_trained_adapter(tiny_model(model_type, **overrides).to(dtype), config)
+
+
+def family_peft(family, dtype=torch.float32, **overrides):
+    """With an adapter on every matrix, routers and experts included."""
+    base = tiny_model(family, **FAMILIES.get(family, {}) | overrides).to(dtype)
+    spec = describe(base.config.to_dict())
+    parameters = {linear.path for _, linear in spec.named_linears() if linear.is_parameter}
+    return with_trained_adapter(base, lora_config(base, spec, LoraSpec(rank=4, targets=["all-linear", *parameters])))
+
+
+def with_trained_adapter(base, config):
+    model = add_new_adapter(base, config, seed=1)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.1)
@@ -73,9 +189,20 @@ def gradients(model):
 
 def loss_and_gradients(model, batch):
     model.zero_grad()
-    loss = model(**batch).loss
+    loss = model(**batch, use_cache=False).loss
     loss.backward()
     return loss.detach(), gradients(model)
+
+
+def row_by_row(model, batch):
+    """`loss_and_gradients` of a right-padded batch, with each row alone and unpadded."""
+    model.zero_grad()
+    total, count = 0, (batch["labels"] >= 0).sum()
+    for ids, labels, mask in zip(batch["input_ids"], batch["labels"], batch["attention_mask"].bool(), strict=True):
+        logits = model(input_ids=ids[mask][None], use_cache=False).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, labels[mask][1:], reduction="sum") / count
+    total.backward()
+    return total.detach(), gradients(model)
 
 
 def in_float64(model):
@@ -90,3 +217,12 @@ def assert_same_step(actual, expected, tolerance=1e-4):
     floor = 1e-3 * max(gradient.norm() for gradient in true_grads.values())
     for name, gradient in true_grads.items():
         assert (grads[name] - gradient).norm() < tolerance * max(gradient.norm(), floor), name
+
+
+def rows_with_prefixes(rows, seed=0):
+    """Each row is (which of two openings, how much of it, how many tokens of its own)."""
+    batch = padded_batch([shared + own for _, shared, own in rows], seed=seed)
+    openings = padded_batch([30, 30], seed=seed + 1)["input_ids"]
+    for index, (opening, shared, _) in enumerate(rows):
+        batch["input_ids"][index, :shared] = openings[opening, :shared]
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["labels"] < 0, -100)}

@@ -14,10 +14,10 @@ from mlkit_cli.doctor.operations import OPERATIONS as DOCTOR
 from mlkit_cli.main import run
 from mlkit_cli.serve.operations import OPERATIONS as SERVE
 
-from clearml_ops.operations import OPERATIONS as QUERIES
-from lora_ops.operations import OPERATIONS as OPTIMIZING
-from lora_ops.presets import DEFAULT_MODEL
-from session_ops.operations import OPERATIONS as SESSIONS
+from clearml_ops.commands.operations import OPERATIONS as QUERIES
+from lora_ops.architectures.presets import DEFAULT_MODEL
+from lora_ops.commands.operations import OPERATIONS as OPTIMIZING
+from session_ops.commands.operations import OPERATIONS as SESSIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,12 +1,12 @@
 """ClearML's REST API. Every call here is a read, so each may be tried again."""
 
-import time
 import warnings
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 from requests import PreparedRequest, Response
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, stop_before_delay, wait_exponential
 from urllib3.exceptions import InsecureRequestWarning
 
 from clearml_ops.server.settings import SETUP_HINT, ServerSettings
@@ -17,7 +17,7 @@ CONNECT_SECONDS = 2.5
 PROMPT_SECONDS = 4.0
 """A call that takes longer makes the client ask whether the server is alive at all."""
 PATIENT_SECONDS = 300.0
-BACKOFF_SECONDS = (0.25, 0.75)
+TRIES, FIRST_BACKOFF_SECONDS = 3, 0.25
 RETRY_WITHIN_SECONDS = 3.0
 """No new try begins later than this, which keeps the verdict on a dead server under ten seconds."""
 
@@ -70,22 +70,23 @@ class Client:
         timeout, verify = (2 * CONNECT_SECONDS, PATIENT_SECONDS / 5), self.settings.verify
         return self._http.get(url, auth=_Bearer(token), stream=True, timeout=timeout, verify=verify)
 
+    @retry(
+        retry=retry_if_exception_type(Unavailable),
+        stop=stop_after_attempt(TRIES) | stop_before_delay(RETRY_WITHIN_SECONDS),
+        wait=wait_exponential(multiplier=FIRST_BACKOFF_SECONDS, exp_base=3),
+        reraise=True,
+    )
     def _post(self, endpoint: str, body: dict[str, Any]) -> Response:
-        deadline = time.monotonic() + RETRY_WITHIN_SECONDS
-        for pause in (*BACKOFF_SECONDS, RETRY_WITHIN_SECONDS):
-            try:
-                response = self._send_patiently(endpoint, body)
-                if response.status_code not in _TRANSIENT:
-                    return response
-                trouble = f"it answers with HTTP {response.status_code}"
-            except requests.exceptions.SSLError as error:
-                hint = "Check the address, or give its CA bundle as verify_certificate or REQUESTS_CA_BUNDLE."
-                raise Misconfigured("tls_failed", f"TLS to {self.settings.api} failed.", hint) from error
-            except requests.RequestException as error:
-                trouble = _trouble(error)
-            if time.monotonic() + pause >= deadline:
-                break
-            time.sleep(pause)
+        try:
+            response = self._send_patiently(endpoint, body)
+            if response.status_code not in _TRANSIENT:
+                return response
+            trouble = f"it answers with HTTP {response.status_code}"
+        except requests.exceptions.SSLError as error:
+            hint = "Check the address, or give its CA bundle as verify_certificate or REQUESTS_CA_BUNDLE."
+            raise Misconfigured("tls_failed", f"TLS to {self.settings.api} failed.", hint) from error
+        except requests.RequestException as error:
+            trouble = _trouble(error)
         raise Unavailable(
             "server_unavailable",
             f"The ClearML server at {self.settings.api} is not available: {trouble}.",

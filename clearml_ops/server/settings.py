@@ -24,6 +24,12 @@ class ServerSettings:
     """Whether to check the certificate, or the CA bundle to check it against."""
 
 
+def require_settings() -> ServerSettings:
+    if settings := find_settings():
+        return settings
+    raise Misconfigured("clearml_not_configured", "ClearML is not configured.", SETUP_HINT)
+
+
 def find_settings() -> ServerSettings | None:
     """None if nothing is configured. The environment takes precedence over the file."""
     files = [_parse(path) for path in _config_files()]

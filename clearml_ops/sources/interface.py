@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
-from clearml_ops.conditions import Condition, Figure
-from clearml_ops.entities import (
+from clearml_ops.domain.conditions import Condition, Figure
+from clearml_ops.domain.entities import (
     Artifact,
     ListedTask,
     LogLine,

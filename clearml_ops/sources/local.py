@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from clearml_ops.conditions import Figure
-from clearml_ops.curves import summarise
-from clearml_ops.entities import (
+from clearml_ops.domain.conditions import Figure
+from clearml_ops.domain.curves import summarise
+from clearml_ops.domain.entities import (
     Artifact,
     ListedTask,
     LogLine,

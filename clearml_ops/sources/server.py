@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from clearml_ops.conditions import Figure
-from clearml_ops.entities import Artifact, ListedTask, LogLine, Model, ModelDetails, Point, Project, SourceName
+from clearml_ops.domain.conditions import Figure
+from clearml_ops.domain.entities import Artifact, ListedTask, LogLine, Model, ModelDetails, Point, Project, SourceName
 from clearml_ops.server.client import Client
 from clearml_ops.sources import server_documents as documents
 from clearml_ops.sources.interface import Query, TaskRecord

@@ -4,8 +4,8 @@ import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
-from clearml_ops.conditions import Figure
-from clearml_ops.entities import Artifact, ListedTask, Metric, Model, ModelDetails, TaskDetails
+from clearml_ops.domain.conditions import Figure
+from clearml_ops.domain.entities import Artifact, ListedTask, Metric, Model, ModelDetails, TaskDetails
 from clearml_ops.sources.interface import TaskRecord
 from clearml_ops.sources.server_values import configuration_value, typed_value
 

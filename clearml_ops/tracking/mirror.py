@@ -1,4 +1,4 @@
-"""The process that copies a run from the store to ClearML: `python -m clearml_ops.tracking.mirror RUN_ID [--follow]`.
+"""The process that copies a run from the store to ClearML.
 
 The store marks a point as sent only once the server has taken it, so this can be killed and started again at any time.
 """
@@ -12,11 +12,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from clearml_ops.lookup import require_settings
 from clearml_ops.server.client import Client
+from clearml_ops.server.settings import require_settings
 from clearml_ops.sources.local import FRAMEWORK, PARAMETER_SECTION, adapter_files, model_metadata
-from mlkit_core.errors import Misconfigured
+from mlkit_core.errors import Misconfigured, MlkitError
 from mlkit_core.locks import named_lock
+from mlkit_core.process import Channel
 from mlkit_core.store import history, mirrors
 from mlkit_core.store.runs import ALIVE, Run, find_run
 
@@ -165,9 +166,10 @@ def _long_enough(name: str) -> str:
     return name.ljust(3, "_")
 
 
-if __name__ == "__main__":
-    mirror = Mirror(sys.argv[1])
-    if "--follow" in sys.argv:
-        mirror.follow()
-    else:
-        mirror.sync()
+def main(job: dict[str, Any], channel: Channel) -> None:
+    try:
+        mirror = Mirror(job["run_id"])
+        (mirror.follow if job["follow"] else mirror.sync)()
+    except MlkitError as error:
+        sys.stderr.write(f"{error}\n")  # into the log, because the trainer may be gone by now
+        raise

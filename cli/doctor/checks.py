@@ -1,11 +1,10 @@
 """What `mlkit doctor` looks at."""
 
-import json
+import os
 import platform
 import shutil
-import subprocess
-import sys
 from importlib import metadata
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
@@ -13,6 +12,7 @@ from clearml_ops.server.settings import SETUP_HINT, find_settings
 from mlkit_core.errors import MlkitError, explain
 from mlkit_core.home import home_folder
 from mlkit_core.operation import Request
+from mlkit_core.process import Child
 from mlkit_core.progress import Progress
 from mlkit_core.store.database import transaction
 from mlkit_core.units import format_bytes
@@ -51,14 +51,12 @@ def _versions(versions: dict[str, str | None]) -> Finding:
 
 def _hardware() -> list[Finding]:
     """Asked in another process, because a broken PyTorch or driver can crash the one that loads it."""
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", f"{__package__}.hardware"], capture_output=True, text=True, check=False
-    )
-    if done.returncode == 0:
-        return [Finding(**each) for each in json.loads(done.stdout.splitlines()[-1])]
-    reason = (done.stderr.strip().splitlines() or [f"it ended with code {done.returncode}"])[-1]
-    fix = "Install PyTorch again, in the build for this machine."
-    return [Finding(name="device", status="problem", detail=f"PyTorch does not work: {reason}", fix=fix)]
+    try:
+        with Child(f"{__package__}.hardware", log=Path(os.devnull)) as child:
+            return [Finding(**each) for each in child.result(Progress())]
+    except MlkitError as error:
+        fix = "Install PyTorch again, in the build for this machine."
+        return [Finding(name="device", status="problem", detail=f"PyTorch does not work: {error.message}", fix=fix)]
 
 
 def _clearml() -> Finding:

@@ -6,10 +6,10 @@ from typing import Any
 
 from mlkit_core.operation import Operation, Request
 
-MOST_CHARACTERS = 36_000
+MAX_CHARACTERS = 36_000
 """About 20,000 tokens where the JSON is all numbers, and half as many where it is prose."""
 FEWEST_POINTS = 50
-MOST_FIELDS = 60
+MAX_FIELDS = 60
 """An object with more keys than this is a user's mapping, and not one of the results' own."""
 
 Document = dict[str, Any]
@@ -24,7 +24,7 @@ async def fitted(
 ) -> Document:
     """A read is asked again for less, so that its cursor stays true. What is still too large is trimmed."""
     document, lowered = await run(request), dict[str, int]()
-    while operation.safety.read_only and (share := MOST_CHARACTERS / _size(document)) < 1:
+    while operation.safety.read_only and (share := MAX_CHARACTERS / _size(document)) < 1:
         if not (less := _ask_for_less(request, document, 0.9 * share)):
             break
         lowered |= less
@@ -34,8 +34,8 @@ async def fitted(
     notes = [f"{name} was lowered to {value}." for name, value in lowered.items()]
     if document.get("next_cursor") and lowered:
         notes.append("Pass next_cursor as cursor for the rest.")
-    whole, characters = document, MOST_CHARACTERS
-    while _size(document) > MOST_CHARACTERS and characters > 1:
+    whole, characters = document, MAX_CHARACTERS
+    while _size(document) > MAX_CHARACTERS and characters > 1:
         characters = characters * 2 // 3
         document = _trimmed(whole, characters)
     if document is not whole:
@@ -57,7 +57,7 @@ def _size(document: Document) -> int:
 
 def _ask_for_less(request: Request, document: Document, share: float) -> dict[str, int]:
     if (points := getattr(request, "points", None) or 0) > FEWEST_POINTS:
-        return {"points": max(FEWEST_POINTS, min(int(points * share), MOST_CHARACTERS // 10))}
+        return {"points": max(FEWEST_POINTS, min(int(points * share), MAX_CHARACTERS // 10))}
     listed = sum(len(value) for key, value in document.items() if isinstance(value, list) and key != "warnings")
     for name in ("limit", "tail"):
         if (most := min(listed, getattr(request, name, 0))) > 1:
@@ -73,6 +73,6 @@ def _trimmed(value: Any, characters: int) -> Any:
         case list():
             return [_trimmed(each, characters) for each in value[:entries]]
         case dict():
-            kept = list(value.items())[: max(MOST_FIELDS, entries)]
+            kept = list(value.items())[: max(MAX_FIELDS, entries)]
             return {key[:1000]: _trimmed(each, characters) for key, each in kept}
     return value

@@ -22,7 +22,7 @@ from .operations import ServeRequest
 
 TOKEN_VARIABLE = "MLKIT_SERVE_TOKEN"
 SHORTEST_TOKEN = 16
-MOST_BODY_BYTES = 2**20
+MAX_BODY_BYTES = 2**20
 
 
 def serve_http(server: Server[Any], options: ServeRequest, progress: Progress) -> None:
@@ -30,7 +30,7 @@ def serve_http(server: Server[Any], options: ServeRequest, progress: Progress) -
     if len(token) < SHORTEST_TOKEN and (token or not _is_loopback(options.host)):
         message = f"Serving on {options.host} needs a bearer token of at least {SHORTEST_TOKEN} characters."
         raise Misconfigured("token_required", message, f"Set {TOKEN_VARIABLE}, for example to: openssl rand -hex 24")
-    app = server.streamable_http_app(transport_security=_checks(options), max_request_body_size=MOST_BODY_BYTES)
+    app = server.streamable_http_app(transport_security=_checks(options), max_request_body_size=MAX_BODY_BYTES)
     try:
         family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         listener = socket.create_server((options.host, options.port), family=family, backlog=1024)

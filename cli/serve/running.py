@@ -1,19 +1,18 @@
 """Running an operation so that it holds up no other call, reports its progress, and stops when it is cancelled."""
 
 import json
-import sys
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
-from anyio.streams.buffered import BufferedByteReceiveStream
 
-from mlkit_core.errors import Failed, MlkitError
 from mlkit_core.operation import Operation, Request
+from mlkit_core.process import Child
 from mlkit_core.progress import Level, Progress, format_figures
 
 REPORT_SECONDS = 0.2
-MOST_THREADS, MOST_PROCESSES = 256, 2
+MAX_THREADS, MAX_PROCESSES = 256, 2
 
 Report = Callable[[float, float | None, str | None], Awaitable[None]]
 
@@ -41,8 +40,9 @@ class LatestProgress(Progress):
 
 class Runner:
     def __init__(self) -> None:
-        self._threads = anyio.CapacityLimiter(MOST_THREADS)
-        self._processes = anyio.Semaphore(MOST_PROCESSES)
+        self._threads = anyio.CapacityLimiter(MAX_THREADS)
+        self._process_calls = anyio.CapacityLimiter(MAX_PROCESSES)
+        self._live_processes = threading.Semaphore(MAX_PROCESSES)  # a cancelled call's may still be ending
 
     async def run(self, operation: Operation[Any, Any], request: Request, report: Report) -> dict[str, Any]:
         progress = LatestProgress()
@@ -65,30 +65,16 @@ class Runner:
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._threads)
 
     async def _in_process(self, operation: Operation[Any, Any], request: Request, progress: Progress) -> dict[str, Any]:
-        """A process can be stopped in the middle of a product, and gives all of its memory back."""
-        command = [sys.executable, "-P", "-m", f"{__package__}.child", str(operation.tool)]
-        async with self._processes, await anyio.open_process(command, stderr=None) as child:
-            assert child.stdin and child.stdout  # noqa: PT018
-            await child.stdin.send(request.model_dump_json(exclude_unset=True).encode() + b"\n")
-            lines = BufferedByteReceiveStream(child.stdout)
-            try:
-                while True:
-                    match json.loads(await lines.receive_until(b"\n", 2**30)):
-                        case {"note": note}:
-                            progress.note(note)
-                        case {"advance": [done, total, unit]}:
-                            progress.advance(done, total, unit)
-                        case {"result": result}:
-                            return dict(result)
-                        case {"error": error}:
-                            raise MlkitError.unpack(error)
-            except anyio.IncompleteRead:
-                message = f"The work's process died with code {await child.wait()}."
-                raise Failed("process_died", message, "Memory may have run out; free some.") from None
-            finally:
-                with anyio.move_on_after(5, shield=True):
-                    await child.stdin.aclose()  # which asks it to stop; leaving the block kills it
-                    await child.wait()
+        """A process can be stopped in the middle of a matmul, and gives all of its memory back."""
+        call = {"tool": operation.tool, "request": request.model_dump_json(exclude_unset=True)}
+
+        def work() -> dict[str, Any]:
+            with self._live_processes:
+                progress.check_stop()
+                with Child(f"{__package__}.child", call) as child:
+                    return dict(child.result(progress))
+
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._process_calls)
 
 
 async def _keep_reporting(progress: LatestProgress, report: Report) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from clearml_ops.operations import OPERATIONS as QUERIES
-from lora_ops.operations import OPERATIONS as OPTIMIZING
+from clearml_ops.commands.operations import OPERATIONS as QUERIES
+from lora_ops.commands.operations import OPERATIONS as OPTIMIZING
 from mlkit_core.operation import Operation
-from session_ops.operations import OPERATIONS as SESSIONS
+from session_ops.commands.operations import OPERATIONS as SESSIONS
 
 # A read comes first, because some test suites call the first tool.
 TOOLS: dict[str, Operation[Any, Any]] = {each.tool: each for each in (*QUERIES, *OPTIMIZING, *SESSIONS) if each.tool}
@@ -56,6 +56,7 @@ _EXAMPLES: dict[str, Any] = {
     "targets": ["q_proj", "v_proj"],
     "task_id": _TASK,
     "task_ids": [_TASK, "4bed24f3"],
+    "train_tokens": ["<|im_end|>"],
     "until": "2026-01-31",
     "user": "ci",
     "where": ["loss/val<0.9"],

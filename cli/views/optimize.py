@@ -2,7 +2,7 @@
 
 import click
 
-from lora_ops.results import InspectResult, Measurement, PlanResult, Sample
+from lora_ops.commands.results import InspectResult, Measurement, PlanResult, Sample
 from mlkit_core.text import printable
 from mlkit_core.units import counted, format_bytes
 
@@ -50,14 +50,18 @@ def _sample(sample: Sample) -> str:
 @render.register
 def _plan(plan: PlanResult) -> str:
     weights = plan.weight_dtype if plan.quantize == "none" else plan.quantize
-    policy = plan.memory + f" ({counted(plan.kept_layers, 'layer')} kept)" * (plan.memory == "mixed")
+    policy = f"mixed ({counted(plan.kept_layers, 'layer')} kept)" if plan.memory == "mixed" else plan.memory
+    offloaded = f", {format_bytes(plan.offloaded_bytes)} off the device" if plan.offloaded_bytes else ""
+    devices = f"{plan.device} x {plan.nproc}" if plan.nproc > 1 else plan.device
+    under_autograd = f", with {' and '.join(plan.autograd_blocks)} under autograd" if plan.autograd_blocks else ""
     head = [
         ("model", f"{plan.model}, {plan.parameters:,} parameters"),
         ("adapter", f"rank {plan.lora_rank}, {plan.trainable_parameters:,} parameters"),
-        ("device", plan.device + f" x {plan.nproc}" * (plan.nproc > 1) + ", sharded" * plan.shard),
-        ("types", f"{weights} weights, {plan.dtype} products"),
-        ("pass", f"{counted(plan.rows_per_pass, 'row')} of {plan.max_length:,} tokens"),
-        ("memory", policy + f", {format_bytes(plan.offloaded_bytes)} off the device" * bool(plan.offloaded_bytes)),
+        ("device", f"{devices}, sharded" if plan.shard else devices),
+        ("path", plan.path + under_autograd),
+        ("precision", f"{weights} weights, {plan.dtype} compute"),
+        ("micro-batch", f"{counted(plan.rows_per_pass, 'row')} of {plan.max_length:,} tokens"),
+        ("memory", policy + offloaded),
     ]
     needed, budget = format_bytes(plan.peak_bytes + plan.overhead_bytes), format_bytes(plan.budget_bytes)
     verdict = [
@@ -67,10 +71,10 @@ def _plan(plan: PlanResult) -> str:
         *(("" if index else "would fit with", flags) for index, flags in enumerate(plan.would_fit_with)),
         ("saving", f"{plan.vram_peak_memory_savings_pct}% against {CONTENDERS[plan.baseline]}"),
         (
-            "longest row",
+            "longest sequence",
             f"{plan.max_sequence_length:,} tokens (estimated)" if plan.max_sequence_length else "none fits",
         ),
-        ("plan", plan.optimization_run_id + " (train with --plan)" * plan.fits),
+        ("plan", f"{plan.optimization_run_id} (train with --plan)" if plan.fits else plan.optimization_run_id),
     ]
     measured = [_measurement(plan.measurement, CONTENDERS[plan.baseline])] if plan.measurement else []
     return "\n\n".join([table(head), _parts(plan), *measured, table(verdict)])
@@ -93,7 +97,7 @@ def _measurement(measured: Measurement, baseline: str) -> str:
     basis = "measured" if whole else f"extrapolated from {measured.layers_run} layers"
     rows = [
         ("peak", format_bytes(measured.peak_bytes), format_bytes(measured.baseline_peak_bytes)),
-        ("one pass", f"{measured.step_seconds:,.2f} s", f"{measured.baseline_step_seconds:,.2f} s"),
+        ("micro-batch", f"{measured.step_seconds:,.2f} s", f"{measured.baseline_step_seconds:,.2f} s"),
         ("gradient error", f"{measured.gradient_error:.1e}", ""),
     ]
     return table(rows, (f"{basis} on {measured.device}", "mlkit", baseline))

@@ -6,7 +6,7 @@ from itertools import cycle, pairwise
 
 import click
 
-from clearml_ops.entities import Point
+from clearml_ops.domain.entities import Point
 from mlkit_core.text import printable
 
 HEIGHT = 14

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from mlkit_core.text import printable
-from session_ops import results
+from session_ops.commands import results
 
 from .tables import paged, records, render, render_jsonl, rows_of, table
 

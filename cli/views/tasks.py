@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from clearml_ops import results
-from clearml_ops.entities import Artifact, LogLine, Metric, Model, ModelDetails, Project, Task
-from clearml_ops.results import short_id
+from clearml_ops.commands import results
+from clearml_ops.commands.results import short_id
+from clearml_ops.domain.entities import Artifact, LogLine, Metric, Model, ModelDetails, Project, Task
 from mlkit_core.text import printable
 from mlkit_core.units import format_bytes
 

@@ -5,24 +5,45 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from lora_ops.data.examples import Encoder, Example
 from lora_ops.data.formats import Format, FormatFinder
+from lora_ops.data.limits import DEFAULT_MAX_LENGTH
 from lora_ops.data.records import InvalidRow, Record, column_key, list_columns
 from lora_ops.data.sources import display_name, open_table
-from lora_ops.pretrained import Pretrained
-from lora_ops.requests import DEFAULT_MAX_LENGTH, DataOptions
-from lora_ops.results import RowNote
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 from mlkit_core.units import counted
 
 NOTES_PER_KIND = 100
 NAMED_IN_WARNING = 5
-MOST_COLUMN_WARNINGS = 10
+MAX_COLUMN_WARNINGS = 10
 
 NoteKind = Literal["invalid", "nothing_to_learn", "truncated"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    prompt_column: str | None = None
+    response_column: str | None = None
+    trained_columns: tuple[str | None, str | None] = (None, None)
+    """The columns that the adapter was trained on. They are used if none are named and the data has them."""
+    encoding: str | None = None
+    skip_invalid: bool = False
+    max_length: int | None = None
+    max_positions: int | None = None
+    """The model's own limit."""
+    now: datetime | None = None
+    """The time that chat templates are given."""
+
+
+class RowNote(NamedTuple):
+    row: str
+    kind: NoteKind
+    reason: str
 
 
 @dataclass(kw_only=True)
@@ -37,17 +58,19 @@ class Dataset:
     note_counts: Counter[NoteKind] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
 
+    def supervised_special_ids(self, tokenizer: Any) -> set[int]:
+        supervised = np.concatenate([example.token_ids[example.supervised] for example in self.examples])
+        return set(np.flatnonzero(np.bincount(supervised)).tolist()) & set(tokenizer.added_tokens_decoder)
+
     def counts(self) -> dict[str, Any]:
         """The fields of `results.DataCounts`."""
         skipped = self.note_counts["invalid"] + self.note_counts["nothing_to_learn"]
         return {"skipped_rows": skipped, "truncated_rows": self.note_counts["truncated"], "warnings": self.warnings}
 
 
-def load_dataset(
-    located: str, options: DataOptions, pretrained: Pretrained, progress: Progress, now: datetime | None = None
-) -> Dataset:
-    dataset = Dataset(name=display_name(located), max_length=_max_length(options.max_length, pretrained))
-    _Loader(dataset, options, pretrained.tokenizer, progress, now).load(located)
+def load_dataset(located: str, config: DataConfig, tokenizer: Any, progress: Progress) -> Dataset:
+    dataset = Dataset(name=display_name(located), max_length=_max_length(config.max_length, config.max_positions))
+    _Loader(dataset, config, tokenizer, progress).load(located)
     return dataset
 
 
@@ -58,8 +81,7 @@ def fingerprint(examples: Sequence[Example]) -> str:
     return digest.hexdigest()
 
 
-def _max_length(wanted: int | None, pretrained: Pretrained) -> int:
-    limit = pretrained.max_positions
+def _max_length(wanted: int | None, limit: int | None) -> int:
     if wanted and limit and wanted > limit:
         message = f"--max-length is {wanted:,}, and the model takes at most {limit:,} tokens."
         raise BadInput("invalid_argument", message, f"Use --max-length {limit} or less.")
@@ -67,20 +89,18 @@ def _max_length(wanted: int | None, pretrained: Pretrained) -> int:
 
 
 class _Loader:
-    def __init__(
-        self, dataset: Dataset, options: DataOptions, tokenizer: Any, progress: Progress, now: datetime | None
-    ) -> None:
+    def __init__(self, dataset: Dataset, config: DataConfig, tokenizer: Any, progress: Progress) -> None:
         self._dataset = dataset
-        self._options = options
+        self._config = config
         self._progress = progress
-        self._finder = FormatFinder(options.prompt_column, options.response_column)
-        self._encoder = Encoder(tokenizer, self._warn, now)
+        self._finder = FormatFinder(config.prompt_column, config.response_column, config.trained_columns)
+        self._encoder = Encoder(tokenizer, self._warn, config.now)
         self._seen_columns: set[str] = set()
         self._format: Format | None = None
 
     def load(self, located: str) -> None:
         dataset = self._dataset
-        with open_table(located, self._options.encoding, self._finder, self._warn) as table:
+        with open_table(located, self._config.encoding, self._finder, self._warn) as table:
             dataset.container = table.container
             for record in table.records:
                 try:
@@ -114,7 +134,7 @@ class _Loader:
                 self._note(record, "truncated", f"it has {length:,} tokens")
 
     def _detect_format(self, record: Record) -> Format:
-        if self._options.skip_invalid and not self._finder.recognises(record.fields):
+        if self._config.skip_invalid and not self._finder.recognises(record.fields):
             raise InvalidRow(f"the format of its columns ({list_columns(record.fields)}) is not recognised")
         found = self._finder.find(f"{self._dataset.name}, {record.place}", record.fields)
         self._dataset.format = found.name
@@ -122,13 +142,13 @@ class _Loader:
 
     def _warn_of_new_columns(self, record: Record, form: Format) -> None:
         new = [name for name in record.fields if name not in self._seen_columns]
-        if new and len(self._dataset.warnings) < MOST_COLUMN_WARNINGS:
+        if new and len(self._dataset.warnings) < MAX_COLUMN_WARNINGS:
             self._seen_columns.update(new)
             if unused := [name for name in new if column_key(name) not in {*form.used_columns, "id", ""}]:
                 self._warn(f"{self._dataset.name} was read as {form.name}, without its columns {list_columns(unused)}.")
 
     def _reject(self, record: Record, problem: str) -> None:
-        if not (self._options.skip_invalid and record.skippable):
+        if not (self._config.skip_invalid and record.skippable):
             columns = f" Columns found: {list_columns(record.fields)}." if record.fields else ""
             raise BadInput(
                 "invalid_row",

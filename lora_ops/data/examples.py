@@ -7,7 +7,7 @@ render earlier turns differently from the last one.
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -38,6 +38,14 @@ class Example:
 
     def cut(self, length: int) -> "Example":
         return Example(self.place, self.token_ids[:length].copy(), self.supervised[:length].copy())
+
+
+def count_tokens(rows: Iterable[Example]) -> int:
+    return sum(map(len, rows))
+
+
+def count_supervised(rows: Iterable[Example]) -> int:
+    return sum(row.supervised_tokens for row in rows)
 
 
 class Encoder:

@@ -81,6 +81,7 @@ class Format:
 class FormatFinder:
     prompt_column: str | None = None
     response_column: str | None = None
+    trained_columns: tuple[str | None, str | None] = (None, None)
 
     def recognises(self, columns: Iterable[str]) -> bool:
         return bool(self._candidates({column_key(name) for name in columns}))
@@ -113,6 +114,8 @@ class FormatFinder:
             prompts = [column_key(self.prompt_column)] if self.prompt_column else [n for p in _PAIRS for n in p[1]]
             replies = [column_key(self.response_column)] if self.response_column else [n for p in _PAIRS for n in p[2]]
             return _pairs("columns", sorted(set(prompts)), sorted(set(replies)), keys)
+        if any(self.trained_columns) and (trained := FormatFinder(*self.trained_columns)._candidates(keys)):
+            return trained
         # Data sets often carry a prompt or a rendered text beside their turns, and the richer form wins.
         turns = [
             Format("messages" if key == "messages" else "sharegpt", (key,)) for key in _TURN_COLUMNS if key in keys

@@ -1,6 +1,5 @@
-"""Opens `--data`: a file, standard input or a Hub data set. The content decides how it is read."""
+"""Opens `--data`: a file, standard input or a Hub dataset. The content decides how it is read."""
 
-import io
 import re
 import shutil
 import sys
@@ -11,11 +10,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from lora_ops.data.csv_reader import find_layout, read_csv
-from lora_ops.data.encoding import choose_encoding
+from lora_ops.data.encoding import open_text
 from lora_ops.data.formats import FormatFinder
 from lora_ops.data.json_reader import holds_json, looks_like_json, read_json
 from lora_ops.data.records import Record, Table, make_record
-from lora_ops.pretrained import explain_hub_error
+from lora_ops.failures import explain_hub_error
 from mlkit_core.confinement import is_confined, permitted
 from mlkit_core.errors import BadInput, Misconfigured, NotFound, first_line
 
@@ -87,8 +86,7 @@ def _read(file: BinaryIO, name: str, encoding: str | None, finder: FormatFinder,
         if start.startswith(magic):
             hint = "Give the data itself as JSONL, JSON, CSV, TSV or Parquet."
             raise BadInput("unknown_container", f"{name} is {kind}.", hint)
-    # Universal newlines: a line break inside a cell is "\n" however the file was saved.
-    text = io.TextIOWrapper(file, choose_encoding(file, name, encoding, warn))
+    text = open_text(start + file.read(), name, encoding, warn)
     if looks_like_json(text):
         return read_json(text, name)
     layout = find_layout(text, finder.recognises)
@@ -129,7 +127,7 @@ def _hub_rows(hub: re.Match[str]) -> Iterator[Any]:
     try:
         rows = datasets.load_dataset(hub["path"], hub["subset"], split=hub["split"] or "train")
     except Exception as error:  # datasets raises many kinds
-        raise explain_hub_error(error, hub[0], "data set") or BadInput(
+        raise explain_hub_error(error, hub[0], "dataset") or BadInput(
             "bad_data_set",
             f"Cannot load {hub[0]}: {' '.join(str(error).split()).rstrip('.')}.",
             "Name it as OWNER/NAME[:SUBSET][@SPLIT].",

@@ -1,1 +1,1 @@
-"""The arithmetic of a decoder layer. Each `x_triton.py` has its PyTorch twin in `x.py`; `interface.py` joins them."""
+"""The arithmetic of a decoder layer. `triton/` mirrors `reference/`, and `interface.py` joins them."""

@@ -7,14 +7,16 @@ key; an element is kept when the product of its two keys, wrapped to a signed 32
 
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-SEED_LIMIT = 2**31
+LOW_32_BITS = 2**32 - 1
 # The golden ratio and the two multipliers of MurmurHash3's finaliser.
 SPREAD, MIX_1, MIX_2 = 0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,17 @@ class Dropout:
         return replace(self, first_row=row) if self else self
 
     def mask(self, like: Tensor) -> Tensor:
-        """Ones for the kept elements of `like` (rows, columns) and zeros for the dropped, in its type."""
+        """Ones for the kept elements of `like` (rows, columns) and zeros for the dropped, in its dtype."""
         rows, columns = like.shape
-        row_keys = self._keys(2 * np.arange(self.first_row, self.first_row + rows, dtype=np.uint32))
-        column_keys = self._keys(2 * np.arange(columns, dtype=np.uint32) + 1)
-        products = torch.outer(row_keys.to(like.device), column_keys.to(like.device))
-        return products.ge_(self.threshold).to(like.dtype)
+        index = torch.arange(rows + columns, device=like.device).mul_(2)
+        index[:rows] += 2 * self.first_row
+        index[rows:] += 1 - 2 * rows
+        row_keys, column_keys = self._keys(index).split((rows, columns))
+        return torch.outer(row_keys, column_keys).ge_(self.threshold).to(like.dtype)
 
-    def _keys(self, index: NDArray[np.uint32]) -> Tensor:
-        key = (index * np.uint32(SPREAD)) ^ np.uint32(self.seed)
-        key = (key ^ (key >> 16)) * np.uint32(MIX_1)
-        key = (key ^ (key >> 13)) * np.uint32(MIX_2)
-        return torch.from_numpy(((key ^ (key >> 16)) | 1).view(np.int32))
+    def _keys(self, index: Tensor) -> Tensor:
+        """Unsigned 32-bit arithmetic, done in int64 because torch has little of it."""
+        key = (index * SPREAD & LOW_32_BITS) ^ self.seed
+        key = (key ^ (key >> 16)) * MIX_1 & LOW_32_BITS
+        key = (key ^ (key >> 13)) * MIX_2 & LOW_32_BITS
+        return ((key ^ (key >> 16)) | 1).to(torch.int32)

@@ -1,71 +1,71 @@
-"""The one interface that both back ends fill. The PyTorch twins document each function."""
+"""The one interface that every back end fills. The reference kernels document each function."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lora_ops.kernels import attention, attention_flash, cross_entropy, lora, rms_norm, rope, swiglu
-from lora_ops.kernels.attention import Rows
-from lora_ops.kernels.cross_entropy import SoftmaxState
+from lora_ops.architectures.spec import Activation
+from lora_ops.choices import BackendName
+from lora_ops.kernels import flash_attention
 from lora_ops.kernels.dropout import Dropout
+from lora_ops.kernels.reference import attention, cross_entropy, glu, lora, rms_norm, rope
+from lora_ops.kernels.reference.cross_entropy import SoftmaxState
+from lora_ops.kernels.rows import AttentionOptions, Rows
+
+GROUPS = {
+    "lora": ("lora_forward", "lora_backward_b", "lora_backward_a"),
+    "rms_norm": ("rms_norm_forward", "rms_norm_backward"),
+    "rope": ("rope",),
+    "glu": ("glu_forward", "glu_backward"),
+    "cross_entropy": ("softmax_tile",),
+    "attention": ("attention_forward", "attention_backward"),
+}
+"""The functions of one group always come from the same back end."""
 
 
 @dataclass(frozen=True)
 class Kernels:
     """Inputs may have any strides and are left unchanged. Outputs passed in must have adjacent columns."""
 
-    name: Literal["torch", "triton"]
+    name: BackendName
     lora_forward: Callable[[Tensor, Tensor, Tensor, float, Dropout, Tensor | None], Tensor]
     lora_backward_b: Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor]
     lora_backward_a: Callable[[Tensor, Tensor, Tensor, Dropout, Tensor, Tensor | None], None]
-    rms_norm_forward: Callable[[Tensor, Tensor, float, torch.dtype], Tensor]
-    rms_norm_backward: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
-    rotate: Callable[[Tensor, Tensor, Tensor, bool], Tensor]
-    swiglu_forward: Callable[[Tensor, Tensor], Tensor]
-    swiglu_backward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    absorb_logits: Callable[[Tensor, Tensor, float | None, SoftmaxState], Tensor]
-    attention_forward: Callable[[Tensor, Tensor, Tensor, Rows, int | None], tuple[Tensor, Tensor]]
+    rms_norm_forward: Callable[[Tensor, Tensor, float, float, torch.dtype], Tensor]
+    rms_norm_backward: Callable[[Tensor, Tensor, Tensor, float, float, Tensor | None], Tensor]
+    rope: Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+    glu_forward: Callable[[Tensor, Tensor, Activation], Tensor]
+    glu_backward: Callable[[Tensor, Tensor, Tensor, Activation], tuple[Tensor, Tensor]]
+    softmax_tile: Callable[[Tensor, Tensor, float, float | None, SoftmaxState], Tensor]
+    attention_forward: Callable[[Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor]]
     attention_backward: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Rows, int | None], tuple[Tensor, Tensor, Tensor]
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor, Tensor]
     ]
 
+    def wrapped(self, wrap: Callable[[Callable[..., Any]], Any]) -> "Kernels":
+        return replace(self, **{name: wrap(getattr(self, name)) for group in GROUPS.values() for name in group})
 
-TWINS = Kernels(
-    "torch",
-    lora.lora_forward,
-    lora.lora_backward_b,
-    lora.lora_backward_a,
-    rms_norm.rms_norm_forward,
-    rms_norm.rms_norm_backward,
-    rope.rotate,
-    swiglu.swiglu_forward,
-    swiglu.swiglu_backward,
-    cross_entropy.absorb_logits,
-    attention.attention_forward,
-    attention.attention_backward,
-)
+    def with_reference(self, groups: Iterable[str]) -> "Kernels":
+        return replace(self, **{name: getattr(REFERENCE, name) for group in groups for name in GROUPS[group]})
+
+
+def _collect(name: BackendName, *modules: ModuleType) -> Kernels:
+    """`modules` are in the order of `GROUPS`."""
+    pairs = zip(modules, GROUPS.values(), strict=True)
+    return Kernels(name, **{function: getattr(module, function) for module, group in pairs for function in group})
+
+
+REFERENCE = _collect("torch", lora, rms_norm, rope, glu, cross_entropy, attention)
 
 
 @cache
 def triton_kernels() -> Kernels:
-    """Imported on demand: Triton is missing off Linux, and decides at import whether it interprets."""
-    from lora_ops.kernels import cross_entropy_triton, lora_triton, rms_norm_triton, rope_triton, swiglu_triton
+    """Imported on demand, because Triton exists only on Linux."""
+    from lora_ops.kernels.triton import cross_entropy, glu, lora, rms_norm, rope
 
-    return Kernels(
-        "triton",
-        lora_triton.lora_forward,
-        lora_triton.lora_backward_b,
-        lora_triton.lora_backward_a,
-        rms_norm_triton.rms_norm_forward,
-        rms_norm_triton.rms_norm_backward,
-        rope_triton.rotate,
-        swiglu_triton.swiglu_forward,
-        swiglu_triton.swiglu_backward,
-        cross_entropy_triton.absorb_logits,
-        attention_flash.attention_forward,
-        attention_flash.attention_backward,
-    )
+    return _collect("triton", lora, rms_norm, rope, glu, cross_entropy, flash_attention)

@@ -1,17 +1,17 @@
 """Choosing a back end, and saying why."""
 
 import importlib.util
-import os
-import sys
 import warnings
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from lora_ops.choices import Backend
-from lora_ops.kernels.interface import TWINS, Kernels, triton_kernels
-from lora_ops.kernels.self_check import TOLERANCE, gpu_mismatch
-from mlkit_core.errors import BadInput, Misconfigured
+from lora_ops.kernels.interface import GROUPS, REFERENCE, Kernels, triton_kernels
+from lora_ops.kernels.self_check import TOLERANCE, gpu_mismatches
+from mlkit_core.errors import BadInput
 
 
 class Selection(NamedTuple):
@@ -21,20 +21,24 @@ class Selection(NamedTuple):
 
 def select_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -> Selection:
     if backend == "torch":
-        return Selection(TWINS, "as requested")
+        return Selection(REFERENCE, "as requested")
     if backend == "auto" and device.type != "cuda":
-        return Selection(TWINS, "Triton needs a GPU")
+        return Selection(REFERENCE, "Triton needs a GPU")
     if obstacle := _obstacle(dtype):
         if backend == "triton":
             raise BadInput("backend_unavailable", f"Cannot use the Triton kernels: {obstacle}.", "Use --backend torch.")
-        return Selection(TWINS, obstacle)
-    if device.type != "cuda":
-        _require_interpreter(dtype)
-        return Selection(triton_kernels(), "as requested, in Triton's interpreter, which is slow")
-    if mismatch := gpu_mismatch(device, dtype):
-        warnings.warn(f"mlkit is using its PyTorch kernels, because on this GPU {mismatch}.", stacklevel=2)
-        return Selection(TWINS, mismatch)
-    return Selection(triton_kernels(), "the kernels match their twins on this GPU")
+        return Selection(REFERENCE, obstacle)
+    if device.type == "cuda":
+        return _select_for_gpu(device, dtype)
+    if dtype == torch.bfloat16:
+        raise BadInput(
+            "backend_unavailable",
+            "Triton's interpreter, which runs the kernels on a CPU, gets bfloat16 matmuls wrong.",
+            "Use --dtype float32 or --backend torch.",
+        )
+    from lora_ops.kernels.triton.interpreter import interpreted
+
+    return Selection(triton_kernels().wrapped(interpreted), "as requested, in Triton's interpreter, which is slow")
 
 
 def _obstacle(dtype: torch.dtype) -> str | None:
@@ -43,20 +47,22 @@ def _obstacle(dtype: torch.dtype) -> str | None:
     return None if dtype in TOLERANCE else f"the kernels do not take {dtype}"
 
 
-def _require_interpreter(dtype: torch.dtype) -> None:
-    if dtype == torch.bfloat16:
-        raise BadInput(
-            "backend_unavailable",
-            "Triton's interpreter, which runs the kernels on a CPU, gets bfloat16 products wrong.",
-            "Use --dtype float32 or --backend torch.",
+@cache
+def _select_for_gpu(device: torch.device, dtype: torch.dtype) -> Selection:
+    """A kernel that fails its check is replaced by the reference kernel. The others are still used."""
+    slow = slow_in_triton(None if torch.version.hip else torch.cuda.get_device_capability(device))
+    faulty = gpu_mismatches(device, dtype, [group for group in GROUPS if group not in slow])
+    if faulty:
+        replaced = "; ".join(faulty.values())
+        warnings.warn(
+            f"mlkit is using its PyTorch kernel for {', '.join(faulty)}: on this GPU {replaced}.", stacklevel=2
         )
-    if "triton" not in sys.modules:
-        os.environ["TRITON_INTERPRET"] = "1"
-    import triton
+    kernels = triton_kernels().with_reference(slow | faulty)
+    if GROUPS.keys() - slow.keys() - faulty.keys() <= {"attention"}:  # which is FlashAttention, not Triton
+        kernels = replace(kernels, name="torch")
+    return Selection(kernels, "; ".join((faulty | slow).values()) or "the kernels match the reference on this GPU")
 
-    if isinstance(triton.language.sum, triton.JITFunction):
-        raise Misconfigured(
-            "interpreter_off",
-            "On a CPU the Triton kernels need Triton's interpreter, and Triton was already imported without it.",
-            "Set TRITON_INTERPRET=1 before starting Python.",
-        )
+
+def slow_in_triton(capability: tuple[int, int] | None) -> dict[str, str]:
+    """Before sm_80, Triton's matmuls get no tensor cores, and cuBLAS's do. An AMD GPU has no capability."""
+    return {"lora": "LoRA uses cuBLAS on GPUs older than Ampere"} if capability and capability < (8, 0) else {}

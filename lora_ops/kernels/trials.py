@@ -1,4 +1,4 @@
-"""One call of each kernel on random data, for comparing back ends, types and speeds."""
+"""One call of each kernel on random data, for comparing back ends, dtypes and speeds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lora_ops.kernels.attention import Rows
-from lora_ops.kernels.cross_entropy import SoftmaxState
+from lora_ops.architectures.spec import Activation
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.interface import Kernels
-from lora_ops.kernels.products import wide_type
+from lora_ops.kernels.matmul import accumulation_dtype
+from lora_ops.kernels.reference.cross_entropy import SoftmaxState
+from lora_ops.kernels.rows import AttentionOptions, Rows
 
+SWIGLU = Activation()
 Draw = Callable[..., Tensor]
 """Makes a random tensor of the given shape."""
 
@@ -24,15 +26,20 @@ class Case:
     rank: int = 16
     heads: int = 6
     kv_heads: int = 2
-    head_size: int = 64
+    head_dim: int = 64
     dropout: float = 0.0
     cap: float | None = None
+    logit_scale: float = 1.0
     window: int | None = None
     shared: int = 0
+    sinks: bool = False
+    norm_offset: float = 0.0
+    rotary_share: float = 1.0
+    activation: Activation = SWIGLU
 
 
 def seeded_draw(device: torch.device, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Draw:
-    """Two draws with the same `rounded_to` (by default `dtype`) give the same numbers, whatever their types."""
+    """Two draws with the same `rounded_to` (by default `dtype`) give the same numbers, whatever their dtypes."""
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(rounded_to or dtype).to(device, dtype)
 
@@ -41,7 +48,7 @@ def lora(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     x, dy = draw(case.tokens, case.inputs), draw(case.tokens, case.outputs)
     a, b = draw(case.rank, case.inputs), draw(case.outputs, case.rank)
     y, dx = (_output(draw(*like.shape)) for like in (dy, x))
-    da, db = (like.new_ones(like.shape, dtype=wide_type(like.dtype)) for like in (a, b))
+    da, db = (like.new_ones(like.shape, dtype=accumulation_dtype(like.dtype)) for like in (a, b))
     dropout, scale = Dropout(case.dropout, seed=2**31 - 5, first_row=7), 1 / 32
     u = kernels.lora_forward(x, a, b, scale, dropout, y)
     du = kernels.lora_backward_b(dy, u, b, scale, db)
@@ -52,46 +59,48 @@ def lora(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
 
 def rms_norm(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     results = []
-    for width in (case.inputs, case.head_size):
+    for width in (case.inputs, case.head_dim):
         x, dy, skip = (draw(case.tokens, width) for _ in range(3))
         weight = draw(width)
-        results.append(kernels.rms_norm_forward(x, weight, 0.01, x.dtype))
-        results += [kernels.rms_norm_backward(dy, x, weight, 0.01, residual) for residual in (skip, None)]
+        results.append(kernels.rms_norm_forward(x, weight, case.norm_offset, 0.01, x.dtype))
+        results += [kernels.rms_norm_backward(dy, x, weight, case.norm_offset, 0.01, each) for each in (skip, None)]
     return results
 
 
 def rope(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
-    x = draw(case.tokens, case.heads, case.head_size)
-    cos, sin = (draw(case.tokens, case.head_size // 2).to(wide_type(x.dtype)) for _ in range(2))
-    return [kernels.rotate(x, cos, sin, backward) for backward in (False, True)]
+    x = draw(case.tokens, case.heads, case.head_dim)
+    pairs = max(1, int(case.head_dim * case.rotary_share) // 2)
+    cos, sin = (draw(case.tokens, pairs).to(accumulation_dtype(x.dtype)) for _ in range(2))
+    return [kernels.rope(x, cos, sin, backward) for backward in (False, True)]
 
 
-def swiglu(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+def glu(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     gate, up, dh = (draw(case.tokens, case.outputs) for _ in range(3))
-    return [kernels.swiglu_forward(gate, up), *kernels.swiglu_backward(dh, gate, up)]
+    return [kernels.glu_forward(gate, up, case.activation), *kernels.glu_backward(dh, gate, up, case.activation)]
 
 
 def cross_entropy(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     first, second = (_output(draw(case.tokens, case.outputs)).mul_(4) for _ in range(2))
     targets = torch.arange(case.tokens, device=first.device) * 997 % (2 * case.outputs)
     state = SoftmaxState.start(first, entropy=True)
-    kernels.absorb_logits(first, targets, case.cap, state)
-    rescale = kernels.absorb_logits(second, targets - case.outputs, case.cap, state)
+    kernels.softmax_tile(first, targets, case.logit_scale, case.cap, state)
+    rescale = kernels.softmax_tile(second, targets - case.outputs, case.logit_scale, case.cap, state)
     return [first, second, rescale, *(figure for figure in state if figure is not None)]
 
 
 def attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
-    q, dout = (draw(case.tokens, case.heads, case.head_size).contiguous() for _ in range(2))
-    k, v = (draw(case.tokens, case.kv_heads, case.head_size).contiguous() for _ in range(2))
-    short = case.tokens // 3
-    rows = Rows(
-        (short, case.tokens - short) if short else (case.tokens,), q.device, (0, case.shared) if case.shared else ()
+    q, dout = (draw(case.tokens, case.heads, case.head_dim).contiguous() for _ in range(2))
+    k, v = (draw(case.tokens, case.kv_heads, case.head_dim).contiguous() for _ in range(2))
+    lengths = tuple(
+        filter(None, (case.tokens // 3, case.tokens // 6, case.tokens - case.tokens // 3 - case.tokens // 6))
     )
-    out, lse = kernels.attention_forward(q, k, v, rows, case.window)
-    return [out, *kernels.attention_backward(dout, q, k, v, out, lse, rows, case.window)]
+    rows = Rows(lengths, q.device, (0, case.shared, case.shared + 1) if case.shared else ())
+    options = AttentionOptions(0.9 * case.head_dim**-0.5, case.window, sinks=draw(case.heads) if case.sinks else None)
+    out, lse = kernels.attention_forward(q, k, v, rows, options)
+    return [out, *kernels.attention_backward(dout, q, k, v, out, lse, rows, options)]
 
 
-TRIALS = (lora, rms_norm, rope, swiglu, cross_entropy, attention)
+TRIALS = (lora, rms_norm, rope, glu, cross_entropy, attention)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

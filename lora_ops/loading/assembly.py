@@ -1,76 +1,95 @@
-"""Putting a model together for training: its weights, its adapter and mlkit's backpropagation."""
+"""Putting a model together: its weights, its adapter and mlkit's engine."""
 
 import sys
-import warnings
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from lora_ops.backprop.patch import install_engine
-from lora_ops.backprop.reading import is_plain_linear
-from lora_ops.choices import Backend, MemoryPolicy
-from lora_ops.loading.hardware import Hardware
-from lora_ops.loading.weights import (
-    add_new_adapter,
-    build_skeleton,
-    frozen_fingerprint,
-    load_adapter,
-    load_base,
-    lora_config,
-)
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.choices import MemoryPolicy
+from lora_ops.engine.modules import is_plain_linear
+from lora_ops.engine.patch import install_engine
+from lora_ops.loading.adapters import add_new_adapter, load_adapter, lora_config
+from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_hardware, warn_of_upcast_weights
+from lora_ops.loading.pretrained import Pretrained
+from lora_ops.loading.weights import build_skeleton, drop_other_modalities, frozen_fingerprints, load_base
 from lora_ops.memory.host import available_host_bytes
-from lora_ops.memory.precision import stored_type
-from lora_ops.pretrained import Pretrained
-from lora_ops.ranks import Place, own_place
-from lora_ops.requests import TrainSettings
+from lora_ops.rank_info import RankInfo
 
 
-class Assembled(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All that a rank needs to build the model that is trained."""
+
+    pretrained: Pretrained
+    hardware: HardwareConfig
+    lora: LoraSpec
+    token_ids: list[int] = field(default_factory=list)
+    """The rows of the embeddings and the head that are trained as well."""
+    seed: int = 0
+    shard: bool = False
+    memory: MemoryPolicy = "auto"
+    memory_limit: int | None = None
+    """For tensors, on each device."""
+
+
+class LoadedModel(NamedTuple):
     model: Any
     hardware: Hardware
-    fingerprint: str
+    fingerprints: list[str]
 
 
-def assemble(
-    pretrained: Pretrained, settings: TrainSettings, hardware: Hardware, memory_limit: int | None
-) -> Assembled:
-    place = own_place(settings.nproc)
-    sharded = settings.shard and place.ranks > 1
-    config = None if pretrained.adapter else lora_config(build_skeleton(pretrained), settings)
+def load_for_training(recipe: Recipe, rank: RankInfo) -> LoadedModel:
+    pretrained, spec = recipe.pretrained, recipe.pretrained.spec
+    hardware = choose_hardware(recipe.hardware, spec, recipe.lora, rank)
+    sharded = recipe.shard and rank.world_size > 1
+    config = (
+        None if pretrained.adapter else lora_config(build_skeleton(pretrained), spec, recipe.lora, recipe.token_ids)
+    )
     if sharded:
-        base = load_base(
-            pretrained, replace(hardware, device=torch.device("cpu")), _room_on_host(pretrained, hardware, place)
-        )
+        on_host = replace(hardware, device=torch.device("cpu"))
+        base = load_base(pretrained, on_host, _room_on_host(pretrained, hardware, rank))
     else:
-        base = load_base(pretrained, hardware, settings.memory_limit)
+        # A described model's fit has been checked already, without the towers that are dropped below.
+        base = load_base(pretrained, hardware, None if spec.exact else recipe.memory_limit)
     if pretrained.adapter:
-        model = load_adapter(base, pretrained.adapter, trainable=True)
+        model = load_adapter(base, spec, pretrained.adapter, trainable=True)
     else:
-        model = add_new_adapter(base, config, settings.seed)
-    fingerprint = frozen_fingerprint(model)
+        model = add_new_adapter(base, config, recipe.seed)
+    fingerprints = frozen_fingerprints(model, spec)
+    drop_other_modalities(model, spec)
     if sharded:
         from lora_ops.loading.sharding import shard_layers
 
-        shard_layers(model, hardware.device)
-    return Assembled(model, equip(model, hardware, settings.memory, settings.backend, memory_limit), fingerprint)
+        shard_layers(model, hardware)
+    return LoadedModel(model, _install_engine(model, hardware, recipe.memory, recipe.memory_limit), fingerprints)
 
 
-def _room_on_host(pretrained: Pretrained, hardware: Hardware, place: Place) -> int:
+def load_for_evaluation(pretrained: Pretrained, hardware: Hardware) -> LoadedModel:
+    model = load_base(pretrained, hardware)
+    if pretrained.adapter:
+        model = load_adapter(model, pretrained.spec, pretrained.adapter, trainable=False)
+    drop_other_modalities(model, pretrained.spec)
+    return LoadedModel(model, _install_engine(model, hardware, "keep", None), [])
+
+
+def _room_on_host(pretrained: Pretrained, hardware: Hardware, rank: RankInfo) -> int:
     """Weights that are used as stored are mapped from their files. Any others, each rank holds a copy of."""
-    config = pretrained.config.to_dict()
-    as_stored = stored_type(config) == hardware.described()["weight_dtype"] and hardware.quantize == "none"
-    return sys.maxsize if as_stored else available_host_bytes() // place.local_ranks
+    as_stored = (
+        pretrained.spec.stored_dtype == hardware.execution.precision.weight_dtype and hardware.quantize == "none"
+    )
+    return sys.maxsize if as_stored else available_host_bytes() // rank.local_world_size
 
 
-def equip(model: Any, hardware: Hardware, memory: MemoryPolicy, backend: Backend, memory_limit: int | None) -> Hardware:
-    """Install the engine, and return the hardware as it is then used."""
-    install_engine(model, memory, backend, memory_limit, hardware.dtype)
-    fully_fused = model.mlkit_report.path == "fused" and is_plain_linear(model.get_output_embeddings())
-    if hardware.weight_dtype == hardware.dtype or fully_fused:
+def _install_engine(model: Any, hardware: Hardware, memory: MemoryPolicy, memory_limit: int | None) -> Hardware:
+    """Return the hardware as it is then used: a model that calls its own modules needs its weights upcast."""
+    install_engine(model, memory, hardware.config.backend, memory_limit, hardware.dtype)
+    calls_no_modules = model.mlkit_report.path == "fused" and is_plain_linear(model.get_output_embeddings())
+    if hardware.weight_dtype == hardware.dtype or calls_no_modules:
         return hardware
-    warnings.warn("The weights are held in float32: only the fused path can widen them as it goes.", stacklevel=2)
+    warn_of_upcast_weights()
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(hardware.dtype)
-    return hardware.widened()
+    return hardware.upcast()

@@ -1,7 +1,8 @@
-"""Choosing the device and the compute type."""
+"""Choosing the device and the dtypes."""
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,107 +10,109 @@ from typing import Any
 
 import torch
 
-from lora_ops.choices import FUSED_ARCHITECTURES, Quantization
+from lora_ops.architectures.execution import Execution, choose_execution, choose_precision
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.spec import ModelSpec
+from lora_ops.choices import Backend, DType, Quantization
 from lora_ops.kernels.selection import select_kernels
-from lora_ops.memory.precision import choose_precision, is_stored_in_4_bits, stored_type
-from lora_ops.pretrained import Pretrained, is_out_of_memory
-from lora_ops.ranks import Place
-from lora_ops.requests import HardwareOptions
-from mlkit_core.errors import BadInput, Failed, first_line
+from lora_ops.rank_info import RankInfo
+from mlkit_core.errors import BadInput
+from mlkit_core.units import counted
 
 # PEFT imports bitsandbytes, which on some CPUs asks for an inference kernel that training never uses.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
+ALONE = RankInfo()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareConfig:
+    """What a user asks for."""
+
+    device: str = "auto"
+    dtype: DType = "auto"
+    weight_dtype: DType = "auto"
+    quantize: Quantization = "none"
+    backend: Backend = "auto"
+    quantize_experts: bool = True
+
 
 @dataclass(frozen=True)
 class Hardware:
+    """What that comes to, for one model on this machine."""
+
+    config: HardwareConfig
     device: torch.device
-    dtype: torch.dtype
-    weight_dtype: torch.dtype
+    execution: Execution
     quantize: Quantization
 
     @property
-    def dtype_name(self) -> str:
-        return _name(self.dtype)
+    def dtype(self) -> torch.dtype:
+        return _dtype(self.execution.precision.dtype)
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return _dtype(self.execution.precision.weight_dtype)
 
     def described(self) -> dict[str, Any]:
-        types = {"dtype": _name(self.dtype), "weight_dtype": _name(self.weight_dtype)}
-        return {"device": str(self.device), **types, "quantize": self.quantize}
+        return {"device": str(self.device), **self.execution.precision._asdict(), "quantize": self.quantize}
 
-    def widened(self) -> "Hardware":
-        return replace(self, weight_dtype=self.dtype)
-
-    def for_checkpoint(self, pretrained: Pretrained, options: HardwareOptions, plain_lora: bool = True) -> "Hardware":
-        """With what the checkpoint decides: that it is quantised, or that it can stay as narrow as it is stored."""
-        config = pretrained.config.to_dict()
-        extras = ("modules_to_save", "use_dora", "trainable_token_indices", "lora_bias")
-        own = pretrained.adapter.config if pretrained.adapter else {}
-        plain_lora &= not any(map(own.get, extras)) and own.get("bias", "none") == "none"
-        stored = stored_type(config) if plain_lora and config.get("model_type") in FUSED_ARCHITECTURES else None
-        weights = choose_precision(options.dtype, options.weight_dtype, self.dtype_name, stored).weights
-        quantize = "nf4" if is_stored_in_4_bits(config) else self.quantize
-        return replace(self, weight_dtype=getattr(torch, weights), quantize=quantize)
+    def upcast(self) -> "Hardware":
+        return replace(self, execution=self.execution._replace(precision=self.execution.precision.upcast()))
 
 
-def choose_hardware(options: HardwareOptions, place: Place | None = None) -> Hardware:
-    device = _choose_device(options.device, place or Place())
-    interprets = device.type == "cpu" and options.backend == "triton"
-    native = torch.float32 if interprets else native_type(device)
-    dtype, weight_dtype = (
-        getattr(torch, name) for name in choose_precision(options.dtype, options.weight_dtype, _name(native))
-    )
+def choose_hardware(config: HardwareConfig, spec: ModelSpec, lora: LoraSpec | None, rank: RankInfo = ALONE) -> Hardware:
+    device = choose_device(config.device, rank)
+    interprets = device.type == "cpu" and config.backend == "triton"
+    native = "float32" if interprets else native_dtype(device)
+    wanted = choose_precision(config.dtype, config.weight_dtype, native, spec.stored_dtype)
+    execution = choose_execution(spec, lora, wanted)
+    if config.weight_dtype not in ("auto", execution.precision.weight_dtype):
+        warn_of_upcast_weights()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    select_kernels(options.backend, device, dtype)
-    return Hardware(device, dtype, weight_dtype, options.quantize)
+    select_kernels(config.backend, device, _dtype(wanted.dtype))
+    return Hardware(config, device, execution, "nf4" if spec.stored_in_4_bits else config.quantize)
+
+
+def warn_of_upcast_weights() -> None:
+    warnings.warn("The weights are held in float32: only hand-derived blocks can upcast them as they go.", stacklevel=2)
+
+
+def choose_device(name: str, rank: RankInfo = ALONE) -> torch.device:
+    """A machine's ranks take the GPUs in order, from the one that is named."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    first = int(name.partition(":")[2] or 0)
+    if first + rank.local_world_size > count:
+        processes = f" for {rank.local_world_size} processes" if rank.local_world_size > 1 else ""
+        seen = counted(count, "GPU") if count else "no GPUs"
+        message = f"--device is {name}{processes}, and PyTorch {torch.__version__} sees {seen}."
+        raise BadInput("device_unavailable", message, "Use --device auto, or check the driver and PyTorch's build.")
+    return torch.device("cuda", first + rank.local_rank)
+
+
+def native_dtype(device: torch.device) -> str:
+    """Emulated bfloat16 is several times slower than float32, so the checkpoint's own dtype is no guide."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    features = torch.cpu.get_capabilities()
+    return "bfloat16" if features.get("avx512_bf16") or features.get("amx_bf16") else "float32"
 
 
 @contextmanager
-def sharing_cores(place: Place) -> Iterator[None]:
+def sharing_cores(rank: RankInfo) -> Iterator[None]:
     threads = torch.get_num_threads()
-    if place.local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, threads // place.local_ranks))
+    if rank.local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, threads // rank.local_world_size))
     try:
         yield
     finally:
         torch.set_num_threads(threads)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def native_type(device: torch.device) -> torch.dtype:
-    """Emulated bfloat16 is several times slower than float32, so the checkpoint's own type is no guide."""
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    features = torch.cpu.get_capabilities()
-    return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32
-
-
-@contextmanager
-def explaining_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise Failed(
-            "out_of_memory",
-            f"The device ran out of memory: {first_line(error)}.",
-            "Use --quantize nf4 or shorter texts, or for training --memory recompute, offload or a --memory-limit.",
-        ) from error
-
-
-def _choose_device(name: str, place: Place) -> torch.device:
-    """A machine's ranks take the GPUs in order, from the one that is named."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not count):
-        return torch.device("cpu")
-    first = int(name.partition(":")[2] or 0)
-    if first + place.local_ranks > count:
-        wanted = f"--device is {name}" + f" for {place.local_ranks} processes" * (place.local_ranks > 1)
-        message = f"{wanted}, and PyTorch {torch.__version__} sees {count or 'no'} GPU{'s' * (count != 1)}."
-        raise BadInput("device_unavailable", message, "Use --device auto, or check the driver and PyTorch's build.")
-    return torch.device("cuda", first + place.local_rank)
+def _dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -1,1 +1,1 @@
-"""Memory arithmetic. Nothing here imports torch."""
+"""Memory estimates, and the choice of a checkpointing policy and a micro-batch size. No torch."""

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lora_ops.memory.footprint import Footprint
-from lora_ops.memory.setup import FLOAT32
+from lora_ops.architectures.spec import AttentionSpec, LinearSpec, MlpSpec, ModuleSpec, MoeSpec, Sublayer
+from lora_ops.memory.footprint import Footprint, LayerCost
+from lora_ops.memory.setup import FLOAT32, AdaptedLayer
 
 
 @dataclass(frozen=True)
@@ -15,47 +16,68 @@ class GeneralFootprint(Footprint):
     """By default the tokens are one row."""
     autocasts: ClassVar[bool] = False
 
-    def kept_layer_bytes(self, tokens: int) -> int:
-        setup, shape, size = self.setup, self.setup.shape, self.setup.element_size
-        norms = shape.norms_per_layer * shape.hidden + (shape.q_width + shape.kv_width) * (
-            shape.architecture == "qwen3"
-        )
-        attention = 4 * shape.q_width if shape.eager_attention else 2 * shape.q_width + 2 * shape.kv_width
-        mlp = (4 if shape.architecture == "gpt2" else 3) * shape.intermediate
+    def layer_cost(self, layer: AdaptedLayer, tokens: int) -> LayerCost:
+        setup, size, hidden = self.setup, self.setup.element_size, self.setup.spec.hidden_size
+        is_16_bit, scores = size < FLOAT32, self._scores(layer, tokens)
+        per_token = sum(self._saved_per_token(each, layer) for top in layer.spec.sublayers for each in top.walk())
         # A norm saves its input in float32, and that takes the place of the layer's input.
-        per_token = (
-            (norms + shape.heads) * FLOAT32 + (attention + mlp - shape.hidden) * size + self._adapters_per_token()
-        )
-        casts = setup.layer_adapter_parameters * size * (self.autocasts and size < FLOAT32)
-        return tokens * per_token + casts + self._scores(tokens) * (FLOAT32 + size * (1 + (size < FLOAT32)))
+        saved = tokens * (per_token - hidden * size) + scores * (FLOAT32 + size * (2 if is_16_bit else 1))
+        saved += layer.adapter_parameters * size if self.autocasts and is_16_bit else 0
+        # PEFT builds W + s·BA for adapted experts, and its gradient.
+        merged = [each.weights * size for each, rank in layer.ranks.items() if rank and each.is_parameter]
+        saved += sum(merged)
 
-    def backward_bytes(self, tokens: int, kept: bool) -> int:
-        setup, shape, size = self.setup, self.setup.shape, self.setup.element_size
-        gradients = tokens * (2 * shape.hidden + 2 * shape.intermediate) * size
-        gradients += (
-            tokens * shape.intermediate * (FLOAT32 * (size < FLOAT32) if list(shape.mlp)[-1] in setup.adapted else size)
+        widest = max((each for each in layer.ranks if each.out_features == hidden), key=lambda each: each.in_features)
+        wide = widest.in_features * self._top_k(layer)
+        adapted = layer.ranks[widest] > 0
+        gradients = tokens * (
+            (2 * hidden + 2 * wide) * size + wide * ((FLOAT32 if is_16_bit else 0) if adapted else size)
         )
-        weight = max(map(setup.dense_copy_bytes, shape.projections.values()))
-        recomputed = 0 if kept else self.kept_layer_bytes(tokens) + self._input_bytes(tokens) * (size < FLOAT32)
-        return recomputed + max(gradients + weight, 2 * self._scores(tokens) * FLOAT32)
+        weight = max(map(setup.dense_copy_bytes, layer.ranks)) + max(merged, default=0)
+        if setup.dora:  # which builds W + s·BA in float32 for its norms
+            weight += 3 * FLOAT32 * max(each.weights for each in layer.ranks)
+        workspace = max(gradients + weight, 2 * scores * FLOAT32)
+        return LayerCost(saved, workspace, workspace + saved + (self._input_bytes(tokens) if is_16_bit else 0))
 
-    def _adapters_per_token(self) -> int:
-        setup, shape = self.setup, self.setup.shape
-        size = setup.element_size if self.autocasts else FLOAT32
-        inputs = sum(sides.inputs for sides in setup.adapted.values())
+    def _saved_per_token(self, sublayer: Sublayer, layer: AdaptedLayer) -> int:
+        size, hidden = self.setup.element_size, self.setup.spec.hidden_size
+        total = hidden * FLOAT32 * (bool(sublayer.pre_norm) + bool(sublayer.post_norm))
+        match body := sublayer.body:
+            case AttentionSpec():
+                normed = body.q_width + body.kv_width if body.q_norm else 0
+                heads = 4 * body.q_width if body.softcap or body.has_sinks else 2 * body.q_width + 2 * body.kv_width
+                total += (normed + body.heads) * FLOAT32 + heads * size
+                total += self._adapters(layer, body.inputs, True) + self._adapters(layer, (body.output,), False)
+            case MlpSpec():
+                total += 3 * body.output.in_features * size
+                total += self._adapters(layer, body.inputs, True) + self._adapters(layer, (body.output,), True)
+            case MoeSpec():
+                total += body.top_k * (2 * hidden + 4 * body.down.in_features) * size
+            case ModuleSpec():
+                total += body.float32_width * FLOAT32 + self._adapters(layer, body.linears, True)
+        return total
+
+    def _adapters(self, layer: AdaptedLayer, linears: tuple[LinearSpec, ...], saves_input: bool) -> int:
+        """`saves_input` is false where the input is saved anyway, as attention's output is."""
+        setup, adapted = self.setup, [each for each in linears if layer.ranks[each]]
+        size, inputs = setup.element_size if self.autocasts else FLOAT32, sum(each.in_features for each in adapted)
         if setup.dropout:
             saved = inputs * (size + (FLOAT32 if setup.on_cpu else 1))
         elif setup.element_size < FLOAT32:
             saved = inputs * size  # each adapter casts its input for itself
         else:
-            (*into_attention, _), (*into_mlp, down) = shape.attention, shape.mlp
-            groups = ((into_attention, shape.hidden), (into_mlp, shape.hidden), ([down], shape.intermediate))
-            saved = sum(width for names, width in groups if setup.adapted.keys() & names) * size
-        return saved + sum(setup.ranks.values()) * size
+            saved = adapted[0].in_features * size if adapted and saves_input else 0
+        magnitudes = sum(each.out_features for each in adapted) * (size + setup.element_size) if setup.dora else 0
+        return saved + magnitudes + sum(layer.ranks[each] for each in adapted) * size
 
-    def _scores(self, tokens: int) -> int:
-        shape = self.setup.shape
-        return shape.eager_attention * shape.heads * tokens * min(tokens, self.row_length or tokens)
+    def _scores(self, layer: AdaptedLayer, tokens: int) -> int:
+        """The attention scores that are stored, as a softcap or sinks require."""
+        eager = (b for b in layer.spec.bodies if isinstance(b, AttentionSpec) and (b.softcap or b.has_sinks))
+        return sum(body.heads for body in eager) * tokens * min(tokens, self.row_length or tokens)
+
+    @staticmethod
+    def _top_k(layer: AdaptedLayer) -> int:
+        return max((body.top_k for body in layer.spec.bodies if isinstance(body, MoeSpec)), default=1)
 
 
 class PeftFootprint(GeneralFootprint):
@@ -65,5 +87,6 @@ class PeftFootprint(GeneralFootprint):
 
     def loss_bytes(self, tokens: int) -> int:
         """The log-probabilities, their gradient and the logits' gradient, all in float32."""
-        shape, size = self.setup.shape, self.setup.element_size
-        return tokens * (shape.vocabulary * (3 * FLOAT32 + size * shape.eager_attention) + shape.hidden * FLOAT32)
+        spec = self.setup.spec
+        capped = self.setup.element_size if spec.logit_softcap else 0
+        return tokens * (spec.vocab_size * (3 * FLOAT32 + capped) + spec.hidden_size * FLOAT32)

@@ -1,9 +1,10 @@
 """All that decides a run's memory besides the batch, and the memory that stays taken from step to step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from lora_ops.memory.shape import Shape, Sides
+from lora_ops.architectures.spec import LayerSpec, LinearSpec, ModelSpec
 
 FLOAT32 = 4
 TRAINING_COPIES = 3
@@ -12,18 +13,30 @@ NF4_SCALE_BYTES = 1 / 64 + FLOAT32 / (64 * 256)
 """Per weight: an 8-bit scale for each 64, and a float32 scale for each 256 of those."""
 
 
+@dataclass(frozen=True, eq=False)
+class AdaptedLayer:
+    spec: LayerSpec
+    ranks: Mapping[LinearSpec, int]
+    """Zero where there is no adapter."""
+
+    @property
+    def adapter_parameters(self) -> int:
+        return sum(linear.lora_parameters(rank) for linear, rank in self.ranks.items())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    shape: Shape
+    spec: ModelSpec
     device: str
     """cpu or cuda."""
     ranks: Mapping[str, int]
-    """By projection; zero where there is no adapter."""
-    dropout: bool
+    """Of each adapted matrix, by its name in the model."""
+    dropout: bool = False
+    dora: bool = False
     element_size: int
-    """Of the activations and the products."""
+    """Of the compute dtype."""
     weight_size: int
-    """Of the frozen weights that are not quantised."""
+    """Of the frozen weights that are not quantized."""
     quantized: bool = False
     shards: int = 1
     threads: int = 1
@@ -32,39 +45,37 @@ class Setup:
     def on_cpu(self) -> bool:
         return self.device == "cpu"
 
-    @property
-    def adapted(self) -> dict[str, Sides]:
-        return {name: sides for name, sides in self.shape.projections.items() if self.ranks[name]}
+    @cached_property
+    def layers(self) -> list[AdaptedLayer]:
+        """Layers that are alike are one object, so that each kind is estimated once."""
+        kinds: dict[tuple[LayerSpec, tuple[int, ...]], AdaptedLayer] = {}
+        layers = []
+        for index, layer in enumerate(self.spec.layers):
+            ranks = {each: self.ranks.get(f"{self.spec.layer_name(index)}.{each.path}", 0) for each in layer.linears}
+            layers.append(kinds.setdefault((layer, tuple(ranks.values())), AdaptedLayer(layer, ranks)))
+        return layers
 
-    @property
-    def layer_adapter_parameters(self) -> int:
-        return sum(self.ranks[name] * sum(sides) for name, sides in self.adapted.items())
-
-    @property
+    @cached_property
     def trainable_parameters(self) -> int:
-        return self.shape.layers * self.layer_adapter_parameters
+        adapted = [(linear, self.ranks[name]) for name, linear in self.spec.named_linears(True) if name in self.ranks]
+        magnitudes = sum(linear.out_features for linear, _ in adapted) if self.dora else 0
+        return magnitudes + sum(linear.lora_parameters(rank) for linear, rank in adapted)
 
-    @property
-    def layer_packed_parameters(self) -> int:
-        """Those of a layer's that are in 4 bits. bitsandbytes leaves the experts of a mixture alone."""
-        shape = self.shape
-        packed = shape.projections if shape.experts == 1 else shape.attention
-        return self.quantized * sum(inputs * outputs for inputs, outputs in packed.values())
+    def stored_bytes(self, linear: LinearSpec) -> float:
+        """A matrix as it is held, without the scales of a quantized one."""
+        return linear.weights * (0.5 if self.quantized and linear.quantizable else self.weight_size)
 
-    @property
-    def layer_bytes(self) -> float:
-        """A layer's matrices, as they are held."""
-        packed = self.layer_packed_parameters
-        return packed / 2 + (self.shape.layer_matrix_parameters - packed) * self.weight_size
+    def layer_bytes(self, layer: LayerSpec) -> float:
+        return sum(map(self.stored_bytes, layer.linears))
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
-        """Only the layers' matrices are quantised and sharded."""
-        layers = self.shape.layers
-        others = (self.shape.parameters - layers * self.shape.layer_matrix_parameters) * self.weight_size
-        return round(
-            others + layers * (self.layer_packed_parameters * NF4_SCALE_BYTES + self.layer_bytes / self.shards)
-        )
+        """Only the layers' matrices are sharded, and their scales are not."""
+        linears = [linear for _, linear in self.spec.named_linears()]
+        others = (self.spec.parameters - sum(linear.weights for linear in linears)) * self.weight_size
+        scales = sum(each.weights * NF4_SCALE_BYTES for each in linears if self.quantized and each.quantizable)
+        elsewhere = sum(map(self.layer_bytes, self.spec.layers)) * (1 - 1 / self.shards)
+        return round(others + scales + sum(map(self.stored_bytes, linears)) - elsewhere)
 
     @property
     def adapter_bytes(self) -> int:
@@ -78,20 +89,8 @@ class Setup:
     def resident_bytes(self) -> int:
         return self.weight_bytes + self.adapter_bytes + self.optimizer_bytes
 
-    def dense_copy_bytes(self, sides: Sides) -> int:
-        """What it takes to bring one matrix into the products' type."""
-        widens = self.weight_size != self.element_size
-        return sides.inputs * sides.outputs * (self.quantized * self.weight_size + widens * self.element_size)
-
-
-def names_match(target: str, name: str) -> bool:
-    """Whether a target means the projection `name`; either may be spelled with more of its path."""
-    return f".{name}".endswith(f".{target}") or target.endswith(f".{name}")
-
-
-def ranks_of(shape: Shape, targets: Iterable[str] | None, rank: int) -> dict[str, int]:
-    """Without targets, every projection is adapted."""
-    return {
-        name: rank * (targets is None or any(names_match(target, name) for target in targets))
-        for name in shape.projections
-    }
+    def dense_copy_bytes(self, linear: LinearSpec) -> int:
+        """What it takes to bring one matrix, or one expert's, into the compute dtype."""
+        dequantized = self.weight_size if self.quantized and linear.quantizable else 0
+        upcast = self.element_size if self.weight_size != self.element_size else 0
+        return linear.in_features * linear.out_features * (dequantized + upcast)

@@ -1,10 +1,15 @@
-"""How much is worked on at once: enough to keep the products efficient, and no more."""
+"""How much is worked on at once: enough to keep the matmuls efficient, and no more."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
-SHORTEST_SHARED = 8
+from lora_ops.architectures.spec import MoeSpec, Sublayer
+
+MIN_SHARED_TOKENS = 8
 """A shorter prefix saves less than its rows' masked attention costs."""
+SCORED_QUERIES = 128
+"""Queries per block where the reference attention stores the scores, as a softcap needs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,15 @@ class Tiling:
         """Below this, a smaller micro-batch costs more time than recomputing does."""
         return self.micro_batch_tokens // 4
 
+    def chunk_tokens(self, sublayer: Sublayer) -> int:
+        """How many tokens a sublayer takes at once. A MoE takes more, so that each expert still gets enough."""
+        if sublayer.mixes_tokens:
+            return sys.maxsize
+        bodies = [each.body for each in sublayer.walk()]
+        return self.mlp_tokens * max(
+            body.down.experts // body.top_k if isinstance(body, MoeSpec) else 1 for body in bodies
+        )
+
 
 CPU_TILING = Tiling(mlp_tokens=512, head_tokens=512, head_vocabulary=2048, micro_batch_tokens=1024)
 GPU_TILING = Tiling(mlp_tokens=4096, head_tokens=4096, head_vocabulary=16384, micro_batch_tokens=8192)
@@ -30,12 +44,7 @@ def tiling_for(device_type: str) -> Tiling:
 
 def shared_length(before: Any, row: Any) -> int:
     """How many leading tokens of the array `row` are worth taking from `before`. A row keeps its last one."""
-    most = min(len(before), len(row) - 1)
-    (differing,) = (before[:most] != row[:most]).nonzero()
-    count = int(differing[0]) if len(differing) else most
-    return count if count >= SHORTEST_SHARED else 0
-
-
-def chunk_size(length: int, most: int) -> int:
-    """The largest piece, when `length` is cut into equal pieces of at most `most`."""
-    return -(-length // -(-length // most))
+    limit = min(len(before), len(row) - 1)
+    (differing,) = (before[:limit] != row[:limit]).nonzero()
+    count = int(differing[0]) if len(differing) else limit
+    return count if count >= MIN_SHARED_TOKENS else 0

@@ -1,1 +1,1 @@
-"""Training, evaluating and merging. Handlers check what they can before they import torch."""
+"""The training loop, and what it is made of."""

@@ -2,52 +2,63 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_ops.data.examples import Example
-from lora_ops.requests import TrainSettings
 from mlkit_core.errors import BadInput
 
-_ORDER, _DROPOUT, _HOLD_OUT = range(3)
+_ORDER, _DROPOUT, _VALIDATION = range(3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleConfig:
+    batch_size: int
+    epochs: float
+    max_steps: int | None
+    lr: float
+    warmup: float
+    schedule: str
+    seed: int
 
 
 class Schedule:
     """Steps count from zero here."""
 
-    def __init__(self, examples: Sequence[Example], settings: TrainSettings) -> None:
+    def __init__(self, examples: Sequence[Example], config: ScheduleConfig) -> None:
         self._examples = examples
-        self._settings = settings
-        self.steps_per_epoch = math.ceil(len(examples) / settings.batch_size)
-        self.total_steps = settings.max_steps or _ceiling(settings.epochs * self.steps_per_epoch) or 1
+        self._config = config
+        self.steps_per_epoch = math.ceil(len(examples) / config.batch_size)
+        self.total_steps = config.max_steps or _ceiling(config.epochs * self.steps_per_epoch) or 1
 
     def rows(self, step: int) -> list[Example]:
-        epoch, place = divmod(step, self.steps_per_epoch)
-        size, order = self._settings.batch_size, _shuffled(len(self._examples), self._settings.seed, _ORDER, epoch)
-        return [self._examples[index] for index in order[place * size : (place + 1) * size]]
+        epoch, offset = divmod(step, self.steps_per_epoch)
+        size, order = self._config.batch_size, _shuffled(len(self._examples), self._config.seed, _ORDER, epoch)
+        return [self._examples[index] for index in order[offset * size : (offset + 1) * size]]
 
     def dropout_seed(self, step: int) -> int:
-        return int(np.random.SeedSequence([self._settings.seed, _DROPOUT, step]).generate_state(1)[0])
+        return int(np.random.SeedSequence([self._config.seed, _DROPOUT, step]).generate_state(1)[0])
 
     def learning_rate(self, step: int) -> float:
-        settings = self._settings
-        warmup = _ceiling(settings.warmup * self.total_steps)
+        config = self._config
+        warmup = _ceiling(config.warmup * self.total_steps)
         if step < warmup:
-            return settings.lr * (step + 1) / (warmup + 1)
+            return config.lr * (step + 1) / (warmup + 1)
         done = (step - warmup) / (self.total_steps - warmup)
         decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
-        return settings.lr * decay[settings.schedule]
+        return config.lr * decay[config.schedule]
 
 
-def hold_out(examples: Sequence[Example], fraction: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """Split into rows to train on and at least one to evaluate on."""
+def split_validation(examples: Sequence[Example], fraction: float, seed: int) -> tuple[list[Example], list[Example]]:
+    """Split into rows to train on and at least one validation row."""
     count = max(1, round(fraction * len(examples)))
     if count >= len(examples):
         message = f"--eval-fraction {fraction} leaves none of the {len(examples)} rows to train on."
         raise BadInput("invalid_argument", message, "Lower it, or add rows.")
-    order = _shuffled(len(examples), seed, _HOLD_OUT, 0)
+    order = _shuffled(len(examples), seed, _VALIDATION, 0)
     return [examples[index] for index in sorted(order[count:])], [examples[index] for index in sorted(order[:count])]
 
 

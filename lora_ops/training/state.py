@@ -34,6 +34,8 @@ class TrainingState(BaseModel):
     fewest_kept_layers: int | None = None
     offloaded: bool = False
     loss_scaler: dict[str, float | int] = {}
+    quantized_experts: bool = False
+    """False in a run that began when NF4 left a MoE's experts alone, and which must resume on the same weights."""
 
     def as_metadata(self) -> dict[str, str]:
         return {"mlkit_format": str(CHECKPOINT_FORMAT), "state": self.model_dump_json()}

@@ -1,29 +1,24 @@
-"""A handler that passes the question to the worker, and starts one if need be."""
+"""A back end that passes the question to the worker, and starts one if need be."""
 
 import json
 import math
-import os
 import socket
-import subprocess
-import sys
-import sysconfig
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from mlkit_core.errors import Misconfigured, MlkitError, Unavailable
+from mlkit_core.errors import Misconfigured, Unavailable
 from mlkit_core.home import home_folder
 from mlkit_core.locks import is_held
+from mlkit_core.process import Child, relay
 from mlkit_core.progress import Progress
-from session_ops.handlers.interface import LocalModel, OnText, Question
-from session_ops.results import Reply
-from session_ops.worker.protocol import CODE, LOCK, address, send, version
+from session_ops.backends.interface import LocalModel, OnText, Question, Reply
+from session_ops.worker.protocol import LOCK, address, send, version
 
 POLL_SECONDS, START_SECONDS, TRIES = 0.02, 60, 3
 
 
-class WorkerHandler:
+class WorkerBackend:
     def __init__(self, model: LocalModel) -> None:
         if not hasattr(socket, "AF_UNIX"):
             raise Misconfigured("worker_unavailable", "The worker needs Unix sockets.", "Pass --no-worker.")
@@ -38,12 +33,10 @@ class WorkerHandler:
                         case {"text": text}:
                             begun |= bool(text)
                             on_text(text)
-                        case {"note": note, "level": level}:
-                            progress.note(note, level)
-                        case {"reply": reply}:
+                        case {"result": reply}:
                             return Reply.model_validate(reply)
-                        case {"error": error}:
-                            raise MlkitError.unpack(error)
+                        case _:
+                            relay(message, progress)
             if begun:  # a second reply would follow the half that has been shown
                 break
         hint = f"Try again. Unless memory ran out, {home_folder('logs')}/worker.log says why."
@@ -84,27 +77,15 @@ def _messages(connection: socket.socket, progress: Progress) -> Iterator[Any]:
 
 def _connect(progress: Progress) -> socket.socket:
     path, deadline = str(address()), time.monotonic() + START_SECONDS
-    started: subprocess.Popen[bytes] | None = None
-    while time.monotonic() < deadline and not (started and started.poll()):
+    started: Child | None = None
+    while time.monotonic() < deadline and not (started and started.process.poll()):
         connection = socket.socket(socket.AF_UNIX)
         if connection.connect_ex(path) == 0:
             return connection
         connection.close()
-        if (started is None or started.returncode == 0) and not is_held(LOCK):
-            started = _start()
+        if (started is None or started.process.returncode == 0) and not is_held(LOCK):
+            started = Child(f"{__package__}.server", detached=True, log=home_folder("logs") / "worker.log")
         progress.check_stop()
         time.sleep(POLL_SECONDS)
     hint = f"See {home_folder('logs')}/worker.log, or pass --no-worker."
     raise Unavailable("worker_unavailable", "The worker did not start.", hint)
-
-
-def _start() -> subprocess.Popen[bytes]:
-    environment = dict(os.environ)
-    # The worker must run this code, not another copy that it can import.
-    if Path(sysconfig.get_path("purelib")) != CODE:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CODE), environment.get("PYTHONPATH")]))
-    with (home_folder("logs") / "worker.log").open("ab") as log:
-        command = [sys.executable, "-P", "-m", "session_ops.worker.server"]
-        return subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )

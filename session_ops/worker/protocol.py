@@ -1,7 +1,7 @@
 """Where the worker listens, and what is said to it: one JSON object a line.
 
 The worker opens with its version. The caller sends a job, or `null` to retire a worker that is out of date. The worker
-then sends `text` and `note` objects, and last a `reply` or an `error`. Hanging up cancels the job.
+then speaks the protocol of `mlkit_core.process`, with `text` objects as the reply grows. Hanging up cancels the job.
 """
 
 import json
@@ -16,17 +16,17 @@ from typing import Any
 
 from mlkit_core.errors import Misconfigured
 from mlkit_core.home import home_folder
+from mlkit_core.process import CODE
 from mlkit_core.text import digest_of
 
-CODE = Path(__file__).parents[2]
 LOCK = "worker"
-LONGEST_ADDRESS = 100
+MAX_ADDRESS_BYTES = 100
 
 
 def address() -> Path:
     """A socket in a folder that only this user can enter."""
     folder = home_folder() / "worker"
-    if len(os.fsencode(folder / "socket")) > LONGEST_ADDRESS:
+    if len(os.fsencode(folder / "socket")) > MAX_ADDRESS_BYTES:
         folder = Path(tempfile.gettempdir(), f"mlkit-{os.getuid()}-{digest_of(str(folder))[:12]}")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()

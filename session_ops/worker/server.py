@@ -5,32 +5,21 @@ import os
 import socket
 import sys
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import Timeout
 
 from mlkit_core.confinement import lift_confinement
-from mlkit_core.errors import explain
 from mlkit_core.home import move_to
 from mlkit_core.locks import named_lock
-from mlkit_core.progress import Level, Progress
-from session_ops.handlers.interface import LocalModel, Question
+from mlkit_core.process import Channel
+from session_ops.backends.interface import LocalModel, Question
 from session_ops.worker.protocol import LOCK, address, send, version
 
 IDLE_SECONDS = 600
 _FROM_THE_ENVIRONMENT = {"model_not_found", "hub_access_denied", "hub_unreachable"}
 """After these the worker exits, so that the next one has the caller's corrected variables."""
-
-
-class _Relay(Progress):
-    def __init__(self, connection: socket.socket) -> None:
-        super().__init__()
-        self._connection = connection
-
-    def show(self, message: str, level: Level) -> None:
-        send(self._connection, {"note": message, "level": level})
 
 
 def serve(path: Path, idle_seconds: float) -> None:
@@ -60,31 +49,24 @@ def _answer(connection: socket.socket, own_version: str) -> bool:
             return True
     if (job := json.loads(line)) is None:
         return False
+    channel = Channel(connection.sendall)
     try:
-        from session_ops.handlers.local import LocalHandler
+        from session_ops.backends.local import LocalBackend
 
-        handler, question = LocalHandler(LocalModel(**job["model"])), Question(**job["question"])
-        reply = handler.reply(question, lambda text: send(connection, {"text": text}), _Relay(connection))
+        backend, question = LocalBackend(LocalModel(**job["model"])), Question(**job["question"])
+        reply = backend.reply(question, lambda text: channel.send(text=text), channel)
     except (ConnectionError, TimeoutError):
         return True
     except Exception as raised:  # noqa: BLE001 - the caller reports it
-        error = explain(raised)
-        if error.code == "internal_error":
-            traceback.print_exc()
-        send(connection, {"error": error.pack()})
-        return error.code not in {*_FROM_THE_ENVIRONMENT, "internal_error"}
-    send(connection, {"reply": reply.model_dump()})
+        return channel.fail(raised).code not in {*_FROM_THE_ENVIRONMENT, "internal_error"}
+    channel.send(result=reply.model_dump())
     return True
 
 
-def main() -> None:
+def main(argument: None, channel: Channel) -> None:
     lift_confinement()  # each caller has checked the paths against its own
     move_to(Path("/"))
     with suppress(Timeout), named_lock(LOCK).acquire(timeout=1):
         serve(address(), float(os.environ.get("MLKIT_WORKER_IDLE_SECONDS") or IDLE_SECONDS))
     sys.stderr.flush()
     os._exit(0)  # unloading torch takes seconds, during which the memory is not free for the next worker
-
-
-if __name__ == "__main__":
-    main()

@@ -21,7 +21,7 @@ api {
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(client, "BACKOFF_SECONDS", (0, 0))
+    monkeypatch.setattr(client.Client._post.retry, "sleep", lambda seconds: None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -66,7 +66,7 @@ def test_a_dead_server_is_an_error_and_not_the_local_store(mlkit, clearml, local
 
 @pytest.mark.parametrize("alive", [False, True])
 def test_a_silent_server_is_told_from_a_slow_one(mlkit, clearml, monkeypatch, alive):
-    for name in ("CONNECT_SECONDS", "PROMPT_SECONDS", "RETRY_WITHIN_SECONDS"):
+    for name in ("CONNECT_SECONDS", "PROMPT_SECONDS"):
         monkeypatch.setattr(client, name, 0.5)
     pinged = threading.Event()
 

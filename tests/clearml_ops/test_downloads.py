@@ -1,6 +1,5 @@
 import hashlib
 import io
-import subprocess
 import zipfile
 from pathlib import Path
 
@@ -88,14 +87,18 @@ def test_archives_stay_inside_the_folder(download, tmp_path):
     assert (download("{}/a.zip", **options).code, written()) == (0, ["out/escape", "out/sub/file"])
 
 
-def test_cloud_storage_goes_through_the_sdk(download, monkeypatch):
-    def sdk(command, **options):
-        assert (command[-2], "clearml.storage" in command[-3]) == ("s3://bucket/w.bin", True)
-        command[-1].write_bytes(CONTENT)
-        return subprocess.CompletedProcess(command, 0)
-
-    monkeypatch.setattr(subprocess, "run", sdk)
+def test_cloud_storage_goes_through_the_sdk(download, tmp_path_factory, monkeypatch):
+    stand_in = tmp_path_factory.mktemp("sdk")
+    (stand_in / "clearml/storage").mkdir(parents=True)
+    (stand_in / "clearml/__init__.py").touch()
+    (stand_in / "clearml/storage/helper.py").write_text(f"""
+class StorageHelper:
+    get = lambda uri: StorageHelper
+    download_to_file = lambda uri, path: uri == "s3://bucket/w.bin" and open(path, "wb").write({CONTENT!r})
+""")
+    monkeypatch.setenv("PYTHONPATH", str(stand_in))
     assert download("s3://bucket/w.bin").result["files"][0]["verified"]
+    assert download("s3://bucket/other.bin", overwrite=True).error(1)["code"] == "download_failed"
 
 
 def test_a_local_adapter_is_a_model_until_it_is_overwritten(train, mlkit, data):

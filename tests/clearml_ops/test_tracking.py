@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import pytest
 import requests
 
-from clearml_ops.tracking import launch, mirror
+from clearml_ops.tracking import mirror
 from mlkit_core.errors import Interrupted
 from mlkit_core.store.runs import recording
 from tests.clearml_ops.servers import LIVE
@@ -72,8 +72,8 @@ updates.CheckPackageUpdates.check_new_package_available(only_once=True)
 
 def test_training_goes_on_when_the_server_is_down(clearml, train, mlkit, monkeypatch):
     clearml(lambda request: (503, b""))
-    started, start = [], launch.subprocess.Popen
-    monkeypatch.setattr(launch.subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
     try:
         assert not train(max_steps=1, no_track=True, output="untracked").result["clearml_task_id"]
         assert not started

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clearml_ops.curves import downsample
-from clearml_ops.entities import Point
+from clearml_ops.domain.curves import downsample
+from clearml_ops.domain.entities import Point
 from clearml_ops.sources.server_values import configuration_value, log_lines, typed_value
 from mlkit_core.store.runs import recording
 

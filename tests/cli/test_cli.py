@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from mlkit_cli.manpages import pages
 
-from clearml_ops.operations import OPERATIONS as QUERIES
-from lora_ops.data import inspection
-from lora_ops.operations import OPERATIONS
-from session_ops.operations import OPERATIONS as SESSIONS
+from clearml_ops.commands.operations import OPERATIONS as QUERIES
+from lora_ops.commands import inspect
+from lora_ops.commands.operations import OPERATIONS
+from session_ops.commands.operations import OPERATIONS as SESSIONS
 from tests.workspace import chat, spawn, write_jsonl
 
 ROOT = Path(__file__).parents[2]
@@ -60,7 +60,7 @@ def test_an_error_has_a_cause_and_a_next_step(mlkit):
 
 
 def test_a_traceback_needs_debug(mlkit, monkeypatch):
-    monkeypatch.setattr(inspection, "inspect_data", lambda *_: 1 / 0)
+    monkeypatch.setattr(inspect, "inspect_data", lambda *_: 1 / 0)
     outcome = mlkit("optimize inspect")
     assert (outcome.error(1)["category"], "Traceback" in outcome.err) == ("fatal", False)
     assert "Traceback" in mlkit("optimize inspect", debug=True).err

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lora_ops.pretrained import explain_hub_error
+from lora_ops.failures import explain_hub_error
 
 
 @pytest.fixture

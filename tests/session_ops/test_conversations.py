@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from mlkit_core.progress import Progress
-from session_ops.generate import generate
-from session_ops.handlers.local import LocalHandler
-from session_ops.requests import GenerateRequest
+from session_ops.backends.local import LocalBackend
+from session_ops.commands.generate import generate
+from session_ops.commands.requests import GenerateRequest
 
 
 def pipe_in(monkeypatch, content):
@@ -56,8 +56,8 @@ def test_a_repeated_request_returns_the_stored_result(mlkit, create, say):
 
 
 def test_calls_at_once_take_turns(create, monkeypatch):
-    session, reply, seen = create(), LocalHandler.reply, []
-    monkeypatch.setattr(LocalHandler, "reply", lambda *given: (seen.append(len(given[1].history)), reply(*given))[1])
+    session, reply, seen = create(), LocalBackend.reply, []
+    monkeypatch.setattr(LocalBackend, "reply", lambda *given: (seen.append(len(given[1].history)), reply(*given))[1])
     requests = [GenerateRequest(session_id=session, prompt=f"Q{n}", max_tokens=4, no_worker=True) for n in range(4)]
     with ThreadPoolExecutor(4) as pool:
         turns = [result.turn for result in pool.map(lambda request: generate(request, Progress()), requests)]
@@ -126,9 +126,9 @@ def test_a_secret_is_neither_stored_nor_shown(mlkit, options):
 def test_a_clearml_model_is_fetched_once(train, create, mlkit, home, monkeypatch):
     """The local store stands in for the server, behind the same interface."""
     run = train(max_steps=1).result
-    monkeypatch.setattr("session_ops.catalog.find_settings", lambda: True)
+    monkeypatch.setattr("session_ops.commands.catalog.find_settings", lambda: True)
     first = mlkit("session show", create(adapter=run["task_id"][6:])).result["adapter"]
-    monkeypatch.setattr("clearml_ops.downloads.fetch", None)
+    monkeypatch.setattr("clearml_ops.commands.downloads.fetch", None)
     assert mlkit("session show", create(adapter=run["task_id"][6:])).result["adapter"] == first
     assert Path(first).is_relative_to(home)
     assert Path(first, "adapter_model.safetensors").read_bytes() == Path("out/adapter_model.safetensors").read_bytes()

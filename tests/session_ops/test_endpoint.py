@@ -16,7 +16,7 @@ def stream(*pieces, finish="stop"):
 
 @pytest.fixture
 def endpoint(mlkit, monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
+    class Backend(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.calls.append((self.path, self.headers["Authorization"], body))
@@ -29,7 +29,7 @@ def endpoint(mlkit, monkeypatch):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Backend) as server:
         server.calls, server.answer = [], lambda body: stream("Gr", "üß", "e. END more", finish="length")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("TEST_KEY", "sk-secret")

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from session_ops.handlers import loaded
-from session_ops.handlers.interface import ReplyText
+from session_ops.backends import model_cache
+from session_ops.backends.interface import ReplyText
 from tests.workspace import save_model
 
 
@@ -39,12 +39,12 @@ def test_greedy_turns_equal_transformers_and_reuse_the_cache(
 
 
 def test_adapters_share_a_base_and_nothing_else(train, create, say, model):
-    loaded._bases.clear()
+    model_cache._bases.clear()
     a, b = (train(output=name, seed=seed, lr=0.05).result["adapter"] for name, seed in (("a", 1), ("b", 2)))
     first, second = (say(create(adapter=adapter), "Say 1", compare=True).result for adapter in (a, b))
     assert first["text"] != second["text"] == by_transformers(model, b, "Say 1")
     assert (second["cached_tokens"], second["base"]["text"]) == (0, by_transformers(model, None, "Say 1"))
-    (base,) = loaded._bases.values()
+    (base,) = model_cache._bases.values()
     assert len({each.model.lm_head.weight.data_ptr() for each in base.variants.values()}) == 1
 
     session = create(adapter=a)
@@ -64,9 +64,9 @@ def test_an_adapter_with_whole_weights_leaves_the_base_alone(create, say, model)
 
 
 def test_loaded_models_are_bounded(create, say, tmp_path):
-    for number in range(loaded.MOST_BASES + 1):
+    for number in range(model_cache.MAX_BASES + 1):
         say(create(model=save_model(tmp_path / str(number))), "Hi")
-    assert len(loaded._bases) == loaded.MOST_BASES
+    assert len(model_cache._bases) == model_cache.MAX_BASES
 
 
 def test_sampling_stop_strings_and_the_limit(create, say):

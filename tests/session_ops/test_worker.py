@@ -12,8 +12,8 @@ from tests.workspace import spawn, wait_until
 @pytest.fixture
 def workers(monkeypatch):
     """The workers that this test starts."""
-    started, start = [], client._start
-    monkeypatch.setattr(client, "_start", lambda: (started.append(start()), started[-1])[1])
+    started, start = [], client.Child
+    monkeypatch.setattr(client, "Child", lambda *a, **k: (child := start(*a, **k), started.append(child.process))[0])
     yield started
     for process in started:
         process.kill()
@@ -54,7 +54,7 @@ def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, cr
 def test_a_deep_home_still_gets_a_private_socket(tmp_path, monkeypatch):
     monkeypatch.setenv("MLKIT_HOME", str(tmp_path / ("deep" * 30)))
     folder = protocol.address().parent
-    assert len(str(folder)) < protocol.LONGEST_ADDRESS
+    assert len(str(folder)) < protocol.MAX_ADDRESS_BYTES
     folder.chmod(0o755)
     with pytest.raises(Exception, match="not private"):
         protocol.address()

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from mlkit_cli.serve.cutting import MOST_CHARACTERS, as_json
+from mlkit_cli.serve.cutting import MAX_CHARACTERS, as_json
 from mlkit_cli.serve.tools import TOOLS
 
-from clearml_ops import tasks
+from clearml_ops.commands import tasks
 from mlkit_core.store.database import transaction
 from mlkit_core.store.runs import all_runs, recording
 from tests.workspace import wait_until
@@ -21,7 +21,7 @@ def record(run_id="local-1", **options):
 
 
 def assert_small(document):
-    assert len(as_json(document)) < MOST_CHARACTERS + 1000
+    assert len(as_json(document)) < MAX_CHARACTERS + 1000
 
 
 def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train, model, data):

@@ -107,7 +107,7 @@ def test_standard_input(marked, monkeypatch):
     assert marked("", data="-") == EXPECTED
 
 
-def test_hub_data_sets(marked, inspect, monkeypatch):
+def test_hub_datasets(marked, inspect, monkeypatch):
     datasets, calls = pytest.importorskip("datasets"), []
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or datasets.Dataset.from_list(ROWS)
@@ -126,16 +126,23 @@ def test_tabs_without_quoting(marked):
 
 
 def test_a_guessed_code_page_is_announced(inspect):
-    assert "Windows-1252, as in “Café”" in inspect(table().encode("cp1252")).result["warnings"][0]
+    assert "cp1252, as in “" in inspect(table().encode("cp1252")).result["warnings"][0]
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Привет", "cp1251"), ("Zażółcić", "cp1250"), ("你好世界", "gbk")])
-def test_other_code_pages_must_be_named(inspect, marked, text, encoding):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Привет", "cp1251"), ("Zażółcić", "cp1250"), ("Děkuji", "cp1250"), ("你好世界", "gbk"), ("こんにちは", "cp932")],
+)
+def test_other_code_pages_are_read_and_announced(inspect, marked, text, encoding):
     content = table(rows=[("Hi", text)]).encode(encoding)
-    error = inspect(content).error(2)
-    assert "input, line 2" in error["message"]
-    assert "--encoding" in error["hint"]
-    assert marked(content, encoding=encoding) == [f"|user:Hi|assistant:[{text}]"]
+    assert marked(content) == marked(content, encoding=encoding) == [f"|user:Hi|assistant:[{text}]"]
+    assert text in inspect(content).result["warnings"][0]
+    assert inspect(content, encoding=encoding).result["warnings"] == []
+    assert "input, line 2" in inspect(content, encoding="utf-8").error(2)["message"]
+
+
+def test_control_characters_do_not_make_text_binary(marked):
+    assert marked(table(rows=[("Hi", "\x1b[31mré\x1b[0m")])) == ["|user:Hi|assistant:[\x1b[31mré\x1b[0m]"]
 
 
 GOOD = '{"prompt": "a", "completion": "b"}\n'
@@ -181,10 +188,9 @@ BROKEN_FILES = {
     "broken array": (json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 7: the JSON is not valid"),
     "fenced array": ("```json\n" + json.dumps(ROWS, indent=1), "line 1: the JSON is not valid"),
     "two splits": (json.dumps({"train": ROWS, "test": ROWS}), "unclear which to read"),
-    "mixed encodings": (table().encode() + "é,b\n".encode("cp1252"), "line 6: the text is not valid utf-8"),
     "gzip": (gzip.compress(JSONL.encode()), "gzip"),
     "workbook": (b"PK\x03\x04...", "Excel"),
-    "binary": (bytes(range(256)), "not a text file"),
+    "binary": (bytes(range(256)), "line 2: the text is not valid"),
     "cut parquet": (parquet(ROWS)[:-9], "not a whole Parquet file"),
 }
 

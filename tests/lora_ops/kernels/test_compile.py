@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,31 +7,43 @@ import pytest
 
 pytest.importorskip("triton")
 
-# The least that a card of each family has: 99 KiB on the sm_86 and sm_89 cards, which run sm_80's configurations.
-SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-KERNELS = {
-    "cross_entropy_triton._absorb",
-    "lora_triton._backward_a",
-    "lora_triton._backward_b",
-    "lora_triton._forward",
-    "rms_norm_triton._backward",
-    "rms_norm_triton._forward",
-    "rope_triton._rotate",
-    "swiglu_triton._backward",
-    "swiglu_triton._forward",
+# The least that a GPU of each family has: 99 KiB on sm_86 and sm_89, which run sm_80's configurations.
+SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+LORA = {"lora._backward_a", "lora._backward_b", "lora._forward_a", "lora._forward_b"}
+OTHERS = {
+    "cross_entropy._softmax_tile",
+    "glu._backward",
+    "glu._forward",
+    "rms_norm._backward",
+    "rms_norm._forward",
+    "rope._rope",
 }
+TARGETS = [
+    (name, dtype)
+    for name in SHARED_MEMORY
+    for dtype in ("bfloat16", "float16")
+    if (name, dtype) != ("sm_75", "bfloat16")
+]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_every_configuration_compiles_within_the_cards_means(target, dtype):
-    script = Path(__file__).with_name("compile_kernels.py")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run([sys.executable, script, target, dtype], env=environment, capture_output=True, text=True)
+def compiled(target, dtype, **options):
+    command = [sys.executable, "-m", "tests.lora_ops.kernels.compile_kernels", target, dtype, json.dumps(options)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(("target", "dtype"), TARGETS)
+def test_every_configuration_compiles_within_the_gpus_means(target, dtype):
+    kernels = compiled(target, dtype)
+    assert {kernel["name"] for kernel in kernels} == (OTHERS if target == "sm_75" else OTHERS | LORA)
     for kernel in kernels:
-        assert kernel["spills"] == [0, 0], kernel
+        assert (kernel["spills"], kernel["races"]) == ([0, 0], False), kernel
         assert kernel["shared"] <= SHARED_MEMORY[target], kernel
-        assert kernel["tensor_cores"] == kernel["name"].startswith("lora"), kernel
+        assert kernel["tensor_cores"] == (kernel["name"] in LORA), kernel
+
+
+def test_the_race_is_recognised_where_software_pipelining_brings_it():
+    assert "lora._backward_b" in {
+        kernel["name"] for kernel in compiled("sm_90", "bfloat16", num_stages=2) if kernel["races"]
+    }

@@ -7,29 +7,37 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lora_ops.architectures.spec import Activation
 from lora_ops.kernels import trials
-from lora_ops.kernels.cross_entropy import SoftmaxState
 from lora_ops.kernels.dropout import Dropout
-from lora_ops.kernels.interface import TWINS, triton_kernels
+from lora_ops.kernels.interface import REFERENCE, triton_kernels
+from lora_ops.kernels.reference.cross_entropy import SoftmaxState
+from lora_ops.kernels.selection import select_kernels
 from lora_ops.kernels.trials import TRIALS, Case, relative_error, seeded_draw
 from tests.models import DEVICE
 
 pytest.importorskip("triton")
 
-# The interpreter gets bfloat16 products wrong.
-HALF_TYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
-SMALL = Case(tokens=35, inputs=131, outputs=150, rank=5, heads=3, kv_heads=1, head_size=16, dropout=0.2, cap=3.0)
+TRITON = triton_kernels() if DEVICE.type == "cuda" else select_kernels("triton", DEVICE, torch.float32).kernels
+# Attention has no Triton kernel. test_reference.py checks its FlashAttention branch where there is no GPU.
+OWN_TRIALS = [trial for trial in TRIALS if trial is not trials.attention]
+# The interpreter gets bfloat16 matmuls wrong.
+HALF_DTYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
+SMALL = Case(tokens=35, inputs=131, outputs=150, rank=5, heads=3, kv_heads=1, head_dim=16, dropout=0.2, cap=3.0)
 CASES = {
     "small": SMALL,
-    "ones": Case(tokens=1, inputs=3, outputs=1, rank=1, heads=1, kv_heads=1, head_size=2),
+    "ones": Case(tokens=1, inputs=3, outputs=1, rank=1, heads=1, kv_heads=1, head_dim=2),
     "long": replace(SMALL, tokens=261, inputs=9, outputs=20, dropout=0.0, cap=None, window=7),
-    "wide": replace(SMALL, tokens=3, inputs=2100, outputs=2100, rank=70, heads=9, head_size=132),
+    "wide": replace(SMALL, tokens=3, inputs=2100, outputs=2100, rank=70, heads=9, head_dim=132),
+    "gemma": replace(SMALL, tokens=4, head_dim=512, norm_offset=1.0, activation=Activation("gelu_pytorch_tanh")),
+    "partial": replace(SMALL, tokens=4, head_dim=256, rotary_share=0.25, logit_scale=0.25),
+    "clamped": replace(SMALL, activation=Activation("silu", 1.702, 1.0, 1.0)),
 }
-every_trial = pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.__name__)
+every_trial = pytest.mark.parametrize("trial", OWN_TRIALS, ids=lambda trial: trial.__name__)
 
 
 def errors(kernels, trial, case, dtype, layout=lambda draw: draw):
-    expected = trial(TWINS, layout(seeded_draw(torch.device("cpu"), torch.float64, rounded_to=dtype)), case)
+    expected = trial(REFERENCE, layout(seeded_draw(torch.device("cpu"), torch.float64, rounded_to=dtype)), case)
     actual = trial(kernels, layout(seeded_draw(DEVICE, dtype)), case)
     return [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
 
@@ -37,17 +45,25 @@ def errors(kernels, trial, case, dtype, layout=lambda draw: draw):
 @every_trial
 @pytest.mark.parametrize("case", CASES)
 def test_float32(trial, case):
-    if (trial, case) == (trials.attention, "ones"):
-        case = "small"  # a lone token has no gradient in q and k to be relative to
-    assert max(errors(triton_kernels(), trial, CASES[case], torch.float32)) < 1e-5
+    assert max(errors(TRITON, trial, CASES[case], torch.float32)) < 1e-5
 
 
 @every_trial
-@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
 def test_16_bits_are_as_good_as_pytorch(trial, dtype):
-    ours, pytorch = (errors(kernels, trial, SMALL, dtype) for kernels in (triton_kernels(), TWINS))
+    ours, pytorch = (errors(kernels, trial, SMALL, dtype) for kernels in (TRITON, REFERENCE))
     for our_error, their_error in zip(ours, pytorch, strict=True):
         assert our_error <= 2 * their_error + 1e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("options", [{}, {"window": 48, "shared": 90}, {"shared": 90, "sinks": True}], ids=str)
+def test_flash_attention_is_as_good_as_pytorch(options, head_dim, dtype):
+    case = Case(head_dim=head_dim, **options)
+    ours, pytorch = (errors(kernels, trials.attention, case, dtype) for kernels in (TRITON, REFERENCE))
+    assert max(ours) <= 2 * max(pytorch)
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="each new shape is a compilation")
@@ -60,14 +76,14 @@ def test_16_bits_are_as_good_as_pytorch(trial, dtype):
         outputs=st.integers(1, 260),
         rank=st.integers(1, 80),
         heads=st.integers(1, 9),
-        head_size=st.sampled_from([4, 6, 22]),
+        head_dim=st.sampled_from([4, 6, 22]),
         dropout=st.sampled_from([0.0, 0.1, 0.6]),
         cap=st.sampled_from([None, 5.0]),
     )
 )
 def test_odd_shapes(case):
-    for trial in set(TRIALS) - {trials.attention}:
-        assert max(errors(triton_kernels(), trial, case, torch.float32)) < 1e-5, trial.__name__
+    for trial in OWN_TRIALS:
+        assert max(errors(TRITON, trial, case, torch.float32)) < 1e-5, trial.__name__
 
 
 LAYOUTS = {
@@ -79,12 +95,12 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("trial", [trials.lora, trials.rms_norm, trials.rope, trials.swiglu], ids=lambda t: t.__name__)
+@pytest.mark.parametrize("trial", [trials.lora, trials.rms_norm, trials.rope, trials.glu], ids=lambda t: t.__name__)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs(trial, layout):
     # With every column alike, the norm's gradient is a difference of nearly equal terms.
     tolerance = 1e-3 if (trial, layout) == (trials.rms_norm, "expanded columns") else 1e-5
-    for kernels in (triton_kernels(), TWINS):
+    for kernels in (TRITON, REFERENCE):
         assert max(errors(kernels, trial, SMALL, torch.float32, LAYOUTS[layout])) < tolerance
 
 
@@ -97,7 +113,7 @@ def test_inputs_are_left_unchanged(trial):
         drawn.append((tensor, tensor.clone()))
         return tensor
 
-    for kernels in (triton_kernels(), TWINS):
+    for kernels in (TRITON, REFERENCE):
         trial(kernels, remembering, SMALL)
     assert all(torch.equal(*pair) for pair in drawn)
 
@@ -112,24 +128,24 @@ def run_all_on(kernels, x, y):
     state = SoftmaxState.start(x, entropy=False)
 
     def results():
-        yield kernels.rms_norm_forward(x, weight, 1e-5, x.dtype)
-        yield kernels.rms_norm_backward(y, x, weight, 1e-5, y)
-        yield kernels.rotate(x.unflatten(1, (2, -1)), angles.cos(), angles.sin(), False)
-        yield kernels.swiglu_forward(x, y)
-        yield from kernels.swiglu_backward(y, x, y)
+        yield kernels.rms_norm_forward(x, weight, 0.0, 1e-5, x.dtype)
+        yield kernels.rms_norm_backward(y, x, weight, 0.0, 1e-5, y)
+        yield kernels.rope(x.unflatten(1, (2, -1)), angles.cos(), angles.sin(), False)
+        yield kernels.glu_forward(x, y, trials.SWIGLU)
+        yield from kernels.glu_backward(y, x, y, trials.SWIGLU)
         yield (u := kernels.lora_forward(x, a, b, 1.0, dropout, y))
         yield (du := kernels.lora_backward_b(y, u, b, 1.0, db))
         kernels.lora_backward_a(du, x, a, dropout, da, y)
         yield y
-        kernels.absorb_logits(x, torch.ones(tokens, dtype=torch.long, device=DEVICE), None, state)
-        yield from (x, state.rest)
+        kernels.softmax_tile(x, torch.ones(tokens, dtype=torch.long, device=DEVICE), 1.0, None, state)
+        yield from (x, state.sum_exp)
 
     return [result[-2:].clone() for result in results()]
 
 
-def assert_last_rows_match_twins(x, y):
-    expected = run_all_on(TWINS, x[-2:].clone(), y[-2:].clone())
-    for actual, wanted in zip(run_all_on(triton_kernels(), x, y), expected, strict=True):
+def assert_last_rows_match_the_reference(x, y):
+    expected = run_all_on(REFERENCE, x[-2:].clone(), y[-2:].clone())
+    for actual, wanted in zip(run_all_on(TRITON, x, y), expected, strict=True):
         assert relative_error(actual, wanted) < 5e-3
 
 
@@ -138,11 +154,13 @@ def test_offsets_past_32_bits():
     memory = torch.empty(3 * 2**30 + 64, dtype=torch.float16, device=DEVICE)
     x, y = (memory.as_strided((4, 32), (2**30, 1), offset) for offset in (0, 32))
     draw = seeded_draw(DEVICE, torch.float16)
-    assert_last_rows_match_twins(x.copy_(draw(4, 32)), y.copy_(draw(4, 32)))
+    assert_last_rows_match_the_reference(x.copy_(draw(4, 32)), y.copy_(draw(4, 32)))
 
 
 @pytest.mark.gpu
 def test_tensors_of_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of GPU memory")
-    assert_last_rows_match_twins(*(torch.randn(2**19 + 8, 4096, dtype=torch.float16, device=DEVICE) for _ in range(2)))
+    assert_last_rows_match_the_reference(
+        *(torch.randn(2**19 + 8, 4096, dtype=torch.float16, device=DEVICE) for _ in range(2))
+    )

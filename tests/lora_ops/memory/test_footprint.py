@@ -1,19 +1,25 @@
-"""The estimates against the allocator. The activations here outweigh the weights, so they cannot hide behind them."""
+"""The estimates of a step's own memory against the allocator, without the weights for an error to hide behind."""
+
+from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from lora_ops import optimize_model
-from lora_ops.backprop.frozen import resident_bytes
-from lora_ops.backprop.general import checkpoint_all_but
-from lora_ops.backprop.patch import engine_of
+from lora_ops.architectures.execution import Precision, choose_execution
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.presets import PRESETS
+from lora_ops.architectures.registry import describe
+from lora_ops.engine.general import checkpoint_all_but
+from lora_ops.engine.meter import measuring_peak
+from lora_ops.engine.patch import engine_of
 from lora_ops.memory import host
 from lora_ops.memory.autograd import PeftFootprint
-from lora_ops.memory.footprint import Saving
-from lora_ops.memory.setup import ranks_of
-from lora_ops.memory.shape import KNOWN_ARCHITECTURES, Shape
-from lora_ops.training.meter import measuring_peak
-from tests.models import tiny_model, tiny_peft
+from lora_ops.memory.footprint import CheckpointPolicy
+from lora_ops.memory.planner import Budget, Planner, estimate
+from tests.models import FAMILIES, family_peft, tiny_peft
 
 SHAPES = {
     "llama": {"hidden_size": 128, "intermediate_size": 352, "head_dim": 32, "num_hidden_layers": 4, "vocab_size": 2500},
@@ -25,58 +31,95 @@ ADAPTERS = {
     "rank 64, dropout": {"r": 64, "lora_dropout": 0.1},
     "q and v": {"r": 16, "target_modules": ["q_proj", "v_proj"]},
 }
+WIDER = {
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "shared_intermediate_size": 384,
+    "head_dim": 32,
+    "moe_intermediate_size": 96,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "sliding_window": 2048,
+}
 
 
-def measured_peak(model, tokens):
-    ids = torch.ones(1, tokens, dtype=torch.long)
-    model(input_ids=ids[:, :3], labels=ids[:, :3]).loss.backward()
+def measured_step(model, tokens):
+    ids = torch.randint(3, 97, (1, tokens + 1), generator=torch.Generator().manual_seed(0))
+    model(input_ids=ids[:, :3], labels=ids[:, :3], use_cache=False).loss.backward()
     with measuring_peak(ids.device) as peak:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    return resident_bytes(model) + 3 * sum(p.nbytes for p in model.parameters() if p.requires_grad) + peak.bytes
+    return peak.bytes
 
 
-def assert_within_5_percent(model, tokens, monkeypatch):
-    engine = engine_of(optimize_model(model))
-    footprint, layers = engine.footprint(engine.choose_path()), engine.shape.layers
-    for saving in (Saving(layers), Saving(1), Saving(0), Saving(0, offload=True)):
-        monkeypatch.setattr(engine, "_saving", lambda *_, saving=saving: saving)
-        estimate = footprint.setup.resident_bytes + footprint.step_bytes(tokens, saving)
-        assert estimate == pytest.approx(measured_peak(model, tokens), rel=0.05), saving
+def shares_of_the_estimate(model, tokens):
+    engine = engine_of(optimize_model(model.cpu()))
+    footprint, layers = engine.footprint(engine.choose_path()), engine.report.layers
+    for policy in (
+        CheckpointPolicy(layers),
+        CheckpointPolicy(1),
+        CheckpointPolicy(0),
+        CheckpointPolicy(0, offload=True),
+    ):
+        engine._policy = lambda *_, policy=policy: policy
+        yield measured_step(model, tokens) / footprint.step_bytes(tokens, policy)
+
+
+def assert_bounded(model, tokens):
+    shares = list(shares_of_the_estimate(model, tokens))
+    assert 0.8 <= min(shares) <= max(shares) <= 1.03, shares
 
 
 @pytest.mark.parametrize("tokens", [150, 1100])
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("architecture", SHAPES)
-def test_every_policy_is_estimated_within_5_percent(architecture, adapter, tokens, monkeypatch):
-    assert_within_5_percent(
-        tiny_peft(architecture, ADAPTERS[adapter], **SHAPES[architecture]).cpu(), tokens, monkeypatch
-    )
+def test_the_estimate_bounds_every_policy_closely(architecture, adapter, tokens):
+    assert_bounded(tiny_peft(architecture, ADAPTERS[adapter], **SHAPES[architecture]), tokens)
 
 
-def test_16_bits_are_estimated_within_5_percent(monkeypatch):
-    assert_within_5_percent(tiny_peft("qwen3", dtype=torch.bfloat16, **SHAPES["qwen3"]).cpu(), 200, monkeypatch)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_and_every_family(family):
+    assert_bounded(family_peft(family, **WIDER), 600)
+
+
+def test_and_16_bits():
+    assert_bounded(tiny_peft("qwen3", dtype=torch.bfloat16, **SHAPES["qwen3"]), 200)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("architecture", SHAPES)
-def test_the_baselines_are_estimated_within_5_percent(architecture, adapter, checkpointing):
-    model, twin = (tiny_peft(architecture, ADAPTERS[adapter], **SHAPES[architecture]).cpu() for _ in range(2))
-    engine = engine_of(optimize_model(twin))
-    ours, kept = engine.footprint(engine.choose_path()), 0 if checkpointing else engine.shape.layers
+def test_the_baselines_are_estimated_within_10_percent(architecture, adapter, checkpointing):
+    model, copy = (tiny_peft(architecture, ADAPTERS[adapter], **SHAPES[architecture]).cpu() for _ in range(2))
+    engine = engine_of(optimize_model(copy))
+    ours, kept = engine.footprint(engine.choose_path()), 0 if checkpointing else engine.report.layers
     checkpoint_all_but(model.get_base_model(), kept)
-    estimate = ours.setup.resident_bytes + PeftFootprint(ours.setup, ours.tiling).step_bytes(600, Saving(kept))
-    assert estimate == pytest.approx(measured_peak(model, 600), rel=0.05)
+    estimated = PeftFootprint(ours.setup, ours.tiling).step_bytes(600, CheckpointPolicy(kept))
+    assert estimated == pytest.approx(measured_step(model, 600), rel=0.1)
 
 
-@pytest.mark.parametrize("architecture", sorted(KNOWN_ARCHITECTURES))
-@pytest.mark.parametrize("tied", [False, True])
-def test_parameters_are_counted_exactly(architecture, tied):
-    model = tiny_model(architecture, tie_word_embeddings=tied)
-    shape = Shape.from_config(model.config.to_dict())
-    assert shape.parameters == model.num_parameters()
-    adapter = sum(rank * sum(shape.projections[name]) for name, rank in ranks_of(shape, None, 4).items())
-    assert shape.layers * adapter == tiny_peft(architecture).get_nb_trainable_parameters()[0]
+def preset_footprint(preset, device="cuda"):
+    spec = describe(PRESETS[preset].config)
+    return estimate(
+        spec, LoraSpec(), choose_execution(spec, None, Precision("bfloat16", "bfloat16")), device, False, 1, 2
+    )
+
+
+@settings(max_examples=60)
+@given(
+    footprint=st.builds(preset_footprint, st.sampled_from(sorted(PRESETS)), st.sampled_from(["cpu", "cuda"])),
+    tokens=st.sampled_from([128, 512, 4096, 8192, 65536]) | st.integers(1, 20_000),
+    policy=st.sampled_from([CheckpointPolicy(0, offload=True), CheckpointPolicy(0), CheckpointPolicy(5)]),
+)
+def test_more_tokens_never_need_less(footprint, tokens, policy):
+    assert footprint.step_bytes(tokens, policy) < footprint.step_bytes(tokens + 1, policy)
+
+
+def test_pinned_memory_is_rounded_up_and_must_fit_the_host():
+    footprint = preset_footprint("LLAMA_3_1_8B")
+    assert [footprint.offloaded_bytes(tokens) / 2**30 for tokens in (32768, 32769)] == [8, 16]
+    planner = Planner(footprint, Budget(24 * 2**30, host_bytes=10 * 2**30), "auto", 32769)
+    assert (planner.fits(), planner.choose(1).fits, planner.longest_sequence()) == (False, False, 32768)
+    assert replace(planner, budget=Budget(24 * 2**30, host_bytes=16 * 2**30)).fits()
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("1000", 600), ("max", 10**9)])

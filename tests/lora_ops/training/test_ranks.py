@@ -11,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lora_ops.training.loop import Loop
+from lora_ops.training.trainer import Trainer
 from mlkit_core.store.runs import all_runs
+from tests.models import FAMILIES
 from tests.workspace import save_model
 
 # Ten rows of uneven length, three a step: the ranks' shares differ, and the last step leaves rank 1 nothing.
@@ -27,8 +28,10 @@ def assert_same_adapter(first, second):
 
 
 def before_step(monkeypatch, step, action):
-    take_step = Loop._step
-    monkeypatch.setattr(Loop, "_step", lambda loop: (loop.state.step == step and action(loop), take_step(loop))[1])
+    take_step = Trainer._step
+    monkeypatch.setattr(
+        Trainer, "_step", lambda trainer: (trainer.state.step == step and action(trainer), take_step(trainer))[1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -36,11 +39,14 @@ def before_step(monkeypatch, step, action):
     [
         ("llama", {"shard": True, "memory": "offload"}),
         ("qwen2", {"shard": True, "quantize": "nf4"}),
-        ("phi3", {"shard": True}),
+        ("cohere", {"shard": True}),
+        ("gemma4_text with experts", {"shard": True, "quantize": "nf4", "targets": "all-linear,experts"}),
+        ("qwen3_5", {"shard": True}),
     ],
 )
 def test_sharding_gives_one_processs_adapter(train, data, tmp_path, architecture, options):
-    model = save_model(tmp_path / "model", architecture, hidden_size=64, intermediate_size=128, num_hidden_layers=3)
+    sizes = FAMILIES.get(architecture, {}) | {"hidden_size": 64, "intermediate_size": 128}
+    model = save_model(tmp_path / "model", architecture, **sizes)
     options = OPTIONS | options | {"model": model, "eval_data": data}
     one, two = train(output="one", **options).result, train(output="two", nproc=2, **options).result
     assert_same_adapter("one", "two")
@@ -49,8 +55,10 @@ def test_sharding_gives_one_processs_adapter(train, data, tmp_path, architecture
 
 
 def test_a_dead_rank_ends_the_run_which_then_resumes(train, monkeypatch):
-    def kill_rank_1(loop):
-        (follower,) = [each for each in psutil.Process().children() if "lora_ops.training.follower" in each.cmdline()]
+    def kill_rank_1(trainer):
+        (follower,) = [
+            each for each in psutil.Process().children() if "lora_ops.training.distributed.follower" in each.cmdline()
+        ]
         follower.kill()
 
     train(output="one", **OPTIONS)

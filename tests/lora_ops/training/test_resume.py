@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from lora_ops.training import artifacts
-from lora_ops.training.loop import Loop
+from lora_ops.training import checkpoints
 from lora_ops.training.state import read_metadata, read_state
+from lora_ops.training.trainer import Trainer
 from mlkit_core.errors import Unavailable
 from mlkit_core.store.database import transaction
 from mlkit_core.store.runs import RunRecorder, find_run, request_stop
@@ -37,15 +37,15 @@ def latest_run():
 @pytest.fixture
 def stopped(train, monkeypatch):
     """A run in `out`, stopped in the middle of its second epoch."""
-    step = Loop._step
+    step = Trainer._step
 
-    def stopping_step(loop):
-        if loop.state.step == 4:
-            request_stop(loop.job.task_id)
-        return step(loop)
+    def stopping_step(trainer):
+        if trainer.state.step == 4:
+            request_stop(trainer.state.task_id)
+        return step(trainer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_step", stopping_step)
+        patch.setattr(Trainer, "_step", stopping_step)
         error = train(**SETTINGS).error(130)
     assert "after step 5 of 9" in error["message"]
     assert latest_run().status == "stopped"
@@ -95,7 +95,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, monkeypatch):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch:
-        patch.setattr(artifacts, "save_file", save_on_a_filling_disk)
+        patch.setattr(checkpoints, "save_file", save_on_a_filling_disk)
         assert train(checkpoint_every=4, **SETTINGS).error(1)["code"] == "disk_full"
     assert (read_state(Path("out")).step, latest_run().status) == (4, "failed")
     assert outcome_of(train(resume=True).result) == outcome_of(train(output="whole", **SETTINGS).result)

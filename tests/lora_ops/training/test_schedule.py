@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from lora_ops.loading.hardware import native_type
-from lora_ops.requests import TrainSettings
-from lora_ops.training.meter import measuring_peak
-from lora_ops.training.schedule import Schedule
+from lora_ops.engine.meter import measuring_peak
+from lora_ops.launch.settings import TrainSettings
+from lora_ops.loading.hardware import native_dtype
+from lora_ops.training.schedule import Schedule, ScheduleConfig
 
 
 def test_each_epoch_sees_every_row_in_a_new_order():
-    schedule = Schedule(range(10), TrainSettings(batch_size=4, epochs=2))
+    schedule = Schedule(range(10), TrainSettings(batch_size=4, epochs=2).pick(ScheduleConfig))
     first, second = ([row for step in steps for row in schedule.rows(step)] for steps in (range(3), range(3, 6)))
     assert schedule.total_steps == 6
     assert sorted(first) == sorted(second) == list(range(10))
@@ -24,14 +24,14 @@ def test_each_epoch_sees_every_row_in_a_new_order():
     ],
 )
 def test_learning_rates(decay, rates):
-    schedule = Schedule(range(1), TrainSettings(lr=1, max_steps=5, warmup=0.4, schedule=decay))
+    schedule = Schedule(range(1), TrainSettings(lr=1, max_steps=5, warmup=0.4, schedule=decay).pick(ScheduleConfig))
     assert [schedule.learning_rate(step) for step in range(5)] == pytest.approx(rates)
 
 
-@pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)])
+@pytest.mark.parametrize(("features", "dtype"), [({"avx2": True}, "float32"), ({"amx_bf16": True}, "bfloat16")])
 def test_a_cpu_takes_bfloat16_only_if_it_is_native(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    assert native_type(torch.device("cpu")) == dtype
+    assert native_dtype(torch.device("cpu")) == dtype
 
 
 def test_the_meter_sees_the_peak_and_not_the_sum():

@@ -16,7 +16,7 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), hidden_size=64, intermediate_size=128)
 
 
-def test_a_quantised_checkpoint_trains_as_quantising_on_load_does(train, mlkit, model, data):
+def test_a_quantized_checkpoint_trains_as_quantizing_on_load_does(train, mlkit, model, data):
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, device_map="cpu").save_pretrained("packed")
     byte_tokenizer().save_pretrained("packed")
@@ -38,8 +38,8 @@ def test_the_general_path_trains_in_4_bits(train):
     assert (result["path"], result["final_loss"] < result["first_loss"]) == ("general", True)
 
 
-def test_a_16_bit_checkpoint_stays_16_bit_under_float32_products(train, model, monkeypatch):
-    monkeypatch.setattr("lora_ops.loading.hardware.native_type", lambda device: torch.float32)
+def test_a_16_bit_checkpoint_stays_16_bit_under_float32_matmuls(train, model, monkeypatch):
+    monkeypatch.setattr("lora_ops.loading.hardware.native_dtype", lambda device: "float32")
     AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).save_pretrained("narrow")
     byte_tokenizer().save_pretrained("narrow")
     start = train(model="narrow", output="start", max_steps=1).result["adapter"]

@@ -8,9 +8,10 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
+from lora_ops.evaluation import loss as evaluation
 from lora_ops.kernels.trials import relative_error
+from lora_ops.memory import planner
 from lora_ops.memory.tiling import Tiling
-from lora_ops.training import fitting, runner
 from mlkit_core.store.database import transaction
 from mlkit_core.store.runs import find_run
 from tests.workspace import chat, save_model, spawn, write_jsonl
@@ -72,38 +73,37 @@ def test_micro_batches_change_nothing(train, monkeypatch):
     runs = []
     for tokens in (1, 100, 10_000):
         tiling = Tiling(mlp_tokens=1, head_tokens=1, head_vocabulary=1, micro_batch_tokens=tokens)
-        monkeypatch.setattr(fitting, "tiling_for", lambda device, tiling=tiling: tiling)
+        monkeypatch.setattr(planner, "tiling_for", lambda device, tiling=tiling: tiling)
         task_id = train(output=tokens, batch_size=8, epochs=2).result["task_id"]  # each epoch ends on a short step
         runs.append(series(task_id) + series(task_id, "grad_norm"))
     assert runs[0] == pytest.approx(runs[2], rel=1e-5)
     assert runs[1] == pytest.approx(runs[2], rel=1e-5)
 
 
-def test_the_triton_kernels_train_to_the_twins_losses(train, model, data, monkeypatch):
+def test_the_triton_kernels_train_to_the_reference_losses(train):
     pytest.importorskip("triton")
-    twin = train(backend="torch", max_steps=3, batch_size=1, dropout=0.1, device="cpu").result
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    reference = train(backend="torch", max_steps=3, batch_size=1, dropout=0.1, device="cpu").result
     process = spawn("optimize", "train", "--config", "out/mlkit_settings.yaml", "--backend", "triton", "--json")
     out, err = process.communicate()
     assert process.returncode == 0, err
     result = json.loads(out)
     assert result["backend"] == "triton"
-    assert series(result["task_id"]) == pytest.approx(series(twin["task_id"]), rel=1e-5)
+    assert series(result["task_id"]) == pytest.approx(series(reference["task_id"]), rel=1e-5)
 
 
 @pytest.mark.parametrize(
     ("architecture", "options", "path"),
     [
-        ("gemma2", {}, "general"),
-        ("phi3", {"memory": "recompute"}, "general"),
-        ("gpt2", {}, "general"),
+        ("gemma2", {}, "fused"),
+        ("gpt2", {"memory": "recompute"}, "general"),
+        ("mixtral", {}, "general"),
         ("llama", {"dora": True}, "general"),
         ("qwen3", {"dtype": "bfloat16", "rslora": True, "dropout": 0.1, "targets": "q_proj,down_proj"}, "fused"),
         ("qwen2", {"dtype": "float16", "epochs": 6}, "fused"),
     ],
 )
 def test_other_models_train_and_say_how(train, mlkit, data, tmp_path, architecture, options, path):
-    model = save_model(tmp_path / "model", architecture)
+    model = save_model(tmp_path / "model", architecture, intermediate_size=40)
     outcome = train(model=model, **{"epochs": 3} | options)
     assert outcome.result["path"] == path
     assert ("Warning: mlkit is using its general path" in outcome.err) == (path == "general")
@@ -125,13 +125,13 @@ def test_the_adapter_carries_its_template_and_stop_token(train, tmp_path):
 
 
 def test_the_best_adapter_is_kept(train, mlkit, tmp_path):
-    held_out = write_jsonl(tmp_path / "held.jsonl", [chat("Say", "ha ha xyzzy")])
-    result = train(eval_data=held_out, eval_every=2, max_steps=21, lr=0.05).result
+    validation = write_jsonl(tmp_path / "held.jsonl", [chat("Say", "ha ha xyzzy")])
+    result = train(eval_data=validation, eval_every=2, max_steps=21, lr=0.05).result
     losses = series(result["task_id"], variant="val")
     assert len(losses) == 11
     assert result["eval_loss"] == min(losses) < losses[-1]
     assert result["best_step"] == 2 * (losses.index(min(losses)) + 1)
-    evaluated = mlkit("optimize eval", adapter=result["task_id"], data=held_out, dtype="float32").result
+    evaluated = mlkit("optimize eval", adapter=result["task_id"], data=validation, dtype="float32").result
     assert evaluated["loss"] == pytest.approx(result["eval_loss"], rel=1e-5)
 
 
@@ -145,8 +145,16 @@ def test_evaluation_takes_no_more_memory(train, data):
     )
 
 
-def test_held_out_rows_are_not_trained_on(train):
-    assert train(eval_fraction=0.2, batch_size=1).result["steps"] == 8
+def test_validation_rows_are_not_trained_on(train, monkeypatch):
+    seen, real = {True: set(), False: set()}, evaluation.sequence_log_probs
+
+    def recording(model, rows):
+        seen[torch.is_grad_enabled()] |= {row.token_ids.tobytes() for row in rows}
+        return real(model, rows)
+
+    monkeypatch.setattr(evaluation, "sequence_log_probs", recording)
+    assert train(eval_fraction=0.2, epochs=2).code == 0
+    assert (len(seen[True]), len(seen[False]), seen[True] & seen[False]) == (8, 2, set())
 
 
 def test_a_memory_limit_is_kept(train):
@@ -157,8 +165,8 @@ def test_a_memory_limit_is_kept(train):
 
 def test_a_non_finite_loss_fails_and_spares_the_old_adapter(train, monkeypatch):
     train(max_steps=1)
-    good, real, calls = weights("out"), runner.loss_share, iter([1, 1, torch.nan])
-    monkeypatch.setattr(runner, "loss_share", lambda *arguments: real(*arguments) * next(calls))
+    good, real, calls = weights("out"), evaluation.sequence_log_probs, iter([1, 1, torch.nan])
+    monkeypatch.setattr(evaluation, "sequence_log_probs", lambda *arguments: real(*arguments) * next(calls))
     error = train(overwrite=True, checkpoint_every=1).error(1)
     assert (error["code"], "step 3" in error["message"]) == ("non_finite_loss", True)
     assert torch.equal(weights("out"), good)
@@ -209,9 +217,9 @@ def test_mistakes_get_a_clear_error(train, options, exit_code, words):
 
 
 def test_running_out_of_memory_is_explained(train, monkeypatch):
-    monkeypatch.setattr(runner, "loss_share", lambda *arguments: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(evaluation, "sequence_log_probs", lambda *arguments: torch.empty(2**60, dtype=torch.uint8))
     error = train().error(1)
-    assert (error["code"], "--memory recompute" in error["hint"]) == ("out_of_memory", True)
+    assert (error["code"], "--quantize nf4" in error["hint"]) == ("out_of_memory", True)
 
 
 def test_a_float16_step_that_overflows_is_taken_again(train, monkeypatch):

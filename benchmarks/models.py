@@ -1,0 +1,41 @@
+"""Random models at the widths of real ones, and the adapter that every benchmark trains."""
+
+import copy
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.recipe import RANK
+from lora_ops.architectures.presets import PRESETS
+from lora_ops.architectures.shallow import shallow_config
+from lora_ops.loading.adapters import add_new_adapter
+
+
+def random_model(preset: str, layers: int, dtype: torch.dtype, device: torch.device, **sizes: int) -> Any:
+    config = AutoConfig.for_model(**shallow_config(PRESETS[preset].config, list(range(layers))) | sizes)
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def llama_8b(layers: int, dtype: torch.dtype, device: torch.device, **sizes: int) -> Any:
+    return random_model("LLAMA_3_1_8B", layers, dtype, device, **sizes)
+
+
+def with_adapter(base: Any, dropout: float = 0.0) -> Any:
+    lora = LoraConfig(r=RANK, lora_dropout=dropout, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = add_new_adapter(base, lora, seed=0).train()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # at zero, A would have no gradient
+            torch.nn.init.normal_(parameter, std=0.01)
+    return model
+
+
+def sharing_parameters(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def gradient(model: Any) -> torch.Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])

@@ -1,0 +1,192 @@
+"""The real engine on `meta` tensors, with a GPU's tiling, the Triton launchers and the FlashAttention branch.
+
+Nothing is computed, so a step at Llama-8B's widths takes a second on any machine. What it gives are counts, not GPU
+figures: the kernels of each layer, the bytes that they move, their grids, and the peak of tensor memory.
+"""
+
+import argparse
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest.mock import MagicMock, patch
+
+import numpy as np
+import torch
+import triton
+from tabulate import tabulate
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.models import llama_8b, with_adapter
+from lora_ops.data.examples import Example
+from lora_ops.engine import engine
+from lora_ops.engine.layer import Layer
+from lora_ops.engine.micro_batches import sequence_log_probs
+from lora_ops.engine.patch import install_engine
+from lora_ops.kernels import flash_attention
+from lora_ops.kernels.interface import triton_kernels
+from lora_ops.kernels.selection import Selection
+
+aten = torch.ops.aten
+META = torch.device("meta")
+_COPIES = {aten._to_copy, aten.copy_}
+_NO_KERNEL = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view}
+_MATMULS = {aten.mm, aten.addmm, aten.addmm_}
+_ATTENTION = {aten._flash_attention_forward, aten._flash_attention_backward}
+_UPDATED_IN_PLACE = {"_forward_b": "y", "_backward_a": "dx"}
+FROZEN_WIDTH = 512
+"""A matmul with no side shorter than this is one with a frozen weight."""
+
+
+class Kernel(NamedTuple):
+    name: str
+    bytes: int
+    is_compute_bound: bool = False
+    """A matmul with a frozen weight, or attention."""
+    programs: int | None = None
+    """Of a Triton kernel."""
+
+
+@dataclass
+class Trace:
+    layers: dict[int, list[Kernel]] = field(default_factory=dict)
+    """The kernels of both passes, by layer in the order of the forward pass."""
+    faults: list[str] = field(default_factory=list)
+    """Operators that mix devices, or that make the host wait inside a layer."""
+    peak_bytes: int = 0
+
+    @property
+    def middle_layer(self) -> list[Kernel]:
+        """The first layer needs no dx, and the last skips unsupervised tokens."""
+        return list(self.layers.values())[len(self.layers) // 2]
+
+
+class _Tracing(TorchDispatchMode):
+    """A `meta` tensor has no values, so any other way for the host to read one raises."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace, self.layer = trace, None
+        self._live: dict[int, int] = {}
+
+    def record(self, kernel: Kernel) -> None:
+        if self.layer is not None:
+            self.trace.layers.setdefault(self.layer, []).append(kernel)
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = function.overloadpacket, {k: v for k, v in (kwargs or {}).items() if k != "pin_memory"}
+        inputs = _tensors((args, kwargs))
+        to_host = operator is aten.copy_ and args[0].is_cpu and args[1].is_meta
+        result = args[0] if to_host else function(*args, **kwargs)
+        outputs = _tensors(result)
+        if not any(each.is_meta for each in (*inputs, *outputs)):
+            return result
+        if operator not in _NO_KERNEL and any(each.is_cpu and each.ndim for each in (*inputs, *outputs)):
+            if operator not in _COPIES:
+                self.trace.faults.append(f"{operator} mixes devices")
+            elif self.layer is not None and not (kwargs.get("non_blocking") or args[2:] == (True,)):
+                self.trace.faults.append(f"{operator} makes the host wait in a layer")
+        self._allocate(
+            outputs, inputs, _flash_workspace(*args[1:3]) if operator is aten._flash_attention_backward else 0
+        )
+        if not function.is_view and operator not in _NO_KERNEL:
+            is_frozen = operator in _MATMULS and min(min(each.shape) for each in inputs[-2:]) >= FROZEN_WIDTH
+            moved = sum(each.nbytes for each in (*inputs, *outputs))
+            self.record(Kernel(operator.__name__, moved, is_frozen or operator in _ATTENTION))
+        return result
+
+    def _allocate(self, outputs: list[Tensor], inputs: list[Tensor], workspace: int) -> None:
+        known = {each.untyped_storage()._cdata for each in inputs}
+        for storage in (each.untyped_storage() for each in outputs if each.is_meta):
+            if storage._cdata not in known and storage._cdata not in self._live:
+                self._live[storage._cdata] = -(-storage.nbytes() // 512) * 512  # as the CUDA allocator rounds
+                weakref.finalize(storage, self._live.pop, storage._cdata)
+        self.trace.peak_bytes = max(self.trace.peak_bytes, sum(self._live.values()) + workspace)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _flash_workspace(q: Tensor, k: Tensor) -> int:
+    """What FlashAttention's backward pass allocates for itself: dq in float32, and dk and dv for every query head."""
+    return 4 * q.numel() + (2 * len(k) * q[0].numel() * k.element_size() if k.shape[1] < q.shape[1] else 0)
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    mode, one_pass = _Tracing(Trace()), Layer.one_pass
+
+    def launch(kernel: Any, *args: Any, grid: tuple[int, ...], **kwargs: Any) -> None:
+        named = dict(zip(kernel.arg_names, args, strict=False))
+        tensors = [*{id(each): each for each in _tensors(args)}.values()]
+        if not all(each.is_meta for each in tensors):
+            mode.trace.faults.append(f"{kernel.__name__} is given a tensor on the host")
+        tensors += _tensors(named.get(_UPDATED_IN_PLACE.get(kernel.__name__)))
+        name = f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}"
+        mode.record(Kernel(name, sum(each.nbytes for each in tensors), programs=math.prod(grid)))
+
+    @contextmanager
+    def attributed(layer: Layer, device: torch.device) -> Iterator[None]:
+        with patch.object(mode, "layer", id(layer)), one_pass(layer, device):
+            yield
+
+    with ExitStack() as stack:
+        for target, name, value in (
+            (triton.JITFunction, "run", launch),
+            (Layer, "one_pass", attributed),
+            (flash_attention, "has_flash", lambda *_: True),
+            (engine, "select_kernels", lambda *_: Selection(triton_kernels(), "simulated")),
+            (torch.cuda, "Stream", MagicMock()),
+            (torch.cuda, "current_stream", MagicMock()),
+            (torch.cuda, "stream", nullcontext),
+            (Tensor, "record_stream", lambda *_: None),
+        ):
+            stack.enter_context(patch.object(target, name, value))
+        yield stack.enter_context(mode).trace
+
+
+def random_rows(count: int, own: int, shared: int = 0) -> list[Example]:
+    """Every token is supervised but a shared prefix's."""
+    generator = np.random.default_rng(0)
+    prefix, supervised = generator.integers(1000, size=shared), np.arange(shared + own) >= max(1, shared)
+    return [
+        Example("row", np.concatenate([prefix, [1000 + row], generator.integers(1000, size=own - 1)]), supervised)
+        for row in range(count)
+    ]
+
+
+def trace_step(model: Any, rows: Sequence[Example], memory: str) -> Trace:
+    """One micro-batch of a model on the `meta` device, as `optimize train` runs it."""
+    install_engine(model, memory, "torch", None)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    with tracing() as trace:
+        sequence_log_probs(model, rows).sum().backward()
+    return trace
+
+
+def main(options: argparse.Namespace) -> None:
+    model = with_adapter(llama_8b(3, torch.bfloat16, META))
+    layer = trace_step(model, random_rows(1, options.tokens + 1), options.memory).middle_layer
+    others = [kernel for kernel in layer if not kernel.is_compute_bound]
+    calls, moved = Counter(kernel.name for kernel in layer), Counter()
+    for kernel in others:
+        moved[kernel.name] += kernel.bytes
+    grids = {name: min(kernel.programs or 0 for kernel in layer if kernel.name == name) or "" for name in calls}
+    table = [(name, count, round(moved[name] / 1e6), grids[name]) for name, count in calls.most_common()]
+    print(f"One layer at Llama-8B's widths, {options.tokens} tokens, {options.memory}. Counted, not run on a GPU.")
+    print(tabulate(table, ("kernel", "launches", "MB moved", "smallest grid")))
+    print(f"{len(layer)} launches; {moved.total() / 1e9:.2f} GB outside the frozen matmuls and attention")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--memory", default="keep")
+    main(parser.parse_args())

@@ -1,0 +1,1 @@
+"""The `tasks` and `models` commands: their declarations, requests, results and handlers."""

@@ -1,0 +1,158 @@
+"""From what a user typed to a source, a task, a model or a filter."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from typing import TypeVar
+
+from clearml_ops.commands.requests import Filters
+from clearml_ops.domain.entities import ModelDetails, Task
+from clearml_ops.server.settings import ServerSettings, find_settings, require_settings
+from clearml_ops.sources.interface import Query, Source, TaskRecord
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.page import Window
+
+NEAR_MATCHES = 3
+_AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+Found = TypeVar("Found")
+
+
+def open_source(choice: str, reference: str | None = None) -> Source:
+    """A configured server is never replaced by the local store, whatever state it is in."""
+    if choice == "clearml":
+        settings: ServerSettings | None = require_settings()
+    else:
+        settings = None if choice == "local" or (reference or "").startswith("local-") else find_settings()
+    if settings is None:
+        from clearml_ops.sources.local import LocalSource
+
+        return LocalSource()
+    from clearml_ops.server.client import Client
+    from clearml_ops.sources.server import ServerSource
+
+    return ServerSource(Client(settings))
+
+
+def find_tasks(source: Source, references: Sequence[str]) -> list[TaskRecord]:
+    prefixes = [_id_in(reference, "experiments|tasks") for reference in references]
+    records = source.tasks_starting_with(prefixes)
+    found = []
+    for prefix in prefixes:
+        record = _only_match(prefix, records, lambda each: (each.details.id, each.details.name))
+        if record is None:
+            near = source.list_tasks(Query(name=prefix, archived="include"), Window(0, NEAR_MATCHES))
+            alike: Sequence[Task] = near or [each.details for each in source.tasks_starting_with([_stem(prefix)])]
+            raise _not_found("task", prefix, source, (f"{task.id} ({task.name})" for task in alike))
+        found.append(record)
+    return found
+
+
+def find_task(choice: str, reference: str) -> tuple[Source, TaskRecord]:
+    source = open_source(choice, reference)
+    return source, find_tasks(source, [reference])[0]
+
+
+def find_model(source: Source, reference: str) -> ModelDetails | None:
+    prefix = _id_in(reference, "models|experiments|tasks")
+    return _only_match(prefix, source.models_starting_with([prefix]), lambda model: (model.id, model.name))
+
+
+def model_not_found(source: Source, reference: str) -> NotFound:
+    near = source.list_models(Query(name=reference, archived="include"), Window(0, NEAR_MATCHES))
+    alike = near or source.models_starting_with([_stem(reference)])
+    return _not_found("model", reference, source, (f"{model.id} ({model.name})" for model in alike))
+
+
+def project_ids(source: Source, name: str) -> list[str]:
+    """The project and its children. They are listed here, because the server's count leaves children out."""
+    projects, path = source.projects(), name.strip("/")
+    path = next((project.name for project in projects if project.id == name), path)
+    ids = [project.id for project in projects if project.name == path or project.name.startswith(f"{path}/")]
+    if not ids:
+        near = near_names(path, [project.name for project in projects if not project.is_internal])
+        raise NotFound(
+            "project_not_found", f"There is no project {name} in {_place(source)}.", _hint(near, "tasks projects")
+        )
+    return ids
+
+
+def base_query(source: Source, filters: Filters) -> Query:
+    return Query(
+        since=_moment(filters.since, "--since", time.min),
+        until=_moment(filters.until, "--until", time.max),
+        project_ids=project_ids(source, filters.project_name) if filters.project_name else (),
+        user_ids=_user_ids(source, filters.user) if filters.user else (),
+        tags=filters.tags,
+        name=filters.name,
+        archived=filters.archived,
+    )
+
+
+def near_names(name: str, names: Sequence[str]) -> list[str]:
+    holding = [each for each in names if name.casefold() in each.casefold()]
+    return list(dict.fromkeys([*holding, *difflib.get_close_matches(name, names)]))[:NEAR_MATCHES]
+
+
+def suggestion(near: Sequence[str], otherwise: str) -> str:
+    return f"Did you mean {' or '.join(near)}?" if near else otherwise
+
+
+def _user_ids(source: Source, name: str) -> list[str]:
+    users = source.users()
+    if ids := [key for key, user in users.items() if name == key or name.casefold() == user.casefold()]:
+        return ids
+    near = near_names(name, list(users.values()))
+    raise NotFound("user_not_found", f"There is no user {name} in {_place(source)}.", _hint(near, "tasks list --json"))
+
+
+def _moment(text: str | None, flag: str, time_of_day: time) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        if age := re.fullmatch(r"(\d+)([mhdw])", text):
+            return datetime.now(UTC) - timedelta(**{_AGE_UNITS[age[2]]: int(age[1])})
+        moment = (
+            datetime.combine(date.fromisoformat(text), time_of_day) if len(text) <= 10 else datetime.fromisoformat(text)
+        )
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        hint = "Write it like 2026-01-31, 2026-01-31T09:00 or 7d."
+        raise BadInput("invalid_argument", f"{flag} cannot be {text!r}.", hint) from None
+
+
+def _id_in(reference: str, sections: str) -> str:
+    if "://" not in reference:
+        return reference.strip() or reference
+    if ids := re.findall(rf"/(?:{sections})/([0-9a-f]{{32}})\b", reference):
+        return str(ids[-1])
+    raise BadInput(
+        "invalid_argument", "That address holds no id.", "Copy the address of the task's or the model's page."
+    )
+
+
+def _only_match(prefix: str, candidates: Iterable[Found], describe: Callable[[Found], tuple[str, str]]) -> Found | None:
+    matches = [each for each in candidates if describe(each)[0].startswith((prefix, f"local-{prefix}"))]
+    if len(matches) > 1:
+        listed = ", ".join("{} ({})".format(*describe(each)) for each in matches[:NEAR_MATCHES])
+        raise BadInput("ambiguous_id", f"Several ids begin with {prefix}, such as {listed}.", "Give more of the id.")
+    return matches[0] if matches else None
+
+
+def _stem(prefix: str) -> str:
+    """The start of a mistyped id, which the intended one probably shares."""
+    return prefix[: 4 + 6 * prefix.startswith("local-")]
+
+
+def _not_found(kind: str, reference: str, source: Source, near: Iterable[str]) -> NotFound:
+    hint = _hint(list(near)[:NEAR_MATCHES], f"{kind}s list")
+    return NotFound(f"{kind}_not_found", f"There is no {kind} with the id {reference} in {_place(source)}.", hint)
+
+
+def _hint(near: list[str], command: str) -> str:
+    return suggestion(near, otherwise=f"See what there is with: mlkit {command}")
+
+
+def _place(source: Source) -> str:
+    return "ClearML" if source.name == "clearml" else "the local store"

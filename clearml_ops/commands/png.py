@@ -1,0 +1,39 @@
+"""Curves as a picture."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+from clearml_ops.domain.entities import Point
+from mlkit_core.errors import BadInput
+
+Charts = Mapping[str, Mapping[str, list[Point]]]
+"""For each chart's title, the curve of each label."""
+
+_SIGNATURE = b"\x89PNG"
+
+
+def write_png(charts: Charts, name: str) -> str:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    path = Path(name).expanduser().absolute()
+    if not charts:
+        raise BadInput("nothing_to_plot", "There is no curve to plot.", "Leave out --png to see the metrics.")
+    if not path.parent.is_dir():
+        raise BadInput("bad_path", f"There is no folder {path.parent}.", "Choose another --png.")
+    if path.exists() and not path.read_bytes().startswith(_SIGNATURE):
+        raise BadInput("output_exists", f"{path} exists and is not a PNG.", "Choose another --png.")
+    picture = io.BytesIO()
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(9, min(3.2 * len(charts), 300)), layout="constrained")
+        for row, (title, curves) in enumerate(charts.items(), start=1):
+            axes = figure.add_subplot(len(charts), 1, row, title=title, xlabel="step")
+            for label, points in curves.items():
+                values = [float("nan") if point.value is None else point.value for point in points]
+                axes.plot([point.step for point in points], values, ".-" if len(points) < 30 else "-", label=label)
+            axes.grid(alpha=0.3)
+            axes.legend()
+        figure.savefig(picture, format="png", dpi=120)
+    path.write_bytes(picture.getvalue())
+    return str(path)

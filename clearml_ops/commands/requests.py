@@ -1,0 +1,178 @@
+"""The arguments of the `tasks` and `models` operations. Names follow clearml-mcp's, so that its users can switch."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from clearml_ops.domain.entities import Status, TaskType
+from mlkit_core.operation import Flag, OneOrMany, Repeatable, Request, Text
+from mlkit_core.page import CursorRequest, PageRequest
+
+ProjectName = Annotated[Text | None, Flag("NAME", name="--project")]
+Tags = Annotated[list[Text], OneOrMany, Flag("TAG", name="--tag")]
+Moment = Annotated[Text | None, Flag("WHEN")]
+Seconds = Annotated[float, Field(gt=0, le=1e9), Flag("SECONDS")]
+
+
+class SourceOption(Request):
+    source: Literal["auto", "clearml", "local"] = "auto"
+    """Where to look. auto takes ClearML if it is configured, except for ids that begin with local-."""
+
+
+class Filters(Request):
+    project_name: ProjectName = None
+    """Only this project and its children."""
+    tags: Tags = []
+    """Only those with this tag; may be repeated, and all must match."""
+    name: Text | None = None
+    """Only those whose name holds this text, in any case."""
+    user: Annotated[Text | None, Flag("NAME")] = None
+    """Only this user's."""
+    since: Moment = None
+    """Only those created from this time on: 2026-01-31, 2026-01-31T09:00 (UTC), or an age such as 12h or 7d."""
+    until: Moment = None
+    """Only those created up to this time. A date counts whole."""
+    archived: Literal["exclude", "include", "only"] = "exclude"
+    """What to do with archived ones."""
+
+
+class ListTasksRequest(SourceOption, PageRequest, Filters):
+    status: Annotated[list[Status], OneOrMany] = []
+    """Only tasks in this state; may be repeated."""
+    type: Annotated[list[TaskType], OneOrMany] = []
+    """Only tasks of this type; may be repeated."""
+    where: Annotated[list[Text], OneOrMany, Flag("CONDITION")] = []
+    """Only tasks that meet a condition such as "loss/val<0.9"; may be repeated."""
+    sort: Annotated[Text, Flag("KEY")] = "created"
+    """created, updated, name, or a metric such as loss/val or min(loss/val), which leaves out tasks without it."""
+    order: Literal["asc", "desc"] | None = None
+    """By default the newest, the first in the alphabet or the lowest comes first."""
+
+
+class SearchTasksRequest(ListTasksRequest):
+    query: Text
+    """Text to find in the name, the comment, a tag or the id, in any case."""
+
+
+class FindExperimentRequest(SourceOption, PageRequest):
+    project_name: Text
+    """The project to look in, with its children."""
+    experiment_pattern: Text
+    """Text to find in the name, in any case."""
+
+
+class TaskRequest(SourceOption):
+    task_id: Text
+    """A task's id, a unique start of it, or its address in the web app."""
+
+
+class ArtifactsRequest(CursorRequest, TaskRequest):
+    pass
+
+
+class _CurveOptions(Request):
+    metrics: Annotated[list[Text], OneOrMany, Flag("NAME", name="--metric")] = []
+    """Only this metric, such as loss or loss/val; may be repeated. Machine metrics are given only when named."""
+    points: Annotated[int, Field(ge=4, le=1_000_000)] | None = None
+    """Give each curve too, reduced to this many points. Spikes are kept."""
+    plot: Annotated[bool, Flag(for_tools=False)] = False
+    """Give the curves, drawn in the terminal."""
+    png: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
+    """Draw the curves to this file."""
+
+
+class MetricsRequest(CursorRequest, _CurveOptions, TaskRequest):
+    all: Annotated[bool, Flag(for_tools=False)] = False
+    """Give every point of each curve."""
+
+
+class CompareRequest(SourceOption, _CurveOptions):
+    task_ids: Annotated[list[Text], Field(min_length=1, max_length=100)]
+    """The tasks: ids, unique starts of them, or addresses in the web app."""
+
+
+class LogsRequest(TaskRequest):
+    tail: Annotated[int, Field(ge=0)] = 100
+    """How many of the last lines to give."""
+    cursor: Annotated[str, Field(pattern=r"^[0-9]{1,9}$", examples=["100"])] | None = None
+    """Give the lines before those that came with this next_cursor. While the log grows, some may come twice."""
+    all: Annotated[bool, Flag(for_tools=False)] = False
+    """Give the whole log."""
+    follow: Annotated[bool, Flag(for_tools=False)] = False
+    """Print lines as they come, until the task ends. With --json, an object on each line."""
+
+
+class ProjectsRequest(SourceOption, PageRequest):
+    pattern: Text | None = None
+    """Only projects whose path holds this text, in any case."""
+
+
+class FindProjectRequest(ProjectsRequest):
+    pattern: Text
+    """Text to find in the project's path, in any case."""
+
+
+class StatsRequest(SourceOption):
+    project_name: Text
+    """The project, with its children."""
+
+
+class WaitRequest(TaskRequest):
+    timeout: Seconds | None = None
+    """Give up after this long, with a retryable error. A command by default never does."""
+    interval: Annotated[float, Field(gt=0, le=1e9), Flag("SECONDS", for_tools=False)] = 2.0
+    """The time between looks."""
+
+
+class CheckRequest(TaskRequest):
+    conditions: Annotated[list[Text], OneOrMany, Field(min_length=1)]
+    """Conditions such as "loss/val<0.9", "max(accuracy/val)>=0.8" or "loss/val<=baseline+2%"."""
+    baseline: Annotated[Text | None, Flag("ID")] = None
+    """The task that the word baseline stands for."""
+
+
+class _DownloadOptions(Repeatable):
+    output: Annotated[Text, Flag("DIR")] = "."
+    """The folder to download into."""
+    extract: bool = False
+    """Unpack zip files, which is how ClearML stores folders."""
+    overwrite: bool = False
+    """Replace files that exist."""
+
+
+class DownloadArtifactRequest(_DownloadOptions, TaskRequest):
+    artifact: Text | None = None
+    """The artifact's name. By default all of them."""
+
+
+class PushRequest(Request):
+    task_id: Text
+    """The local run to send."""
+
+
+class ListModelsRequest(SourceOption, PageRequest, Filters):
+    framework: Annotated[Text | None, Flag("NAME")] = None
+    """Only models for this framework, such as PyTorch."""
+    task_id: Annotated[Text | None, Flag("ID", name="--task")] = None
+    """Only models that this task made."""
+
+
+class ModelRequest(SourceOption):
+    model_id: Text | None = None
+    """A model's id, a unique start of it, or its address in the web app. A task's id gives that task's models."""
+    task_id: Annotated[Text | None, Flag("ID", name="--task")] = None
+    """A task whose models are wanted, instead."""
+
+    @model_validator(mode="after")
+    def _one_id(self) -> Self:
+        if (self.model_id is None) == (self.task_id is None):
+            raise ValueError("Give either a model's id or a task's")
+        return self
+
+
+class ModelFilesRequest(CursorRequest, ModelRequest):
+    pass
+
+
+class DownloadModelRequest(_DownloadOptions, ModelRequest):
+    pass

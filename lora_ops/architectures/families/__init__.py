@@ -1,0 +1,1 @@
+"""One module for each model family, with a `describe(config) -> ModelSpec`."""

@@ -1,0 +1,46 @@
+"""Any other family. It trains on the general path, and its sizes are guessed as if it were built like Llama."""
+
+from lora_ops.architectures.parts import Config, attention, mlp, moe, pre_norm_layer, uniform_decoder
+from lora_ops.architectures.spec import ModelSpec
+
+
+def describe(config: Config, reason: str | None = None) -> ModelSpec:
+    sizes = in_llamas_terms(config)
+    mixer = attention(sizes, softcap=config.get("attn_logit_softcapping"))
+    feed_forward = moe(sizes, sizes["intermediate_size"]) if sizes["num_experts"] > 1 else mlp(sizes)
+    return uniform_decoder(
+        sizes,
+        pre_norm_layer(sizes, mixer, feed_forward),
+        adapts_experts_by_default=True,
+        logit_scale=config.get("logit_scale") or 1 / (config.get("logits_scaling") or 1),
+        logit_softcap=config.get("final_logit_softcapping"),
+        not_fused_because=reason or f"the {sizes['model_type']} architecture has no hand-derived backward pass",
+        exact=False,
+    )
+
+
+def in_llamas_terms(config: Config) -> Config:
+    """The sizes under Llama's keys, with the usual proportions where the config is silent. An unknown size is 1."""
+
+    def size(*keys: str, default: int = 1) -> int:
+        return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), default)
+
+    hidden, heads = size("hidden_size", "n_embd", "d_model"), size("num_attention_heads", "n_head", "n_heads")
+    return {
+        "model_type": str(config.get("model_type")),
+        "num_hidden_layers": size("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+        "hidden_size": hidden,
+        "intermediate_size": size("moe_intermediate_size", "intermediate_size", "ffn_dim", default=4 * hidden),
+        "num_attention_heads": heads,
+        "num_key_value_heads": size("num_key_value_heads", default=heads),
+        "head_dim": size("head_dim", default=max(1, hidden // heads)),
+        "vocab_size": size("vocab_size"),
+        "max_position_embeddings": size("max_position_embeddings", "n_positions", default=0) or None,
+        "tie_word_embeddings": config.get("tie_word_embeddings", True),
+        "attention_bias": config.get("attention_bias"),
+        "mlp_bias": config.get("mlp_bias"),
+        "num_experts": size("num_local_experts", "num_experts", "n_routed_experts"),
+        "num_experts_per_tok": size("num_experts_per_tok", default=2),
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+    }

@@ -1,0 +1,124 @@
+"""The `optimize` operations."""
+
+from typing import Any
+
+from lora_ops.commands import requests, results
+from lora_ops.launch.results import TrainResult
+from lora_ops.launch.settings import TrainRequest
+from mlkit_core.operation import Operation, Safety, always
+
+_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+_READS_MODELS = Safety(read_only=True, destructive=False, idempotent=True, open_world=True)
+_WRITES_MODELS = Safety(read_only=False, destructive=True, idempotent=False, open_world=True)
+
+OPERATIONS: tuple[Operation[Any, Any], ...] = (
+    Operation(
+        command="optimize plan",
+        tool="optimize_lora_backpropagation",
+        description="Check whether a LoRA run fits in memory. "
+        "Estimates its peak memory and PEFT's from the model's config alone, and stores the settings for train.",
+        guidance="Plan a LoRA run before start_lora_training; give base_model_architecture or model. Returns whether "
+        "it fits, the peak memory, the saving against PEFT and a plan id.",
+        request=requests.PlanRequest,
+        result=results.PlanResult,
+        safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
+        handler="lora_ops.commands.plan:plan",
+        needs_torch=lambda request: request.measure,
+        examples=(
+            "--model LLAMA_3_70B_INSTRUCT --gpu H100 --quantize nf4 --max-length 8192",
+            "--model QWEN_2_5_CODER_32B --gpu L40S --nproc 2 --shard",
+            f"{_MODEL} --max-length 256 --batch-size 1 --measure",
+        ),
+    ),
+    Operation(
+        command="optimize inspect",
+        tool="inspect_training_data",
+        description="Show what training would see in a data file. "
+        "Gives its format, counts, lengths and samples with the supervised text marked, without loading weights.",
+        guidance="Check a data file before start_lora_training, without loading weights; needs model or adapter. "
+        "Returns its format, counts, skipped rows and the supervised text of samples.",
+        request=requests.InspectRequest,
+        result=results.InspectResult,
+        safety=_READS_MODELS,
+        handler="lora_ops.commands.inspect:inspect_data",
+        is_heavy=True,
+        tool_requires=("data",),
+        examples=(
+            f"{_MODEL} --data chats.jsonl",
+            f"{_MODEL} --data faq.csv --prompt-column Issue --response-column Fix",
+        ),
+    ),
+    Operation(
+        command="optimize train",
+        tool="start_lora_training",
+        description="Fine-tune a language model with LoRA. "
+        "Leaves an adapter that PEFT loads, and records the run in the local store.",
+        guidance="Start a LoRA fine-tune of model on data, after inspect_training_data. Returns a task_id at once, "
+        "for wait_for_task. Give a request_id, so that a retry starts no second run.",
+        request=TrainRequest,
+        result=TrainResult,
+        safety=_WRITES_MODELS,
+        handler="lora_ops.commands.train:train",
+        needs_torch=lambda request: not request.detach,
+        tool_defaults={"detach": True},
+        headings={
+            "Model": "model adapter trust_remote_code",
+            "Data": "data prompt_column response_column encoding skip_invalid max_length",
+            "LoRA": "rank alpha targets dropout rslora dora train_tokens",
+            "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",
+            "Validation": "eval_data eval_fraction eval_every",
+            "Memory and precision": "memory memory_limit dtype weight_dtype quantize",
+            "Hardware and multi-GPU": "device backend nproc shard",
+            "Output and checkpoints": "output overwrite checkpoint_every resume",
+            "Tracking": "name project tag track",
+            "Launching": "config plan detach queue request_id",
+        },
+        examples=(
+            f"{_MODEL} --data chats.jsonl --output my-adapter",
+            "--config run.toml --lr 1e-4 --eval-fraction 0.1 --detach",
+            "--output my-adapter --resume",
+        ),
+    ),
+    Operation(
+        command="optimize cancel",
+        tool="cancel_lora_training",
+        description="Stop a run, with a checkpoint to resume from. A run that has already ended is left as it is.",
+        guidance="Stop a run from start_lora_training, with a checkpoint that its resume argument continues. A run "
+        "that has ended is left alone. Returns the status.",
+        request=requests.CancelRequest,
+        result=results.CancelResult,
+        safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=False),
+        handler="lora_ops.commands.cancel:cancel",
+        positional=("task_id",),
+        tool_defaults={"timeout": 50},
+        examples=("local-3f9c2a71d0be",),
+    ),
+    Operation(
+        command="optimize eval",
+        tool="evaluate_lora_adapter",
+        description="Measure a model's loss, with or without an adapter. "
+        "The loss covers the tokens that training would supervise.",
+        guidance="Compute the loss of a model or a finished adapter on a data file; get_task_metrics has the losses "
+        "from training. Can take minutes. Returns loss and perplexity.",
+        request=requests.EvalRequest,
+        result=results.EvalResult,
+        safety=_READS_MODELS,
+        handler="lora_ops.commands.evaluate:evaluate",
+        needs_torch=always,
+        tool_requires=("data",),
+        examples=("--adapter my-adapter --data validation.jsonl", f"{_MODEL} --data validation.jsonl --json"),
+    ),
+    Operation(
+        command="optimize merge",
+        tool="merge_lora_adapter",
+        description="Merge an adapter into its base model. The result is a standalone model that needs no PEFT.",
+        guidance="Merge a finished adapter into its base model, for deploying without PEFT; create_session needs no "
+        "merge. Returns the new model's folder.",
+        request=requests.MergeRequest,
+        result=results.MergeResult,
+        safety=_WRITES_MODELS,
+        handler="lora_ops.commands.merge:merge",
+        needs_torch=always,
+        examples=("--adapter my-adapter --output my-model",),
+    ),
+)

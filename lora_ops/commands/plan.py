@@ -1,0 +1,196 @@
+"""`optimize plan`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from lora_ops.architectures.execution import Execution, choose_execution, choose_precision
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.spec import ModelSpec
+from lora_ops.choices import Baseline
+from lora_ops.commands.requests import PlanRequest
+from lora_ops.commands.results import Measurement, MemoryParts, PlanResult
+from lora_ops.data.limits import DEFAULT_MAX_LENGTH
+from lora_ops.failures import translating_oom_errors
+from lora_ops.loading.configs import find_described
+from lora_ops.memory.autograd import PeftFootprint
+from lora_ops.memory.footprint import CheckpointPolicy, Footprint
+from lora_ops.memory.gpus import GPUS
+from lora_ops.memory.planner import Budget, Choice, Planner, estimate
+from lora_ops.memory.target import RUNTIME_BYTES, Target, find_target, named_gpu
+from mlkit_core.progress import Progress
+from mlkit_core.store.plans import save_plan
+from mlkit_core.units import format_bytes
+
+
+class _Run(NamedTuple):
+    """What is planned, on whichever device."""
+
+    request: PlanRequest
+    model: str
+    spec: ModelSpec
+    lora: LoraSpec
+    length: int
+
+    def on(self, target: Target) -> tuple[Planner, Execution]:
+        request, spec = self.request, self.spec
+        precision = choose_precision(request.dtype, request.weight_dtype, target.native_dtype, spec.stored_dtype)
+        execution = choose_execution(spec, self.lora, precision)
+        quantized, shards = request.quantize == "nf4" or spec.stored_in_4_bits, request.nproc if request.shard else 1
+        footprint = estimate(spec, self.lora, execution, target.device, quantized, shards, target.threads)
+        budget = Budget(target.memory, RUNTIME_BYTES[target.device], target.host_memory)
+        memory = "keep" if execution.path == "stock" else request.memory
+        return Planner(footprint, budget, memory, self.length), execution
+
+
+def plan(request: PlanRequest, progress: Progress) -> PlanResult:
+    model, config, spec = find_described(str(request.model or request.base_model_architecture))
+    lora = request.pick(LoraSpec, rank=request.lora_rank)
+    lora.check_targets(spec)
+    length = request.max_length or min(DEFAULT_MAX_LENGTH, spec.max_positions or DEFAULT_MAX_LENGTH)
+    run = _Run(request, model, spec, lora, length)
+    target = find_target(request.gpu, request.device, request.nproc, request.memory_limit)
+    planner, execution = run.on(target)
+    footprint, setup, layers = planner.footprint, planner.footprint.setup, len(spec.layers)
+    rows = -(-request.batch_size // request.nproc) if execution.path == "fused" else 1
+    choice = planner.choose(min(rows * length, footprint.tiling.micro_batch_tokens), multiple_of=length)
+
+    policy, peft = choice.policy.name(layers), PeftFootprint(setup, footprint.tiling, length)
+    parts: dict[Literal["mlkit"] | Baseline, MemoryParts] = {
+        "mlkit": _parts(footprint, choice.tokens, choice.policy),
+        "peft": _parts(peft, choice.tokens, CheckpointPolicy(layers)),
+        "peft_checkpointing": _parts(peft, choice.tokens, CheckpointPolicy(0)),
+    }
+    like_plain = policy == "keep" or (policy == "mixed" and parts["mlkit"].total > parts["peft_checkpointing"].total)
+    baseline: Baseline = "peft" if like_plain else "peft_checkpointing"
+    result = PlanResult(
+        optimization_run_id=save_plan(_train_settings(run, planner, execution, choice)),
+        model=model,
+        lora_rank=request.lora_rank,
+        parameters=spec.parameters,
+        trainable_parameters=setup.trainable_parameters,
+        adapted_modules=lora.adapted_modules(spec),
+        device=target.name,
+        nproc=request.nproc,
+        shard=setup.shards > 1,
+        **execution.precision._asdict(),
+        quantize="nf4" if setup.quantized else "none",
+        max_length=length,
+        rows_per_pass=choice.tokens // length,
+        path=execution.path,
+        path_reason=execution.reason,
+        autograd_blocks=list(execution.autograd_blocks),
+        memory=policy,
+        kept_layers=choice.policy.kept_layers,
+        basis="estimated",
+        peak_bytes=parts["mlkit"].total,
+        overhead_bytes=planner.budget.overhead(footprint.step_bytes(choice.tokens, choice.policy)),
+        budget_bytes=target.memory,
+        offloaded_bytes=footprint.offloaded_bytes(choice.tokens) if choice.policy.offload else 0,
+        fits=choice.fits,
+        max_sequence_length=planner.longest_sequence(),
+        baseline=baseline,
+        baseline_peak_bytes=parts[baseline].total,
+        parts=parts,
+        would_fit_with=[] if choice.fits else [*planner.remedies(), *_smallest_gpu(run)],
+        warnings=progress.warn_all([*lora.caveats(spec), *_caveats(run, planner, execution, choice)]),
+    )
+    return _with_measurement(result, run, config, footprint, choice, progress) if request.measure else result
+
+
+def _parts(footprint: Footprint, tokens: int, policy: CheckpointPolicy) -> MemoryParts:
+    setup, step, loss = footprint.setup, footprint.step_bytes(tokens, policy), footprint.loss_bytes(tokens)
+    return MemoryParts(
+        weights=setup.weight_bytes,
+        adapter=setup.adapter_bytes,
+        optimizer=setup.optimizer_bytes,
+        activations=step - loss,
+        loss=loss,
+        total=setup.resident_bytes + step,
+    )
+
+
+def _train_settings(run: _Run, planner: Planner, execution: Execution, choice: Choice) -> dict[str, Any]:
+    """What `train --plan` takes. Train's limit is for tensors alone, so it is the budget without the overhead."""
+    request, setup, policy = run.request, planner.footprint.setup, choice.policy.name(len(run.spec.layers))
+    settings = request.model_dump(include={"targets", "dropout", "dora", "batch_size", "nproc", "shard"}) | {
+        "model": run.model,
+        "rank": request.lora_rank,
+        "max_length": run.length,
+        **execution.precision._asdict(),
+        "quantize": "nf4" if setup.quantized else "none",
+        "memory": "auto" if policy == "mixed" else policy,
+        "device": request.device if request.device != "auto" else setup.device,
+    }
+    if request.gpu or request.memory_limit:
+        settings["memory_limit"] = max(1, setup.resident_bytes + planner.budget.for_step(setup))
+    return settings
+
+
+def _smallest_gpu(run: _Run) -> Iterator[str]:
+    for name, gpu in sorted(GPUS.items(), key=lambda item: item[1].mebibytes):
+        if gpu.has_bfloat16 and run.on(named_gpu(name))[0].fits():
+            yield f"--gpu {name} in place of --memory-limit" if run.request.memory_limit else f"--gpu {name}"
+            return
+
+
+def _caveats(run: _Run, planner: Planner, execution: Execution, choice: Choice) -> Iterator[str]:
+    spec, setup = run.spec, planner.footprint.setup
+    if planner.host_is_too_small(choice.tokens, choice.policy):
+        pinned, free = planner.footprint.offloaded_bytes(choice.tokens), planner.budget.host_bytes or 0
+        yield f"Offloading needs {format_bytes(pinned)} of pinned host memory, and {format_bytes(free)} is free."
+    if setup.quantized and setup.shards > 1:
+        whole = format_bytes(replace(setup, shards=1).weight_bytes)
+        yield f"Each rank first holds the 4-bit model on its host ({whole})."
+        yield "With --shard, weights are quantized on the CPU, which is slow. A 4-bit checkpoint avoids that."
+    if not spec.exact:
+        yield f"The planner does not know this {spec.family} model, and takes it to be built like Llama."
+    if execution.path != "fused":
+        yield (
+            f"{run.model} trains on the {execution.path} path, because {execution.reason}. There the estimate is not "
+            "an upper bound, and can be 25% off or more. --measure checks it."
+        )
+    if spec.max_positions and run.length > spec.max_positions:
+        yield f"The model takes at most {spec.max_positions:,} tokens, so train refuses --max-length {run.length}."
+
+
+def _with_measurement(
+    result: PlanResult, run: _Run, config: Mapping[str, Any], footprint: Footprint, choice: Choice, progress: Progress
+) -> PlanResult:
+    import torch
+
+    from lora_ops.loading.hardware import HardwareConfig, choose_hardware
+    from lora_ops.training.trial import Trial
+
+    setup, layers = footprint.setup, len(run.spec.layers)
+    if setup.on_cpu or torch.cuda.is_available():
+        here = result.pick(HardwareConfig, device="cpu" if setup.on_cpu else run.request.device)
+    else:  # a GPU's dtype may be emulated here, and take many times as long
+        here = result.pick(HardwareConfig, device="cpu", dtype=run.request.dtype)
+    hardware = choose_hardware(here, run.spec, run.lora)
+    trial = Trial(
+        config=config,
+        lora=run.lora,
+        hardware=hardware,
+        footprint=footprint,
+        policy=choice.policy,
+        rows=result.rows_per_pass,
+        length=run.length,
+        baseline_checkpoints=result.baseline != "peft",
+        progress=progress,
+    )
+    with translating_oom_errors():
+        figures = trial.measure()
+    measured = Measurement(
+        device=str(hardware.device), dtype=hardware.execution.precision.dtype, layers=layers, **figures._asdict()
+    )
+    whole = figures.layers_run == layers
+    notes = [] if whole else [f"Only 2 of the {layers} layers ran at a time, at true width. The rest is extrapolated."]
+    update: dict[str, Any] = {"measurement": measured}
+    if hardware.device.type == setup.device and setup.shards == 1:
+        update |= measured.model_dump(include={"peak_bytes", "baseline_peak_bytes"})
+        update["basis"] = "measured" if whole else "extrapolated"
+        update["fits"] = measured.peak_bytes + result.overhead_bytes <= result.budget_bytes
+    else:
+        notes.append(f"The steps ran on {hardware.device} alone, so the plan's own figures are still estimates.")
+    return result.model_copy(update=update | {"warnings": result.warnings + progress.warn_all(notes)})

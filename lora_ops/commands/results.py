@@ -1,0 +1,219 @@
+"""What the `optimize` operations return. `train`'s result is in `launch/results.py`."""
+
+from typing import Literal
+
+from pydantic import computed_field
+
+from lora_ops.choices import Baseline, EnginePath, PolicyName, Quantization
+from lora_ops.launch.results import DataCounts, ExecutionReport, RunState
+from mlkit_core.operation import Result
+
+
+class RowNote(Result):
+    row: str
+    """Where the row is, such as "line 12"."""
+    kind: Literal["invalid", "nothing_to_learn", "truncated"]
+    """What happened to it. Truncated rows are still trained on."""
+    reason: str
+    """Why."""
+
+
+class CancelResult(RunState):
+    step: int
+    """The steps that the run has taken."""
+    reason: str | None
+    """Why the run ended, and what to do next."""
+
+
+class _EvalFigures(Result):
+    loss: float
+    """Cross-entropy per supervised token, in nats."""
+    perplexity: float | None
+    """exp(loss); null if that overflows."""
+    supervised_tokens: int
+    """The tokens that the loss is over."""
+    rows: int
+    """The rows evaluated."""
+    model: str
+    """The base model."""
+    adapter: str | None
+    """The adapter's folder."""
+
+
+class EvalResult(DataCounts, ExecutionReport, _EvalFigures):
+    pass
+
+
+class MergeResult(Result):
+    output: str
+    """The merged model's folder."""
+    model: str
+    """The base model."""
+    dtype: str
+    """The dtype of the saved weights."""
+    untied_embeddings: bool
+    """Whether the head was given weights of its own, because the adapter changes it or the embeddings alone."""
+    quantize: Quantization = "none"
+    """nf4 if the adapter was merged into the values of the 4-bit weights."""
+    warnings: list[str] = []
+    """What differs from how the adapter was trained."""
+
+
+class Segment(Result):
+    text: str
+    """A stretch of the rendered row."""
+    supervised: bool
+    """Whether the loss covers it."""
+
+
+class Sample(Result):
+    row: str
+    """Where the row is."""
+    tokens: int
+    """Its length."""
+    supervised_text: str
+    """The text that the loss covers."""
+    segments: list[Segment]
+    """The whole row as the model sees it."""
+
+
+class LengthBin(Result):
+    min_tokens: int
+    """The bin's lowest length."""
+    max_tokens: int
+    """The bin's highest length."""
+    rows: int
+    """The rows in it."""
+
+
+class _InspectFigures(Result):
+    format: str
+    """messages, sharegpt, alpaca, prompt_completion, question_answer, columns or text."""
+    container: str
+    """jsonl, json, csv, tsv, parquet or hub."""
+    rows: int
+    """Rows that would be trained on."""
+    tokens: int
+    """Their tokens, after truncation."""
+    supervised_tokens: int
+    """The tokens that the loss covers."""
+    max_length: int
+    """The maximum sequence length."""
+
+
+class InspectResult(DataCounts, _InspectFigures):
+    row_notes: list[RowNote]
+    """The first 100 skipped or truncated rows of each kind."""
+    lengths: list[LengthBin]
+    """A histogram of the rows' lengths, after truncation."""
+    samples: list[Sample]
+    """The first rows."""
+
+
+class MemoryParts(Result):
+    weights: int
+    """Bytes of the frozen weights."""
+    adapter: int
+    """Bytes of the adapter."""
+    optimizer: int
+    """Bytes of the adapter's gradients and AdamW's moments."""
+    activations: int
+    """Bytes saved for the backward pass, and the layers' working memory where it exceeds the loss's."""
+    loss: int
+    """Bytes of the loss's working memory."""
+    total: int
+    """Their sum: the peak."""
+
+
+class Measurement(Result):
+    device: str
+    """Where the steps ran."""
+    dtype: str
+    """Their compute dtype."""
+    layers_run: int
+    """The most layers that ran at once. If fewer than the model has, the figures are extrapolated."""
+    layers: int
+    """The model's layers."""
+    peak_bytes: int
+    """mlkit's peak of tensor memory, with weights and optimizer."""
+    baseline_peak_bytes: int
+    """The baseline's."""
+    step_seconds: float
+    """mlkit's time for one forward and backward pass."""
+    baseline_step_seconds: float
+    """The baseline's."""
+    gradient_error: float
+    """mlkit's, relative to plain PEFT in float64, on 64 tokens through one or two layers."""
+
+
+class PlanResult(Result):
+    optimization_run_id: str
+    """The plan's id, for train to follow."""
+    model: str
+    """The model's Hub id or folder."""
+    lora_rank: int
+    """The adapter's rank."""
+    parameters: int
+    """The base model's parameters."""
+    trainable_parameters: int
+    """The adapter's parameters."""
+    adapted_modules: list[str]
+    """The matrices that it adapts, by their path within a layer."""
+    device: str
+    """What the plan is for. All memory figures are for one device."""
+    nproc: int
+    """The number of devices."""
+    shard: bool
+    """Whether the frozen weights are sharded over them."""
+    dtype: str
+    """The compute dtype."""
+    weight_dtype: str
+    """The dtype of the frozen weights, apart from the quantized ones."""
+    quantize: Quantization
+    """Whether the layers' weights are in 4 bits."""
+    max_length: int
+    """The sequence length in tokens."""
+    rows_per_pass: int
+    """The rows in a micro-batch. The baselines are given the same."""
+    path: EnginePath
+    """fused: hand-derived layers. general: the model's layers with mlkit's loss. stock: the model's own forward."""
+    path_reason: str
+    """Why that path."""
+    autograd_blocks: list[str]
+    """On the fused path, the modules that run under autograd."""
+    memory: PolicyName
+    """The fastest gradient checkpointing policy that fits, or else the smallest. mixed recomputes only some layers."""
+    kept_layers: int
+    """The layers that are not recomputed."""
+    basis: Literal["estimated", "measured", "extrapolated"]
+    """Where peak_bytes and baseline_peak_bytes come from. All other figures are estimates."""
+    peak_bytes: int
+    """The peak of tensor memory on the device, weights included."""
+    overhead_bytes: int
+    """An allowance for the runtime and for fragmentation."""
+    budget_bytes: int
+    """The device's memory."""
+    offloaded_bytes: int
+    """Held off the device: in the host's memory, or for a CPU on its disk."""
+    fits: bool
+    """Whether the peak and the overhead are within the budget."""
+    max_sequence_length: int
+    """The longest sequence that fits, with offload unless a policy is given. The model's own limit may be lower."""
+    baseline: Baseline
+    """What the saving is against: PEFT with gradient checkpointing, or without it where mlkit does without."""
+    baseline_peak_bytes: int
+    """The baseline's peak."""
+    parts: dict[Literal["mlkit"] | Baseline, MemoryParts]
+    """The estimated peak by part, for mlkit and both baselines."""
+    would_fit_with: list[str]
+    """If the run does not fit, changes that would each make it."""
+    measurement: Measurement | None = None
+    """Real steps on random weights, if they were asked for."""
+    warnings: list[str]
+    """What the figures do not cover."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def vram_peak_memory_savings_pct(self) -> float:
+        """How far peak_bytes is below baseline_peak_bytes, in percent."""
+        return round(100 * (1 - self.peak_bytes / self.baseline_peak_bytes), 1)

@@ -1,0 +1,3 @@
+"""Defaults that commands need without importing NumPy."""
+
+DEFAULT_MAX_LENGTH = 2048

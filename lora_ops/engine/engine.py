@@ -1,0 +1,177 @@
+"""Chooses a path and a checkpointing policy for each batch, and runs it."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lora_ops.architectures.execution import Precision, choose_execution
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.registry import describe
+from lora_ops.architectures.spec import ModelSpec
+from lora_ops.choices import Backend, BackendName, EnginePath, MemoryPolicy
+from lora_ops.engine.blocks.interface import Compute
+from lora_ops.engine.budget import step_budget
+from lora_ops.engine.frozen import shard_count
+from lora_ops.engine.fused import fused_hidden_states
+from lora_ops.engine.general import checkpointable_layers, general_hidden_states, require_separable_head
+from lora_ops.engine.head import Head, Scores
+from lora_ops.engine.modules import Unsupported
+from lora_ops.engine.packing import PackedBatch
+from lora_ops.engine.prefixes import share_prefixes
+from lora_ops.engine.reading import Decoder, adapter_ranks, read_decoder
+from lora_ops.engine.verification import verify_layers
+from lora_ops.kernels.rows import upload
+from lora_ops.kernels.selection import Selection, select_kernels
+from lora_ops.memory.footprint import CheckpointPolicy, Footprint
+from lora_ops.memory.planner import footprint_for
+from lora_ops.memory.setup import Setup
+from lora_ops.memory.tiling import tiling_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What the latest call with labels ran on, and why."""
+
+    path: EnginePath
+    path_reason: str
+    backend: BackendName
+    backend_reason: str
+    layers: int
+    kept_layers: int
+    offloaded: bool = False
+    autograd_blocks: tuple[str, ...] = ()
+
+
+class Engine:
+    """Runs a transformers causal language model that has adapters in it."""
+
+    def __init__(
+        self, model: Any, memory: MemoryPolicy, backend: Backend, memory_limit: int | None, dtype: torch.dtype | None
+    ) -> None:
+        self.model = model
+        self.dtype = dtype
+        self.memory = memory
+        self.backend = backend
+        self.memory_limit = memory_limit
+        self._config: dict[str, Any] | None = None
+        self._checks: dict[str, str | None] = {}
+        kernels, reason = self._select_kernels()
+        layers = len(self.spec.layers)
+        self.report = Report(
+            path="fused",
+            path_reason="",
+            backend=kernels.name,
+            backend_reason=reason,
+            layers=layers,
+            kept_layers=layers if memory in ("auto", "keep") else 0,
+        )
+
+    @property
+    def spec(self) -> ModelSpec:
+        """Read again if the config has changed, as when a trainer resizes the embeddings or asks for a router loss."""
+        if (config := vars(self.model.config.get_text_config())) != self._config:
+            self._spec, self._config = describe(self.model.config.to_dict()), dict(config)
+        return self._spec
+
+    @property
+    def head(self) -> Head:
+        return Head(self.model.get_output_embeddings(), self.spec.logit_scale, self.spec.logit_softcap)
+
+    def score(self, batch: PackedBatch, entropy: bool = False) -> Scores:
+        """The log-probability of each of the batch's targets."""
+        decoder, device = self.choose_path(), self.model.device
+        kernels, reason = self._select_kernels()
+        compute = Compute(kernels, self._compute_dtype(), tiling_for(device.type))
+        if decoder and not decoder.drops_out:
+            batch = share_prefixes(batch, self.spec.long_rope_from)
+        policy = self._policy(decoder, len(batch.token_ids))
+        self.report = replace(
+            self.report,
+            backend=kernels.name,
+            backend_reason=reason,
+            kept_layers=policy.kept_layers,
+            offloaded=policy.offload,
+        )
+        with torch.cuda.device(device if device.type == "cuda" else -1):  # Triton launches on the current GPU
+            targets = upload(batch.targets, device)
+            if decoder:
+                hidden = fused_hidden_states(decoder, batch, compute, policy, self.dtype or self.model.dtype)
+            else:
+                hidden = general_hidden_states(self.model, batch, policy)
+            return self.head.score(hidden, targets, compute, entropy)
+
+    def choose_path(self) -> Decoder | None:
+        """The decoder for the fused path, or None for the general one. Raises `Unsupported` if neither fits."""
+        spec, dtype = self.spec, str(self.model.dtype).removeprefix("torch.")
+        execution = choose_execution(spec, self._lora(), Precision(dtype, dtype))
+        if execution.path == "stock":
+            raise Unsupported(execution.reason)
+        try:
+            if execution.path == "general":
+                raise Unsupported(execution.reason)
+            decoder = read_decoder(self.model, spec)
+            self._check_once(verify_layers, spec)
+        except Unsupported as reason:
+            self._check_once(require_separable_head, self.head)
+            self.take_path("general", str(reason))
+            return None
+        self.take_path("fused", execution.reason, execution.autograd_blocks)
+        return decoder
+
+    def take_path(self, path: EnginePath, reason: str, autograd_blocks: tuple[str, ...] = ()) -> None:
+        if path != "fused" and reason != self.report.path_reason:
+            what = "its general path" if path == "general" else "the model's own forward pass, with full logits"
+            warnings.warn(f"mlkit is using {what}, because {reason}.", stacklevel=2)
+        self.report = replace(self.report, path=path, path_reason=reason, autograd_blocks=autograd_blocks)
+
+    def footprint(self, decoder: Decoder | None) -> Footprint:
+        lora = self._lora() or LoraSpec()
+        setup = Setup(
+            spec=self.spec,
+            device=self.model.device.type,
+            ranks=adapter_ranks(self.model),
+            dropout=decoder.drops_out if decoder else lora.dropout > 0,
+            dora=lora.dora,
+            element_size=(self.dtype or self.model.dtype).itemsize,
+            weight_size=self.model.dtype.itemsize,
+            quantized=getattr(self.model, "is_loaded_in_4bit", False),
+            shards=shard_count(self.model),
+            threads=torch.get_num_threads(),
+        )
+        return footprint_for("fused" if decoder else "general", setup, tiling_for(setup.device))
+
+    def _lora(self) -> LoraSpec | None:
+        configs = getattr(self.model, "peft_config", {})
+        return LoraSpec.from_peft(vars(*configs.values())) if len(configs) == 1 else None
+
+    def _check_once(self, check: Any, argument: object) -> None:
+        """Run `check(model, argument)` once the model has weights, and from then on repeat its verdict."""
+        if check.__name__ not in self._checks and self.model.device.type != "meta":
+            try:
+                check(self.model, argument)
+                self._checks[check.__name__] = None
+            except Unsupported as reason:
+                self._checks[check.__name__] = str(reason)
+        if verdict := self._checks.get(check.__name__):
+            raise Unsupported(verdict)
+
+    def _policy(self, decoder: Decoder | None, tokens: int) -> CheckpointPolicy:
+        layers = self.report.layers
+        if not torch.is_grad_enabled():
+            return CheckpointPolicy(self.report.kept_layers, self.report.offloaded)
+        if not (decoder or checkpointable_layers(self.model)):
+            return CheckpointPolicy(layers)
+        if self.memory != "auto":
+            return CheckpointPolicy.of(self.memory, layers)
+        return self.footprint(decoder).fastest_policy(tokens, step_budget(self.model, self.memory_limit))
+
+    def _select_kernels(self) -> Selection:
+        return select_kernels(self.backend, self.model.device, self._compute_dtype())
+
+    def _compute_dtype(self) -> torch.dtype:
+        device_type = self.model.device.type
+        own: torch.dtype = self.dtype or self.model.dtype
+        autocasts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if autocasts and own != torch.float64 else own

@@ -1,0 +1,66 @@
+"""The general path: the model's own layers under autograd, a row at a time, so that padding is still never computed."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lora_ops.engine.head import Head
+from lora_ops.engine.modules import Unsupported, evaluating
+from lora_ops.engine.offload import offloading_saved_tensors
+from lora_ops.engine.packing import PackedBatch
+from lora_ops.kernels.reference.attention import SDPA_BACKENDS
+from lora_ops.memory.footprint import CheckpointPolicy
+
+
+def general_hidden_states(model: Any, batch: PackedBatch, policy: CheckpointPolicy) -> Tensor:
+    """The final hidden states of the scored tokens, (scored, hidden)."""
+    checkpoint_all_but(model, policy.kept_layers)
+    with offloading_saved_tensors(model.device) if policy.offload else nullcontext(), sdpa_kernel(SDPA_BACKENDS):
+        rows = [_backbone_states(model, batch.token_ids[span], batch.positions[span]) for span in batch.rows.spans]
+    states = torch.cat(rows)
+    return states[batch.scored.to(states.device)]
+
+
+def require_separable_head(model: Any, head: Head) -> None:
+    """Check by trial that the model's logits are its backbone's states through `head`, and nothing more."""
+    if head.module is None or model.base_model is model:
+        raise Unsupported("the model is not a decoder followed by a head")
+
+    def spread(module: Any, inputs: Any, logits: Tensor) -> Tensor:
+        # Large values bring out a softcap that the trial's small logits would hide.
+        return logits + torch.linspace(-60, 60, logits.shape[-1], device=logits.device, dtype=logits.dtype)
+
+    positions = torch.arange(3)
+    with evaluating(model), torch.no_grad(), head.module.register_forward_hook(spread):
+        theirs = type(model).forward(model, input_ids=positions[None].to(model.device), use_cache=False).logits[0]
+        ours = head.logits(_backbone_states(model, positions, positions))
+    tolerance = max(4 * torch.finfo(model.dtype).eps, 1e-4)
+    if ours.shape != theirs.shape or not torch.allclose(ours, theirs.to(ours), rtol=tolerance, atol=tolerance):
+        raise Unsupported("the model changes its logits by more than logits_scaling, logit_scale or a softcap")
+
+
+def _backbone_states(model: Any, token_ids: Tensor, positions: Tensor) -> Tensor:
+    # Some models number their positions in their own way, so the usual ones are left to them.
+    inputs = {"input_ids": token_ids} | ({"position_ids": positions} if positions[0] else {})
+    on_device = {name: tensor[None].to(model.device) for name, tensor in inputs.items()}
+    states: Tensor = model.base_model(**on_device, use_cache=False)[0][0]
+    return states
+
+
+def checkpointable_layers(model: Any) -> list[Any]:
+    layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    return layers if model.supports_gradient_checkpointing else []
+
+
+def checkpoint_all_but(model: Any, kept_layers: int) -> None:
+    layers = checkpointable_layers(model)
+    recomputed = len(layers) - kept_layers
+    if recomputed > 0 and not any(layer.gradient_checkpointing for layer in layers):
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False, "context_fn": lambda: (nullcontext(), sdpa_kernel(SDPA_BACKENDS))})
+    for index, layer in enumerate(layers):
+        layer.gradient_checkpointing = index < recomputed

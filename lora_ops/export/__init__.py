@@ -1,0 +1,1 @@
+"""Taking a trained adapter out of mlkit."""

@@ -1,0 +1,1 @@
+"""The reference kernels, in plain PyTorch. They run on any device, and document each kernel's contract."""

@@ -1,0 +1,1 @@
+"""The Triton kernels. Each function has the signature and the meaning of its namesake in `reference/`."""

@@ -1,0 +1,1 @@
+"""From a training request to a run: its settings, its job, and where it runs. Light on imports until it trains."""

@@ -1,0 +1,110 @@
+"""Turns a training request into a job, with every check that needs no slow import."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lora_ops.data.sources import locate
+from lora_ops.launch.output import is_empty, require_writable
+from lora_ops.launch.recorded import quantization_for
+from lora_ops.launch.settings import TrainRequest, TrainSettings
+from lora_ops.launch.settings_files import given_settings, resumed_settings, settings_of_adapter
+from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS
+from lora_ops.loading.pretrained import Pretrained, find_pretrained
+from lora_ops.rank_info import RankInfo, own_rank
+from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
+from mlkit_core.confinement import permitted
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.files import sole_writer
+from mlkit_core.progress import Progress
+from mlkit_core.store.runs import new_run_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    task_id: str
+    settings: TrainSettings
+    pretrained: Pretrained
+    output: Path
+    resumed: TrainingState | None
+    rank: RankInfo
+    warnings: list[str]
+    """All that have been given since the job was claimed."""
+
+
+@contextmanager
+def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
+    """The job, with its output folder reserved for this process."""
+    if request.resume and request.overwrite:
+        raise BadInput("invalid_argument", "--resume and --overwrite exclude each other.", "Pass one of them.")
+    if request.resume and not request.output:
+        raise BadInput("missing_argument", "--resume needs --output.", "Name the folder of the unfinished run.")
+    new_id = id_for(request)
+    output = permitted(request.output or f"adapters/{new_id}", writing=True).resolve()
+    with sole_writer(output), progress.collecting_warnings() as warnings:
+        given = _located(given_settings(request))
+        resumed = _find_checkpoint(output, given, progress) if request.resume else None
+        chosen = resumed_settings(resumed.settings, given) if resumed else given
+        pretrained = _find_model(chosen, request.trust_remote_code)
+        if not resumed and not request.overwrite and (output / CHECKPOINT_FILE).exists():
+            hint = "Continue it with --resume, or begin again with --overwrite."
+            raise BadInput("output_exists", f"{output} holds an unfinished run.", hint)
+        require_writable(output, request.overwrite or bool(resumed), [Path(pretrained.name)])
+
+        if pretrained.adapter:
+            chosen |= settings_of_adapter(pretrained.adapter, given)
+        if not resumed:
+            chosen["quantize"] = quantization_for(request, pretrained.adapter, progress)
+        defaults = {"name": output.name, "alpha": 2 * chosen.get("rank", request.rank)}
+        settings = TrainSettings.parse(
+            defaults | chosen | {"model": pretrained.name, "data": locate(chosen.get("data"))}
+        )
+        task_id = resumed.task_id if resumed else new_id
+        rank = own_rank(settings.nproc)
+        if settings.shard and rank.world_size == 1:
+            progress.warn("--shard does nothing with one process. Add --nproc, or launch with torchrun.")
+        yield Job(
+            task_id=task_id,
+            settings=settings,
+            pretrained=pretrained,
+            output=output,
+            resumed=resumed,
+            rank=rank,
+            warnings=warnings,
+        )
+
+
+def id_for(request: TrainRequest) -> str:
+    """A detached request with an id always means the same run."""
+    return new_run_id(request.request_id if request.detach else None)
+
+
+def _located(given: dict[str, Any]) -> dict[str, Any]:
+    """Paths made absolute, so that the run can be resumed or repeated from any folder."""
+    given = {key: value for key, value in given.items() if value is not None}
+    located: dict[str, str] = {key: locate(given[key]) for key in ("data", "eval_data") if key in given}
+    if given.keys() & {"model", "adapter"}:
+        pretrained = _find_model(given, trust_remote_code=False)
+        located["model"] = pretrained.name
+        if pretrained.adapter:
+            located["adapter"] = str(pretrained.adapter.folder)
+    return given | located
+
+
+def _find_model(settings: dict[str, Any], trust_remote_code: bool) -> Pretrained:
+    return find_pretrained(settings.get("model"), settings.get("adapter"), trust_remote_code)
+
+
+def _find_checkpoint(output: Path, given: dict[str, Any], progress: Progress) -> TrainingState | None:
+    if state := read_state(permitted(output)):
+        return state
+    if (output / ADAPTER_WEIGHTS).exists():
+        hint = f"To train it further, use --adapter {output} with a new --output."
+        raise BadInput("run_finished", f"The run in {output} has finished.", hint)
+    if "data" in given and is_empty(output):
+        # A job that is restarted with one command line may have died before its first checkpoint.
+        progress.warn(f"{output} has no checkpoint yet, so the run starts from the beginning.")
+        return None
+    raise NotFound("checkpoint_not_found", f"{output} has no checkpoint.", "Check --output, or train without --resume.")

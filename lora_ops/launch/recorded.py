@@ -1,0 +1,26 @@
+"""The settings that an adapter was trained with, as the defaults of whatever uses it later."""
+
+from lora_ops.choices import Quantization
+from lora_ops.data.dataset import DataConfig
+from lora_ops.launch.settings import DataOptions
+from lora_ops.loading.adapter_files import Adapter
+from lora_ops.loading.pretrained import Pretrained
+from mlkit_core.operation import Request
+from mlkit_core.progress import Progress
+
+
+def quantization_for(request: Request, adapter: Adapter | None, progress: Progress) -> Quantization:
+    """An adapter makes up for the rounding of the weights that it was trained on, and scores differently on others."""
+    given: Quantization | None = request.model_dump(exclude_unset=True).get("quantize")
+    recorded: Quantization | None = adapter.settings.get("quantize") if adapter else None
+    if given and recorded and given != recorded:
+        progress.warn(f"The adapter was trained with --quantize {recorded}, so with {given} its results will differ.")
+    elif not given and recorded == "nf4":
+        progress.note("Using --quantize nf4, which the adapter was trained with")
+    return given or recorded or "none"
+
+
+def data_config(options: DataOptions, pretrained: Pretrained) -> DataConfig:
+    recorded = pretrained.adapter.settings if pretrained.adapter else {}
+    columns = recorded.get("prompt_column"), recorded.get("response_column")
+    return options.pick(DataConfig, max_positions=pretrained.spec.max_positions, trained_columns=columns)

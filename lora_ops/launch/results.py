@@ -1,0 +1,81 @@
+"""What a training run returns, in parts that the other `optimize` commands share."""
+
+from lora_ops.choices import BackendName, EnginePath, PolicyName, Quantization
+from mlkit_core.operation import Result
+from mlkit_core.store.runs import Status
+
+
+class DataCounts(Result):
+    skipped_rows: int | None = None
+    """Rows left out: invalid, or with nothing to learn."""
+    truncated_rows: int | None = None
+    """Rows that were truncated to the maximum sequence length, and still used."""
+    warnings: list[str] = []
+    """What was guessed, rewritten or left out."""
+
+
+class ExecutionReport(Result):
+    device: str | None = None
+    """The device that did the work."""
+    dtype: str | None = None
+    """The compute dtype."""
+    weight_dtype: str | None = None
+    """The dtype of the frozen weights, apart from the quantized ones."""
+    quantize: Quantization | None = None
+    """Whether the layers' frozen weights were held in 4 bits."""
+    path: EnginePath | None = None
+    """fused: hand-derived layers. general: the model's layers with mlkit's loss. stock: the model's own forward."""
+    path_reason: str | None = None
+    """Why that path."""
+    autograd_blocks: list[str] = []
+    """On the fused path, the modules that ran under autograd."""
+    backend: BackendName | None = None
+    """The kernels that ran."""
+    backend_reason: str | None = None
+    """Why those kernels."""
+    peak_bytes: int | None = None
+    """The measured peak of tensor memory on the device, weights included."""
+
+
+class RunState(Result):
+    task_id: str
+    """The run's id in the local store."""
+    status: Status
+    """The run's state."""
+
+
+class _TrainFigures(RunState):
+    adapter: str
+    """The adapter's folder."""
+    log: str | None = None
+    """The file that a detached run writes its progress to."""
+    clearml_task_id: str | None = None
+    """The run's task in ClearML, once all of the run is there."""
+    trainable_parameters: int | None = None
+    """The adapter's parameters."""
+    adapted_modules: list[str] = []
+    """The matrices that it adapts, by their path within a layer."""
+    steps: int | None = None
+    """Optimizer steps taken."""
+    tokens: int | None = None
+    """Tokens in the rows trained on, over all epochs."""
+    train_seconds: float | None = None
+    """Time in optimizer steps, without loading, evaluating and saving."""
+    first_loss: float | None = None
+    """The first step's loss per supervised token."""
+    final_loss: float | None = None
+    """The last step's loss per supervised token."""
+    eval_loss: float | None = None
+    """The saved adapter's validation loss."""
+    best_step: int | None = None
+    """The step that the saved adapter is from, when there is validation data."""
+    memory: PolicyName | None = None
+    """The gradient checkpointing policy that ran. mixed: auto recomputed only some layers."""
+    kept_layers: int | None = None
+    """The layers that were not recomputed, in the micro-batch that had the fewest."""
+    ranks: int | None = None
+    """The world size: the processes that shared the work. peak_bytes is the highest of theirs."""
+
+
+class TrainResult(DataCounts, ExecutionReport, _TrainFigures):
+    """A detached run has no figures yet."""

@@ -1,0 +1,179 @@
+"""A training run's settings, in groups that the other `optimize` commands share."""
+
+import codecs
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, ByteSize, Field, model_validator
+
+from lora_ops.architectures.lora import ALL_LINEAR
+from lora_ops.choices import Backend, DType, MemoryPolicy, Quantization
+from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("It is not a text encoding, such as cp1250") from None
+    return codecs.lookup(name).name
+
+
+def _known_device(name: str) -> str:
+    if name not in ("auto", "cpu", "cuda") and not (name.startswith("cuda:") and name[5:].isdecimal()):
+        raise ValueError("Choose auto, cpu, cuda or cuda:N")
+    return name
+
+
+Names = Annotated[list[str], CommaSeparated]
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Switch = Annotated[bool, Flag(negatable=True)]
+Device = Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")]
+Rank = Annotated[int, Field(ge=1, le=4096)]
+Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
+
+
+class ModelOptions(Request):
+    model: Annotated[Text | None, Flag("ID|DIR")] = None
+    """The base model: a Hub id, a folder or a registered name. By default the one the adapter was trained on."""
+    adapter: Annotated[Text | None, Flag("DIR|ID")] = None
+    """An existing adapter: its folder, or the id of the task that trained it."""
+
+
+class RemoteCodeOption(Request):
+    trust_remote_code: Annotated[bool, Flag(for_tools=False)] = False
+    """Run the Python code that comes with the model. Never read from a settings file."""
+
+
+class DataOptions(ModelOptions):
+    data: Annotated[Text | None, Flag("FILE")] = None
+    """A JSONL, JSON, CSV, TSV or Parquet file, or a Hub dataset: OWNER/NAME[:SUBSET][@SPLIT]. A command takes - for
+    standard input."""
+    prompt_column: Annotated[Text | None, Flag("NAME")] = None
+    """The column that holds the user's turn, where its name is not a usual one."""
+    response_column: Annotated[Text | None, Flag("NAME")] = None
+    """The column that holds the reply to learn, where its name is not a usual one."""
+    encoding: Annotated[Annotated[str, AfterValidator(_known_encoding)] | None, Flag("NAME")] = None
+    """The file's text encoding, such as cp1251. Detected by default."""
+    skip_invalid: Switch = False
+    """Skip and count broken rows instead of stopping at the first."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """The maximum sequence length in tokens; longer rows are truncated. By default 2048, or the model's limit if that
+    is lower."""
+
+
+class DeviceOptions(Request):
+    device: Device = "auto"
+    """Where to compute. auto takes a GPU if there is one."""
+    dtype: DType = "auto"
+    """The compute dtype. With 16 bits this is mixed precision: the adapter stays float32. auto takes bfloat16 where
+    the hardware supports it, else float16 on a GPU and float32 on a CPU."""
+    weight_dtype: DType = "auto"
+    """The dtype of the frozen weights. auto follows dtype, except that a 16-bit checkpoint stays 16-bit when dtype
+    auto chooses float32."""
+    quantize: Quantization = "none"
+    """nf4 quantizes the frozen weights to 4 bits (QLoRA). By default an adapter keeps what it was trained with, and
+    a 4-bit checkpoint needs no flag."""
+
+
+class HardwareOptions(DeviceOptions):
+    backend: Backend = "auto"
+    """The kernels: Triton's or plain PyTorch's. auto takes Triton on a GPU; on a CPU, triton runs its slow
+    interpreter."""
+
+
+class StepOptions(Request):
+    """What decides a step's memory, for `plan` and `train` alike."""
+
+    targets: Annotated[Names, Field(min_length=1), Flag("NAMES")] = [ALL_LINEAR]
+    """The LoRA target modules, such as q_proj,v_proj. For a MoE model, experts names every expert's matrices."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """LoRA dropout: the probability of dropping each of the adapter's inputs."""
+    batch_size: Count = 8
+    """The global batch size: rows per optimizer step, over all GPUs. Gradient accumulation is automatic."""
+    memory: MemoryPolicy = "auto"
+    """Gradient checkpointing. keep turns it off and is the fastest; recompute turns it on; offload also moves the
+    saved activations off the device; auto takes the fastest that fits."""
+    nproc: Annotated[int, Field(ge=1, le=1024)] = 1
+    """The number of GPUs for data-parallel, multi-GPU training, with one process each."""
+    shard: Switch = False
+    """Shard the frozen weights over those GPUs, with FSDP2."""
+
+
+class TrainSettings(HardwareOptions, StepOptions, DataOptions):
+    """All that defines a run. Saved beside the adapter, and read by --config."""
+
+    rank: Rank = 16
+    """The LoRA rank, r."""
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    """LoRA alpha: the update is scaled by alpha/rank. By default twice the rank."""
+    rslora: Switch = False
+    """Scale by alpha/sqrt(rank) instead (rank-stabilized LoRA)."""
+    dora: Switch = False
+    """Also learn each weight's magnitude (DoRA). Runs on the slower general path."""
+
+    train_tokens: Annotated[list[Text], OneOrMany, Flag("TOKEN")] = []
+    """Also train this token's rows of the embeddings and the head, as a base model's unused chat tokens need. May be
+    repeated."""
+
+    lr: Annotated[float, Field(gt=0, le=1e6)] = 2e-4
+    """AdamW's peak learning rate."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """The learning rate schedule after the warmup."""
+    warmup: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The warmup ratio: the share of the steps over which the learning rate rises."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """Clip the gradient to this norm; 0 turns clipping off."""
+    epochs: Annotated[float, Field(gt=0, le=1e6)] = 1.0
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Take exactly this many optimizer steps, whatever the epochs."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The random seed for the adapter's initialization, shuffling, dropout and the validation split."""
+
+    eval_data: Annotated[Text | None, Flag("FILE")] = None
+    """Validation data. The adapter with the lowest validation loss is the one saved."""
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Split this share off the training data for validation instead."""
+    eval_every: Count | None = None
+    """Steps between validations. By default one epoch. The last step is always validated."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. By default one is written every five minutes."""
+
+    memory_limit: Size = None
+    """The most tensor memory to use on each device, weights included, such as 24GiB. By default what is free."""
+
+    name: Text | None = None
+    """The run's name. By default the output folder's."""
+    project: Text = "mlkit"
+    """The project that the run is filed under."""
+    tag: Names = Field(default_factory=list)
+    """A tag for the run; may be repeated."""
+    track: Switch = True
+    """Mirror the run to ClearML, if that is configured."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.eval_data and self.eval_fraction:
+            raise ValueError("--eval-data and --eval-fraction exclude each other")
+        if self.eval_data == self.data == "-":
+            raise ValueError("Only one of --data and --eval-data can read standard input")
+        return self
+
+
+class TrainRequest(Repeatable, RemoteCodeOption, TrainSettings):
+    output: Annotated[Text | None, Flag("DIR")] = None
+    """The folder for the adapter and its checkpoint. By default adapters/TASK_ID."""
+    config: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
+    """A TOML or YAML file of these settings. Flags take precedence."""
+    plan: Annotated[Text | None, Flag("ID")] = None
+    """Take the settings of a plan, by its optimization_run_id. Any that are given here take precedence."""
+    overwrite: bool = False
+    """Train into a folder that is not empty. An adapter in it is replaced only once the new one is finished."""
+    resume: bool = False
+    """Continue the unfinished run in the output folder, with its settings."""
+    detach: Annotated[bool, Flag(for_tools=False)] = False
+    """Return the task id at once, and train in the background."""
+    queue: Annotated[Annotated[int, Field(ge=1, le=64)] | None, Flag(for_tools=False)] = None
+    """Wait in a local queue that trains at most this many runs at once. Runs started by an MCP tool share it."""

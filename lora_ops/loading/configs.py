@@ -1,0 +1,72 @@
+"""A model's config.json, found without transformers where possible: its import takes longer than a plan."""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Any
+
+from lora_ops.architectures.presets import PRESETS, SIZE_KEYS, find_preset
+from lora_ops.architectures.registry import describe, text_config
+from lora_ops.architectures.spec import ModelSpec
+from lora_ops.failures import explain_hub_error
+from lora_ops.loading.pretrained import Pretrained, find_pretrained
+from mlkit_core.errors import BadInput, NotFound, first_line
+from mlkit_core.text import decode_text
+
+
+def find_described(model: str) -> tuple[str, dict[str, Any], ModelSpec]:
+    """The model's Hub id or folder, its configuration and its spec, as `train` will read them."""
+    name, config = find_config(model)
+    spec = describe(config)
+    if (spec.hidden_size == 1 and "text_config" not in config) or config.get("is_encoder_decoder"):
+        raise BadInput(
+            "bad_model", f"The config of {name} does not describe a decoder.", "Give a causal language model."
+        )
+    if not spec.exact:
+        config = _with_class_defaults(config, name)
+    return name, config, describe(config)
+
+
+def _with_class_defaults(config: dict[str, Any], name: str) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING
+
+    is_known = config["model_type"] in CONFIG_MAPPING and not find_preset(name)
+    return dict(Pretrained(name, None, trust_remote_code=False).config.to_dict()) if is_known else config
+
+
+def find_config(model: str) -> tuple[str, dict[str, Any]]:
+    """The model's Hub id or folder, and its configuration."""
+    name = find_pretrained(model).name
+    if preset := find_preset(name):
+        return preset.hub_id, preset.config
+    path = Path(name, "config.json") if Path(name).is_absolute() else _download(name)
+    try:
+        config = json.loads(decode_text(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(path, first_line(error)) from None
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise _unreadable(path, "it names no model_type")
+    sizes = {key: value for key in SIZE_KEYS if (value := text_config(config).get(key)) is not None}
+    if odd := [key for key, value in sizes.items() if not (type(value) is int and value > 0)]:
+        raise _unreadable(path, f"{odd[0]} is not a whole number above 0")
+    return name, config
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    near = [key for key in PRESETS if name.upper().replace("-", "_") in key] or difflib.get_close_matches(
+        name.upper(), PRESETS
+    )
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # the Hub's client raises many kinds
+        if near and "/" not in name:
+            raise NotFound(
+                "model_not_found", f"{name} is not a preset.", f"Did you mean {' or '.join(near)}?"
+            ) from error
+        raise explain_hub_error(error, name, "model") or _unreadable(Path(name), first_line(error)) from error
+
+
+def _unreadable(path: Path, reason: str) -> BadInput:
+    return BadInput("bad_model", f"Cannot read {path}: {reason}.", "Give a transformers model, or a preset.")

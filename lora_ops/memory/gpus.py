@@ -1,0 +1,46 @@
+"""GPUs that are known by name."""
+
+import re
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    mebibytes: int
+    """As the driver reports it, which is often less than the name says."""
+    has_bfloat16: bool = True
+
+
+GPUS = {
+    "T4": Gpu(15360, has_bfloat16=False),
+    "V100-16GB": Gpu(16384, has_bfloat16=False),
+    "V100-32GB": Gpu(32768, has_bfloat16=False),
+    "RTX3060": Gpu(12288),
+    "RTX4080": Gpu(16376),
+    "A10G": Gpu(23028),
+    "L4": Gpu(23034),
+    "RTX3090": Gpu(24576),
+    "RTX4090": Gpu(24564),
+    "RTX5090": Gpu(32607),
+    "A100-40GB": Gpu(40960),
+    "L40S": Gpu(46068),
+    "A6000": Gpu(49140),
+    "A100-80GB": Gpu(81920),
+    "H100": Gpu(81559),
+    "H200": Gpu(143771),
+    "B200": Gpu(183359),
+    "MI300X": Gpu(196592),
+}
+_ALIASES = {"A100": "A100-40GB", "V100": "V100-16GB", "H10080": "H100", "A10": "A10G", "RTXA6000": "A6000"}
+
+
+def gpu_name(written: str) -> str:
+    """The name in `GPUS`, however it is spaced or cased. Where a GPU has two sizes, the smaller is meant."""
+    key = _key(written)
+    names = {_key(name): name for name in GPUS} | _ALIASES
+    if name := names.get(key) or names.get(f"RTX{key}"):
+        return name
+    raise ValueError(f"Choose from {', '.join(GPUS)}, or give the GPU's size as the memory limit")
+
+
+def _key(name: str) -> str:
+    return re.sub(r"NVIDIA|GEFORCE|GB$|[^A-Z0-9]", "", name.upper())

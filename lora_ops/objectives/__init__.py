@@ -1,0 +1,1 @@
+"""What training minimizes, as a function of the sequences' log-probabilities."""

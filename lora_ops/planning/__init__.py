@@ -1,1 +1,0 @@
-"""`optimize plan`. Only `measure.py` imports torch."""

@@ -1,0 +1,147 @@
+"""Data parallelism. Rank 0 runs the loop, the optimizer and every write; all ranks compute gradients.
+
+For each step rank 0 broadcasts the rows and the adapter, and each rank's gradient is summed back to it. That is the
+traffic of one all-reduce, and the other ranks need no data file, no optimizer state and no shared disk.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lora_ops.data.examples import Example
+from lora_ops.engine.frozen import is_sharded
+from lora_ops.evaluation.loss import MicroBatches
+from lora_ops.failures import is_out_of_memory
+from lora_ops.loading.assembly import LoadedModel
+from lora_ops.objectives.interface import Objective
+from lora_ops.training.distributed.group import broadcast
+from lora_ops.training.step import Scale, TrainStep
+
+_FILLER = Example("filler", np.zeros(2, dtype=np.int32), np.array([False, True]))
+
+
+class StepCommand(NamedTuple):
+    rows: Sequence[Example]
+    loss_scale: float | None
+    """None to evaluate."""
+    seed: int
+
+
+class _PeerOutOfMemory(MemoryError):
+    pass
+
+
+class DistributedStep(TrainStep):
+    """If any rank runs out of memory, all of them make the same change and take the step again."""
+
+    def __init__(
+        self, loaded: LoadedModel, objective: Objective, micro_batch_tokens: int, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(loaded, objective, micro_batch_tokens, warn)
+        self._adapter = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._highest_peak = 0
+        sharded = list(filter(is_sharded, self.model.modules()))
+        self._is_sharded = bool(sharded)
+        # On the general path FSDP gathers from its own hooks, where a rank cannot be told that another has given up.
+        self._can_retry = not sharded or self.model.mlkit_report.path == "fused"
+        for layer in sharded:
+            layer.unshard = partial(_unless_a_peer_failed, layer.unshard)
+
+    def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> float:
+        loss_scale = float(scale(torch.ones((), device=self.hardware.device)))
+        return self.run_command(broadcast(StepCommand(rows, loss_scale, seed)))
+
+    def evaluate(self, rows: Sequence[Example], on_progress: Callable[[int, int], None] | None = None) -> float:
+        return self.run_command(broadcast(StepCommand(rows, None, 0)))
+
+    def peak_bytes(self, optimizer_bytes: int = 0) -> int:
+        return max(self._highest_peak, super().peak_bytes(optimizer_bytes))
+
+    def run_command(self, command: StepCommand) -> float:
+        """Do this rank's share, and return the loss of all the rows."""
+        trains = command.loss_scale is not None
+        self._exchange([parameter.data for parameter in self._adapter], lambda flat: dist.broadcast(flat, src=0))
+        self.model.train(trains)
+        save_memory = partial(self.save_memory if trains else self.shrink_micro_batches, command.rows)
+        loss = self.retrying(partial(self._own_share, command), save_memory if self._can_retry else lambda: None)
+        if trains:
+            self._sum_gradients()
+
+        # Last, and over gloo, so that the result of a collective that a rank died in is never used.
+        if self.hardware.device.type == "cuda":
+            torch.cuda.synchronize()
+        reports: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(reports, (loss, self.thriftiest_policy, super().peak_bytes()))
+        losses, policies, peaks = zip(*reports, strict=True)
+        self.note_policies(policies)
+        self._highest_peak = max(peaks)
+        return float(sum(losses))
+
+    def split(self, rows: Sequence[Example]) -> MicroBatches:
+        """The micro-batches of all the ranks."""
+        return [group for share in self._shares(rows) for group in share]
+
+    def _shares(self, rows: Sequence[Example]) -> list[MicroBatches]:
+        dealt, ranks = sorted(rows, key=len, reverse=True), dist.get_world_size()
+        return [TrainStep.split(self, dealt[rank::ranks]) for rank in range(ranks)]
+
+    def _own_share(self, command: StepCommand) -> float:
+        rank, shares, weight = dist.get_rank(), self._shares(command.rows), self.objective.weight(command.rows)
+        # Gathering sharded weights takes every rank, so a rank with fewer micro-batches makes up the number.
+        fillers = [[_FILLER]] * (max(map(len, shares)) - len(shares[rank]) if self._is_sharded else 0)
+        with self._failing_together():
+            if (scale := command.loss_scale) is None:
+                loss = self.sum_losses(shares[rank], weight)
+                self.sum_losses(fillers, weight)
+            else:
+                loss = self.accumulate_gradients(shares[rank], weight, lambda share: share * scale, command.seed + rank)
+                self.accumulate_gradients(fillers, weight, lambda share: share * 0, 0)
+        return loss
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if self._can_retry and is_out_of_memory(error) and not isinstance(error, _PeerOutOfMemory):
+                _any_rank(True)
+            raise
+        _unless_a_peer_failed(lambda: None)
+
+    def layers_kept_last(self) -> int:
+        """The most of any rank, so that all ranks make the same change."""
+        kept = torch.tensor(super().layers_kept_last())
+        dist.all_reduce(kept, dist.ReduceOp.MAX)
+        return int(kept)
+
+    def _sum_gradients(self) -> None:
+        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._adapter]
+        self._exchange(gradients, lambda flat: dist.reduce(flat, dst=0))
+        if dist.get_rank():
+            self.model.zero_grad(set_to_none=False)
+
+    @staticmethod
+    def _exchange(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        collective(flat)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
+def _unless_a_peer_failed(action: Callable[[], object]) -> None:
+    """Every rank asks before each all-gather and after its share, so one that has failed is heard at once."""
+    if _any_rank(False):
+        raise _PeerOutOfMemory
+    action()
+
+
+def _any_rank(failed: bool) -> bool:
+    flag = torch.tensor(int(failed))
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return bool(flag)

@@ -1,0 +1,73 @@
+"""The gradient of one optimizer step, accumulated over micro-batches."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from lora_ops.data.examples import Example
+from lora_ops.engine.patch import engine_of
+from lora_ops.evaluation.loss import LossEvaluator, MicroBatches
+from lora_ops.loading.assembly import LoadedModel
+from lora_ops.memory.footprint import CheckpointPolicy
+from lora_ops.memory.tiling import tiling_for
+from lora_ops.objectives.interface import Objective
+
+Scale = Callable[[Tensor], Tensor]
+"""Multiplies the loss before its backward pass, as float16's loss scaling does."""
+
+
+class TrainStep(LossEvaluator):
+    def __init__(
+        self, loaded: LoadedModel, objective: Objective, micro_batch_tokens: int, warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(loaded, objective, micro_batch_tokens, warn)
+        self.thriftiest_policy = CheckpointPolicy(self.model.mlkit_report.layers)
+        """Of all that have run."""
+
+    def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> float:
+        """Leave the gradient of the rows' loss in `.grad`, which must be zero, and return that loss."""
+        self.model.train()
+        weight = self.objective.weight(rows)
+        return self.retrying(
+            lambda: self.accumulate_gradients(self.split(rows), weight, scale, seed), lambda: self.save_memory(rows)
+        )
+
+    def accumulate_gradients(self, groups: MicroBatches, weight: int, scale: Scale, seed: int) -> float:
+        torch.manual_seed(seed)  # for dropout
+        total = torch.zeros((), device=self.hardware.device)
+        for group in groups:
+            with self.meter.watching(self.tokens_in(group)):
+                share = self.loss_share(group, weight)
+                scale(share).backward()
+                share = share.detach()  # frees the graph, and with it what was offloaded
+            total += share
+            report = self.model.mlkit_report
+            self.note_policies([CheckpointPolicy(report.kept_layers, report.offloaded)])
+        return float(total)
+
+    def save_memory(self, rows: Sequence[Example]) -> str | None:
+        """After a step has run out of memory: forget its gradient, and make the cheapest change that is left."""
+        self.model.zero_grad(set_to_none=False)
+        efficient = tiling_for(self.hardware.device.type).efficient_tokens
+        # Dropout masks follow the micro-batches, so with dropout those change only as a last resort.
+        change = None if self.has_dropout else self.shrink_micro_batches(rows, at_least=efficient)
+        if change := change or self._take_thriftier_policy():
+            return change
+        change = self.shrink_micro_batches(rows)
+        return f"{change}, which draws other dropout masks" if change and self.has_dropout else change
+
+    def note_policies(self, policies: Iterable[CheckpointPolicy]) -> None:
+        self.thriftiest_policy = min(
+            self.thriftiest_policy, *policies, key=lambda policy: (policy.kept_layers, not policy.offload)
+        )
+
+    def layers_kept_last(self) -> int:
+        return engine_of(self.model).report.kept_layers
+
+    def _take_thriftier_policy(self) -> str | None:
+        engine = engine_of(self.model)
+        if engine.memory == "offload" or engine.report.path == "stock":
+            return None
+        engine.memory = "recompute" if engine.memory != "recompute" and self.layers_kept_last() else "offload"
+        return f"--memory {engine.memory}"

@@ -1,0 +1,127 @@
+"""The training loop."""
+
+import math
+import shlex
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lora_ops.data.examples import Example, count_tokens
+from lora_ops.training.checkpoints import Checkpoints
+from lora_ops.training.optimizer import Optimizer
+from lora_ops.training.schedule import Schedule
+from lora_ops.training.state import TrainingState
+from lora_ops.training.step import TrainStep
+from mlkit_core.errors import Failed, Interrupted, MlkitError
+from mlkit_core.progress import Progress
+from mlkit_core.store.runs import RunRecorder
+
+CHECKPOINT_SECONDS = 300
+OVERFLOW_TRIES = 24
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    eval_every: int | None
+    checkpoint_every: int | None
+
+
+@dataclass
+class Trainer:
+    config: TrainerConfig
+    state: TrainingState
+    schedule: Schedule
+    validation: list[Example]
+    step: TrainStep
+    optimizer: Optimizer
+    checkpoints: Checkpoints
+    recorder: RunRecorder
+    progress: Progress
+    _saved_at: float = 0.0
+
+    def train(self) -> None:
+        # From here on the run can be resumed, and a disk without room for it is found out now.
+        self._save()
+        try:
+            self._take_steps()
+        except Exception as error:
+            if not (isinstance(error, MlkitError) and error.code in ("stopped", "non_finite_loss")):
+                with suppress(Exception):
+                    self._save()
+                self.progress.show(f"The run has a checkpoint. {self._resume_hint()}", "info")
+            raise
+
+    def _resume_hint(self) -> str:
+        return f"Continue with: mlkit optimize train --resume --output {shlex.quote(str(self.checkpoints.folder))}"
+
+    def _take_steps(self) -> None:
+        state, total = self.state, self.schedule.total_steps
+        eval_every = self.config.eval_every or self.schedule.steps_per_epoch
+        while state.step < total:
+            if self.progress.stop_requested or self.recorder.stop_wanted():
+                self._save()
+                message = f"Stopped after step {state.step:,} of {total:,}, with a checkpoint."
+                raise Interrupted("stopped", message, self._resume_hint())
+            self.progress.advance(state.step + 1, total, loss=self._step())
+            if self.validation and (state.step % eval_every == 0 or state.step == total):
+                self._evaluate()
+            self._note_memory()
+            if state.step < total and self._checkpoint_is_due():
+                self._save()
+        self._require_finite_weights()
+
+    def _step(self) -> float:
+        state, started = self.state, time.perf_counter()
+        rows, learning_rate = self.schedule.rows(state.step), self.schedule.learning_rate(state.step)
+        # In float16 an overflow lowers the loss scale and leaves the weights alone, and the step is taken again.
+        for _ in range(OVERFLOW_TRIES if self.optimizer.scaler.is_enabled() else 1):
+            loss = self.step.run_step(rows, self.optimizer.scaler.scale, self.schedule.dropout_seed(state.step))
+            norm = self.optimizer.step(learning_rate)
+            if math.isfinite(norm) or not math.isfinite(loss):
+                break
+
+        state.step += 1
+        state.tokens += count_tokens(rows)
+        state.seconds += time.perf_counter() - started
+        state.first_loss, state.last_loss = loss if state.step == 1 else state.first_loss, loss
+        values = {"loss": loss, "learning_rate": learning_rate, "grad_norm": norm}
+        self.recorder.report(state.step, {(metric, "train"): value for metric, value in values.items()})
+        self._require(math.isfinite(loss), "The loss")
+        self._require(math.isfinite(norm), "The gradient")
+        return loss
+
+    def _evaluate(self) -> None:
+        loss = self.step.evaluate(self.validation)
+        self.recorder.report(self.state.step, {("loss", "val"): loss})
+        self._require(math.isfinite(loss), "The validation loss")
+        self.checkpoints.keep_if_best(self.state.step, loss)
+        self.progress.note(f"Step {self.state.step:,}: validation loss {loss:.4f}")
+
+    def _note_memory(self) -> None:
+        state, kept = self.state, self.step.thriftiest_policy.kept_layers
+        state.peak_bytes = max(state.peak_bytes, self.step.peak_bytes(self.optimizer.own_bytes()))
+        state.micro_batch_tokens = self.step.micro_batch_tokens
+        state.offloaded |= self.step.thriftiest_policy.offload
+        state.fewest_kept_layers = kept if state.fewest_kept_layers is None else min(kept, state.fewest_kept_layers)
+
+    def _checkpoint_is_due(self) -> bool:
+        if every := self.config.checkpoint_every:
+            return self.state.step % every == 0
+        return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
+
+    def _save(self) -> None:
+        self._require_finite_weights()
+        self.checkpoints.save(self.state)
+        self._saved_at = time.monotonic()
+
+    def _require_finite_weights(self) -> None:
+        self._require(self.optimizer.is_finite(), "The adapter")
+
+    def _require(self, finite: bool, what: str) -> None:
+        if not finite:
+            wider = ", or with --dtype bfloat16 or float32" if self.optimizer.scaler.is_enabled() else ""
+            raise Failed(
+                "non_finite_loss",
+                f"{what} is not finite at step {self.state.step:,}, so no adapter was written.",
+                f"Train again with a lower --lr{wider}.",
+            )

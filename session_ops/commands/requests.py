@@ -1,0 +1,103 @@
+"""The arguments of the `session` operations, and of registering a model."""
+
+import re
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, model_validator
+
+from lora_ops.choices import DType, Quantization
+from lora_ops.launch.settings import Device, RemoteCodeOption
+from mlkit_core.operation import Flag, Repeatable, Request, Text
+from mlkit_core.page import PageRequest
+from session_ops.backends.interface import Prose, Sampling
+
+IDLE_SECONDS = 7 * 24 * 3600
+
+
+class _Setting(Request):
+    model: Annotated[Text | None, Flag("NAME|ID|DIR")] = None
+    """A registered name, a Hub id or a folder. By default the adapter's base model, or SmolLM2-135M-Instruct."""
+    adapter: Annotated[Text | None, Flag("DIR|ID")] = None
+    """An adapter: its folder, the id of the task that trained it, or a ClearML model's id."""
+    system: Prose | None = None
+    """The system prompt. By default the chat template's own."""
+    idle_seconds: Annotated[int, Field(ge=1, le=10**9), Flag("SECONDS")] = IDLE_SECONDS
+    """The conversation expires after this long without a turn. The default is a week."""
+    device: Device = "auto"
+    """Where a local model computes. auto takes a GPU if there is one."""
+    dtype: DType = "auto"
+    """A local model's type. auto is float32 on a CPU, and 16 bits on a GPU."""
+    quantize: Quantization = "none"
+    """nf4 holds a local model's layers in 4 bits."""
+
+
+class CreateRequest(Repeatable, _Setting):
+    pass
+
+
+class SessionRequest(Request):
+    session_id: Text
+    """The conversation's id, or a unique start of it."""
+
+
+class ShowRequest(PageRequest, SessionRequest):
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 10_000
+    """The most turns to give."""
+
+
+class _Generating(RemoteCodeOption, Sampling):
+    no_worker: Annotated[bool, Flag(for_tools=False)] = False
+    """Load the model in this process, not in the worker that keeps it warm."""
+
+
+class GenerateRequest(Repeatable, _Generating, SessionRequest):
+    prompt: Annotated[Prose, Flag(from_stdin=True)]
+    """The user's next message."""
+    compare: bool = False
+    """Also give the base model's reply. Only the adapter's joins the conversation."""
+
+
+class ChatRequest(_Generating, _Setting):
+    session_id: Text | None = None
+    """A conversation to continue, in place of a new one."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.session_id and self.model_fields_set & _Setting.model_fields.keys():
+            raise ValueError("A conversation that is continued keeps its model and its settings")
+        return self
+
+
+class UnregisterRequest(Request):
+    name: Annotated[str, Field(pattern=r"^\w[\w.:-]{0,99}$")]
+    """The name, of letters, digits and . : - _"""
+
+
+class RegisterRequest(UnregisterRequest):
+    url: Annotated[Text | None, Flag("URL")] = None
+    """An OpenAI-compatible endpoint, such as http://localhost:8000/v1."""
+    model: Annotated[Text | None, Flag("ID|DIR")] = None
+    """A Hub id or a folder. With --url, the endpoint's own name for the model, by default NAME."""
+    adapter: Annotated[Text | None, Flag("DIR|ID")] = None
+    """An adapter for a local model."""
+    api_key_env: Annotated[Text | None, Flag("VARIABLE")] = None
+    """The name of the environment variable that holds the endpoint's key. The key is read at each call."""
+    overwrite: bool = False
+    """Replace what the name stands for."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        # Checked here, because a field's error would repeat its value, which may be a secret.
+        url = urlsplit(self.url or "http://unused")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("--url must look like http://localhost:8000/v1")
+        if url.username or url.password or url.query or url.fragment:
+            raise ValueError("--url cannot hold credentials or a query; use --api-key-env for the key")
+        if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]{0,99}", self.api_key_env):
+            raise ValueError("--api-key-env takes the name of a variable, such as OPENAI_API_KEY, and not the key")
+        if not (self.url or self.model or self.adapter):
+            raise ValueError("Give --url for an endpoint, or --model or --adapter for a local model")
+        if self.adapter if self.url else self.api_key_env:
+            raise ValueError("--api-key-env goes with --url, and --adapter does not")
+        return self

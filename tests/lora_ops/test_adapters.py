@@ -1,0 +1,195 @@
+"""Adapters between mlkit and other tools: on multimodal classes, with embeddings, and with recorded settings."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.models import FAMILIES, MULTIMODAL
+from tests.tokenizer import VOCABULARY, byte_tokenizer
+from tests.workspace import save_model, write_jsonl
+
+TEXT = "The quick brown fox."
+
+
+@pytest.fixture
+def text(tmp_path):
+    return write_jsonl(tmp_path / "text.jsonl", [{"text": TEXT}])
+
+
+@pytest.fixture
+def loss(mlkit, text):
+    return lambda **source: mlkit("optimize eval", data=text, dtype="float32", **source).result["loss"]
+
+
+def plain_loss(model):
+    ids = torch.tensor([[*byte_tokenizer()(TEXT)["input_ids"], 2]])
+    with torch.no_grad():
+        return float(model.eval()(input_ids=ids, labels=ids, use_cache=False).loss)
+
+
+def as_named_class(folder):
+    return getattr(
+        transformers, json.loads(Path(folder, "config.json").read_text())["architectures"][0]
+    ).from_pretrained(folder)
+
+
+def foreign_adapter(base, **options):
+    torch.manual_seed(0)
+    return get_peft_model(base, LoraConfig(r=2, task_type="CAUSAL_LM", **{"init_lora_weights": False} | options))
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_multimodal_checkpoint_trains_its_language_model_for_the_class_that_it_names(
+    train, mlkit, loss, tmp_path, family
+):
+    model = save_model(tmp_path / "model", family)
+    assert train(model=model, targets="q_proj,v_proj,down_proj").result["path"] == "fused"
+    assert all("language_model" in name for name in load_file("out/adapter_model.safetensors"))
+    tuned = loss(adapter="out")
+    assert tuned != pytest.approx(loss(model=model), rel=1e-3)
+    assert plain_loss(PeftModel.from_pretrained(as_named_class(model), "out")) == pytest.approx(tuned, rel=1e-4)
+
+    assert mlkit("optimize merge", adapter="out", output="merged").code == 0
+    assert load_file("merged/model.safetensors").keys() == load_file(model / "model.safetensors").keys()
+    assert plain_loss(as_named_class("merged")) == pytest.approx(tuned, rel=1e-4)
+    session = mlkit("session create", adapter="out").result["session_id"]
+    assert mlkit("session generate", session, "Hi", no_worker=True, max_tokens=2).result["completion_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("family", "load", "older_names"),
+    [
+        ("qwen3_5", AutoModelForCausalLM.from_pretrained, {}),  # the bare language model, as mlkit used to load it
+        ("qwen3_5", as_named_class, {}),
+        ("gemma3", as_named_class, {}),  # with adapters in the vision tower
+        (
+            "gemma3",
+            as_named_class,
+            {".model.language_model.": ".language_model.model.", ".model.model.vision": ".model.vision"},
+        ),
+    ],
+)
+def test_an_adapter_made_on_any_class_loads_and_trains_further(train, loss, tmp_path, family, load, older_names):
+    model = save_model(tmp_path / "model", family)
+    theirs = foreign_adapter(load(model), target_modules=["q_proj", "down_proj"])
+    theirs.save_pretrained("theirs")
+    tensors = load_file("theirs/adapter_model.safetensors")
+    for old, new in older_names.items():
+        tensors = {name.replace(old, new): tensor.clone() for name, tensor in tensors.items()}
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, "theirs/adapter_model.safetensors")
+    assert loss(adapter="theirs") == pytest.approx(plain_loss(theirs), rel=1e-4)
+    assert train(model=model, adapter="theirs", max_steps=1).result["path"] == "fused"
+    assert plain_loss(PeftModel.from_pretrained(as_named_class(model), "out")) == pytest.approx(
+        loss(adapter="out"), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3_moe", {}), ("qwen3_moe", {"quantize": "nf4"}), ("gpt_oss", {"targets": "all-linear,experts,router"})],
+    ids=str,
+)
+def test_an_adapter_on_experts_is_pefts_own_and_merges(train, mlkit, loss, tmp_path, family, options):
+    model = save_model(tmp_path / "model", family, **FAMILIES[family] | {"intermediate_size": 40})
+    train(model=model, **options)
+    theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "out")
+    assert plain_loss(theirs) == pytest.approx(loss(adapter="out", quantize="none"), rel=1e-4)
+    mlkit("optimize merge", adapter="out", output="merged")
+    assert plain_loss(AutoModelForCausalLM.from_pretrained("merged")) == pytest.approx(loss(adapter="out"), rel=1e-4)
+    assert train(model=model, adapter="out", output="further", max_steps=1).result["path"] == "fused"
+    for _ in range(2):  # the second shares the first one's base
+        session = mlkit("session create", adapter="further").result["session_id"]
+        assert mlkit("session generate", session, "Hi", no_worker=True, max_tokens=2, compare=True).result["base"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("added_tokens", [0, 3])
+def test_an_adapters_own_embeddings_are_loaded_and_kept(train, mlkit, loss, tmp_path, added_tokens):
+    model = save_model(tmp_path / "model")
+    base = AutoModelForCausalLM.from_pretrained(model)
+    base.resize_token_embeddings(VOCABULARY + added_tokens, mean_resizing=False)
+    for module in (base.get_input_embeddings(), base.get_output_embeddings()):
+        torch.nn.init.normal_(module.weight, std=0.5)
+    theirs = foreign_adapter(base, target_modules=["q_proj"])
+    theirs.save_pretrained("theirs", save_embedding_layers=True)
+    assert loss(adapter="theirs") == pytest.approx(plain_loss(theirs), rel=1e-4)
+
+    result = train(model=model, adapter="theirs", eval_data="text.jsonl").result
+    assert loss(adapter="out") == pytest.approx(result["eval_loss"], rel=1e-4)
+    mlkit("optimize merge", adapter="out", output="merged")
+    assert loss(model="merged") == pytest.approx(result["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_chat_tokens_that_were_never_trained_are_named_and_can_be_trained(train, mlkit, data, tmp_path, tied):
+    model = save_model(tmp_path / "model", tie_word_embeddings=tied)
+    weights = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+        weights[name][-2:] = weights[name].mean(dim=0)
+    save_file(weights, model / "model.safetensors")
+    options = {"model": model, "epochs": 25, "lr": 0.03}
+    assert "--train-tokens '<|im_end|>'" in train(**options | {"epochs": 1}).result["warnings"][0]
+
+    assert train(output="tokens", train_tokens="<|im_end|>", **options).result["warnings"] == []
+    mlkit("optimize merge", adapter="tokens", output="merged")
+    for source in ({"adapter": "tokens"}, {"model": "merged"}):
+        session = mlkit("session create", **source).result["session_id"]
+        assert mlkit("session generate", session, "Say 0", no_worker=True).result["finish_reason"] == "stop"
+    assert "no token" in train(output="other", train_tokens="<|nothing|>").error(2)["message"]
+
+
+def test_a_session_on_an_olora_adapter_leaves_the_base_alone(mlkit, model):
+    foreign_adapter(
+        AutoModelForCausalLM.from_pretrained(model), target_modules="all-linear", init_lora_weights="olora"
+    ).save_pretrained("olora")
+
+    def reply(**source):
+        session = mlkit("session create", **source).result["session_id"]
+        return mlkit("session generate", session, "Hi", no_worker=True, max_tokens=20).result["text"]
+
+    before = reply(model=model)
+    reply(adapter="olora")
+    assert reply(model=model) == before
+
+
+def test_recorded_settings_are_used_or_the_difference_is_stated(train, mlkit, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "no", "Issue": f"Say {n}", "Fix": "ha ha"} for n in range(4)])
+    options = {"data": rows, "dtype": "float32"}
+    trained = train(quantize="nf4", prompt_column="Issue", response_column="Fix", eval_data=rows, **options).result
+    evaluated = mlkit("optimize eval", adapter="out", **options).result
+    assert (evaluated["quantize"], evaluated["loss"]) == ("nf4", pytest.approx(trained["eval_loss"], rel=1e-5))
+    assert "--quantize nf4" in mlkit("optimize eval", adapter="out", quantize="none", **options).result["warnings"][0]
+
+    assert mlkit("optimize merge", adapter="out", output="merged").result["quantize"] == "nf4"
+    merged = mlkit("optimize eval", model="merged", prompt_column="Issue", response_column="Fix", **options).result
+    assert (merged["quantize"], merged["loss"]) == ("none", pytest.approx(trained["eval_loss"], rel=1e-4))
+    assert "Using --quantize nf4" in mlkit("session create", adapter="out").err
+    assert train(adapter="out", output="further", **options).result["quantize"] == "nf4"
+
+
+def test_a_merged_model_keeps_the_bases_own_files(train, mlkit, tmp_path):
+    model = save_model(tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    del config["rope_parameters"], config["dtype"]
+    (model / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5, "torch_dtype": "bfloat16"}))
+    tokenizer = json.loads((model / "tokenizer_config.json").read_text()) | {
+        "tokenizer_class": "PreTrainedTokenizerFast"
+    }
+    (model / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    (model / "preprocessor_config.json").write_text("{}")
+    (model / "tokenizer.model").write_bytes(b"pieces")
+    train(model=model, max_steps=1)
+    assert mlkit("optimize merge", adapter="out", output="merged").code == 0
+    assert json.loads(Path("merged/config.json").read_text()) == config | {"rope_theta": 5e5, "torch_dtype": "float32"}
+    assert json.loads(Path("merged/tokenizer_config.json").read_text()) == tokenizer
+    assert (Path("merged/tokenizer.model").read_bytes(), Path("merged/preprocessor_config.json").exists()) == (
+        b"pieces",
+        True,
+    )
+    assert AutoTokenizer.from_pretrained("merged").chat_template == AutoTokenizer.from_pretrained("out").chat_template

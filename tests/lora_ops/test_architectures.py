@@ -1,0 +1,124 @@
+"""Each family's spec against transformers and PEFT, and `plan` against `train`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lora_ops.architectures.presets import PRESETS
+from lora_ops.architectures.registry import FAMILIES as DESCRIBED
+from lora_ops.architectures.registry import describe, text_config
+from lora_ops.loading.configs import find_described
+from tests.models import FAMILIES, MULTIMODAL, tiny_config, tiny_model
+from tests.workspace import save_model, write_jsonl
+
+SOURCE = Path(__file__).parents[2]
+WIDER = {"hidden_size": 64, "intermediate_size": 192, "shared_intermediate_size": 192}
+
+
+def test_every_described_family_is_tested():
+    assert {name.split()[0] for name in FAMILIES} == DESCRIBED.keys() - {"gpt2"}
+
+
+def test_only_architectures_knows_a_model_type():
+    names = re.compile("|".join(f'"{name}"' for name in DESCRIBED))
+    files = [path for package in ("lora_ops", "session_ops", "cli") for path in (SOURCE / package).rglob("*.py")]
+    assert [path for path in files if "architectures" not in path.parts and names.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_parameters_are_counted_exactly(family, tied):
+    model = tiny_model(family, tie_word_embeddings=tied, **FAMILIES.get(family, {}))
+    assert describe(model.config.to_dict()).parameters == model.num_parameters()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_counts_what_transformers_builds(preset):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text_config(PRESETS[preset].config)))
+    spec = describe(PRESETS[preset].config)
+    assert (spec.exact, spec.not_fused_because, spec.parameters) == (True, None, model.num_parameters())
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
+def test_plan_fills_in_an_omitted_key_as_transformers_does(family, tmp_path):
+    whole = json.loads(tiny_config(family, **FAMILIES.get(family, {})).to_json_string(use_diff=False))
+    for key in text_config(whole).keys() - {"model_type", "hidden_size"}:
+        config = json.loads(json.dumps(whole))
+        del text_config(config)[key]
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        try:
+            theirs = describe(AutoConfig.from_pretrained(tmp_path).to_dict())
+            expected = theirs.parameters, theirs.not_fused_because
+        except Exception:  # noqa: BLE001 - this default does not go with the other tiny sizes
+            continue
+        ours = find_described(str(tmp_path))[2]
+        assert (ours.parameters, ours.not_fused_because) == expected, key
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in (*FAMILIES, *MULTIMODAL)),
+        ("gpt_oss", {"targets": "all-linear,experts", "quantize": "nf4", "memory": "recompute"}),
+        ("qwen3_moe", {"targets": "gate_proj,up_proj", "quantize": "nf4", "memory": "offload"}),
+        ("qwen3_moe", {"targets": "q_proj,v_proj"}),
+        ("qwen3_5_moe_text", {"targets": "gate_up_proj,down_proj", "quantize": "nf4"}),
+        ("gemma4", {"targets": "q_proj,v_proj", "quantize": "nf4"}),
+        ("llama", {"targets": "all-linear,lm_head"}),
+    ],
+    ids=str,
+)
+def test_plan_and_train_agree(mlkit, tmp_path, family, options):
+    model = save_model(tmp_path / "model", family, **FAMILIES.get(family, {}) | WIDER)
+    data = write_jsonl(tmp_path / "texts.jsonl", [{"text": "The quick brown fox jumps over a lazy dog. " * 10}])
+    sizes = {"rank": 4, "max_length": 400, "batch_size": 1, "device": "cpu", "dtype": "float32"}
+    planned = mlkit("optimize plan", model=model, **sizes | options).result
+    trained = mlkit("optimize train", plan=planned["optimization_run_id"], data=data, output="out").result
+    for key in (
+        "path",
+        "path_reason",
+        "autograd_blocks",
+        "adapted_modules",
+        "trainable_parameters",
+        "memory",
+        "quantize",
+    ):
+        assert planned[key] == trained[key], key
+    assert planned["path"] == "fused"
+    assert sum(map(torch.numel, load_file("out/adapter_model.safetensors").values())) == planned["trainable_parameters"]
+    assert 0.9 <= trained["peak_bytes"] / planned["peak_bytes"] <= 1.05
+    assert (
+        mlkit("optimize eval", adapter="out", data=data, max_length=400, dtype="float32").result["loss"]
+        < trained["first_loss"]
+    )
+
+
+def test_experts_that_are_left_out_are_named_with_the_way_to_adapt_them(mlkit, train, tmp_path):
+    model = save_model(tmp_path / "model", "gpt_oss", **FAMILIES["gpt_oss"])
+    for result in (mlkit("optimize plan", model=model).result, train(model=model, max_steps=1).result):
+        assert "experts are not adapted" in result["warnings"][0]
+        assert "--targets all-linear,experts" in result["warnings"][0]
+    assert "dropout" in train(model=model, output="other", targets="experts", dropout=0.1).error(2)["message"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "qwen3_moe"])
+def test_measuring_a_mixed_stack(mlkit, tmp_path, family):
+    model = save_model(tmp_path / "model", family, **FAMILIES[family] | WIDER)
+    options = {"max_length": 200, "batch_size": 1, "device": "cpu", "dtype": "float32", "measure": True}
+    result = mlkit("optimize plan", model=model, **options).result
+    assert 0 < result["measurement"]["gradient_error"] < 1e-4
+    assert 0.9 <= result["peak_bytes"] / result["parts"]["mlkit"]["total"] <= 1.05
+
+
+def test_a_run_that_passes_its_memory_limit_says_so(train, tmp_path):
+    model, options = save_model(tmp_path / "model", "cohere"), {"max_steps": 1, "memory": "keep", "device": "cpu"}
+    limit = train(model=model, **options).result["peak_bytes"] * 2 // 3
+    assert (
+        "passed --memory-limit" in train(model=model, output="b", memory_limit=limit, **options).result["warnings"][-1]
+    )
