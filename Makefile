@@ -34,13 +34,7 @@ man: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.step
 
-# Installs and downloads nothing, so that it runs on a machine with a card and no network.
+# Installs and downloads nothing, so that it runs on a machine with a GPU and no network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-gpu-check: export MLKIT_HOME := $(CURDIR)/build/gpu-check
 gpu-check:
-	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU here.")'
-	$(GPU_PYTHON) -m pytest --numprocesses 4 --dist worksteal tests/lora_ops/kernels tests/lora_ops/backprop \
-		--ignore tests/lora_ops/kernels/test_compile.py
-	$(GPU_PYTHON) -m benchmarks.kernels
-	$(GPU_PYTHON) -m benchmarks.step --llama-8b-layers 8 --tokens 4096 --dtype bfloat16
-	$(GPU_PYTHON) -m benchmarks.gpu_peers --llama-8b-layers 8 --tokens 4096
+	$(GPU_PYTHON) -m benchmarks.gpu_check --output build/gpu-check
