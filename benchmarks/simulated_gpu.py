@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.models import llama_8b, with_adapter
-from lora_ops.data.examples import Example
+from lora_ops.data.examples import TokenSequence
 from lora_ops.engine import engine
 from lora_ops.engine.layer import Layer
 from lora_ops.engine.micro_batches import sequence_log_probs
@@ -151,17 +151,17 @@ def tracing() -> Iterator[Trace]:
         yield stack.enter_context(mode).trace
 
 
-def random_rows(count: int, own: int, shared: int = 0) -> list[Example]:
+def random_rows(count: int, own: int, shared: int = 0) -> list[TokenSequence]:
     """Every token is supervised but a shared prefix's."""
     generator = np.random.default_rng(0)
     prefix, supervised = generator.integers(1000, size=shared), np.arange(shared + own) >= max(1, shared)
     return [
-        Example("row", np.concatenate([prefix, [1000 + row], generator.integers(1000, size=own - 1)]), supervised)
+        TokenSequence(np.concatenate([prefix, [1000 + row], generator.integers(1000, size=own - 1)]), supervised)
         for row in range(count)
     ]
 
 
-def trace_step(model: Any, rows: Sequence[Example], memory: str) -> Trace:
+def trace_step(model: Any, rows: Sequence[TokenSequence], memory: str) -> Trace:
     """One micro-batch of a model on the `meta` device, as `optimize train` runs it."""
     install_engine(model, memory, "torch", None)
     for parameter in model.parameters():

@@ -21,8 +21,10 @@ def parameters_of(operation: Operation[Any, Any]) -> Iterator[click.Parameter]:
         yield click.Argument([name], required=required, nargs=-1 if many else 1)
     for name, field in fields.items():
         if name not in operation.positional and operation.request.flag_of(name).for_commands:
-            # An optional field's schema is "this or null".
-            yield _option(name, field, schemas[name].get("anyOf", [schemas[name]])[0], operation.request.flag_of(name))
+            # An optional field's schema is "this or null". One that also takes a list may be repeated.
+            kinds = schemas[name].get("anyOf", [schemas[name]])
+            schema = next((kind for kind in kinds if kind.get("type") == "array"), kinds[0])
+            yield _option(name, field, schema, operation.request.flag_of(name))
     if formats := formats_of(operation.result):
         yield click.Option(["--format"], type=click.Choice(["table", *formats]), help="How to print the rows.")
     yield click.Option(["--json", "as_json"], is_flag=True, help="Print the result, or the error, as JSON.")

@@ -93,7 +93,7 @@ def check_task(request: CheckRequest, progress: Progress) -> Check:
 def zero_warnings(source: Source, figures: Iterable[tuple[str, str, float | None]]) -> list[str]:
     """Names the losses, among (task id, name, value), that may really be NaN."""
     suspect = [f"{name} of {short_id(task_id)}" for task_id, name, value in figures if _may_be_nan(source, name, value)]
-    listed = ", ".join(suspect[:5]) + ", and others" * (len(suspect) > 5)
+    listed = ", ".join(suspect[:5]) + (", and others" if len(suspect) > 5 else "")
     return [f"ClearML's SDK stores NaN as 0, and these are exactly 0: {listed}."] if suspect else []
 
 

@@ -148,7 +148,7 @@ def _range(query: Query, figure: Figure) -> list[float]:
 
 def _order(query: Query) -> list[str]:
     field = figure_path(query.sort) if isinstance(query.sort, Figure) else _SORT_FIELDS[query.sort]
-    return ["-" * query.descending + field]
+    return [f"-{field}" if query.descending else field]
 
 
 def _lines_of(event: Document) -> list[LogLine]:

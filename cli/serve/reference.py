@@ -29,7 +29,7 @@ def _lines() -> Iterator[str]:
     for name in sorted(TOOLS, key=lambda name: toolset_of(TOOLS[name])):
         operation, tool = TOOLS[name], describe(name)
         hints = ", ".join(words for hint, words in _HINTS.items() if tool["annotations"][hint])
-        command = f"; `mlkit {operation.command}`" * bool(operation.command)
+        command = f"; `mlkit {operation.command}`" if operation.command else ""
         yield f"## {name}\n{tool['description']}\n\nToolset `{toolset_of(operation)}`{command}; {hints}.\n"
         yield "| Argument | Type | Meaning |\n|---|---|---|"
         for argument, schema in tool["inputSchema"]["properties"].items():

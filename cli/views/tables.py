@@ -51,7 +51,8 @@ def records(items: Sequence[Result], columns: Sequence[str]) -> list[list[Any]]:
 def paged(page: Page[Any], noun: str, rows: str, place: str = "") -> str:
     share = f"{len(page.items):,} of " if len(page.items) < page.total else ""
     more = f" More: --cursor {page.next_cursor} or --all" if page.next_cursor else ""
-    return f"{rows}\n\n" * bool(page.items) + f"{share}{counted(page.total, noun)}{place}.{more}"
+    footer = f"{share}{counted(page.total, noun)}{place}.{more}"
+    return f"{rows}\n\n{footer}" if page.items else footer
 
 
 def render_csv(result: Result) -> str:
@@ -128,5 +129,6 @@ def _csv_cell(value: Any) -> Any:
         return literal(value)
     if isinstance(value, str):
         # A spreadsheet would run a cell that opens like a formula.
-        return "'" * value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\n")) + printable(value)
+        looks_like_formula = value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\n"))
+        return f"'{printable(value)}" if looks_like_formula else printable(value)
     return value

@@ -25,7 +25,7 @@ def _paged(page: results.TaskPage | results.ModelPage | results.ProjectPage, nou
 
 
 def _name(item: Task | Model) -> str:
-    return " ".join(item.name.split()) + " (archived)" * item.archived
+    return " ".join(item.name.split()) + (" (archived)" if item.archived else "")
 
 
 @render.register
@@ -170,7 +170,9 @@ def _check(result: results.Check) -> str:
 
 @render.register
 def _download(result: results.Download) -> str:
-    return table((file.path, format_bytes(file.size_bytes), "hash checked" * file.verified) for file in result.files)
+    return table(
+        (file.path, format_bytes(file.size_bytes), "hash checked" if file.verified else "") for file in result.files
+    )
 
 
 @render.register

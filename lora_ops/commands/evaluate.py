@@ -10,7 +10,7 @@ from lora_ops.data.dataset import load_dataset
 from lora_ops.data.examples import count_supervised
 from lora_ops.data.sources import locate
 from lora_ops.failures import translating_oom_errors
-from lora_ops.launch.recorded import data_config, quantization_for
+from lora_ops.launch.recorded import data_config, quantization_for, tokenizer_for
 from lora_ops.loading.pretrained import find_pretrained
 from lora_ops.memory.tiling import tiling_for
 from mlkit_core.errors import Failed
@@ -27,7 +27,8 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
     with translating_oom_errors(), progress.collecting_warnings() as warnings:
         config = request.pick(HardwareConfig, quantize=quantization_for(request, pretrained.adapter, progress))
         hardware = choose_hardware(config, pretrained.spec, pretrained.lora)
-        dataset = load_dataset(data, data_config(request, pretrained), pretrained.tokenizer, progress)
+        tokenizer = tokenizer_for(request, pretrained)
+        dataset = load_dataset(data, data_config(request, pretrained, progress), tokenizer, progress)
         tokens = tiling_for(hardware.device.type).micro_batch_tokens
         evaluator = LossEvaluator(load_for_evaluation(pretrained, hardware), Sft(), tokens, progress.warn)
         loss = evaluator.evaluate(dataset.examples, partial(progress.advance, unit="batch"))

@@ -63,7 +63,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool_defaults={"detach": True},
         headings={
             "Model": "model adapter trust_remote_code",
-            "Data": "data prompt_column response_column encoding skip_invalid max_length",
+            "Data": "data prompt_column response_column encoding skip_invalid max_length split_text max_rows",
+            "Chat template": "system thinking chat_template",
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
             "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",
             "Validation": "eval_data eval_fraction eval_every",

@@ -13,6 +13,7 @@ from lora_ops.launch.settings import (
     ModelOptions,
     Rank,
     RemoteCodeOption,
+    Seed,
     Size,
     StepOptions,
 )
@@ -47,12 +48,17 @@ class PlanRequest(StepOptions, DeviceOptions):
         return self
 
 
-class InspectRequest(RemoteCodeOption, DataOptions):
+class SampledDataOptions(DataOptions):
+    seed: Seed = 0
+    """The random seed for max_rows."""
+
+
+class InspectRequest(RemoteCodeOption, SampledDataOptions):
     samples: Annotated[int, Field(ge=0, le=100)] = 3
     """How many rows to show."""
 
 
-class EvalRequest(RemoteCodeOption, HardwareOptions, DataOptions):
+class EvalRequest(RemoteCodeOption, HardwareOptions, SampledDataOptions):
     pass
 
 

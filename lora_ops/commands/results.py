@@ -83,16 +83,18 @@ class LengthBin(Result):
     max_tokens: int
     """The bin's highest length."""
     rows: int
-    """The rows in it."""
+    """The sequences in it."""
 
 
 class _InspectFigures(Result):
     format: str
-    """messages, sharegpt, alpaca, prompt_completion, question_answer, columns or text."""
+    """messages, sharegpt, alpaca, prompt_completion, question_answer, columns or text; several are joined by +."""
     container: str
-    """jsonl, json, csv, tsv, parquet or hub."""
+    """jsonl, json, csv, tsv, parquet, xlsx, text or hub; several are joined by +."""
     rows: int
     """Rows that would be trained on."""
+    sequences: int
+    """Their token sequences. A chat has several where the chat template rewrites its earlier turns."""
     tokens: int
     """Their tokens, after truncation."""
     supervised_tokens: int
@@ -105,9 +107,9 @@ class InspectResult(DataCounts, _InspectFigures):
     row_notes: list[RowNote]
     """The first 100 skipped or truncated rows of each kind."""
     lengths: list[LengthBin]
-    """A histogram of the rows' lengths, after truncation."""
+    """A histogram of the sequences' lengths, after truncation."""
     samples: list[Sample]
-    """The first rows."""
+    """Each sequence of the first rows."""
 
 
 class MemoryParts(Result):

@@ -1,1 +1,1 @@
-"""From a file to token ids and a loss mask: source → record → conversation → example."""
+"""From files to token ids and a loss mask: source → record → row → example."""

@@ -1,28 +1,31 @@
-"""Loads a data file as examples, keeping account of every row that is not used as it stands."""
+"""Loads data files as examples."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from lora_ops.data.examples import Encoder, Example
-from lora_ops.data.formats import Format, FormatFinder
+from lora_ops.choices import Thinking
+from lora_ops.data.encoder import ChatEncoder, RenderedChat, encode_texts, text_sequences
+from lora_ops.data.examples import Example, TokenSequence, sequences_of
+from lora_ops.data.folders import data_files
+from lora_ops.data.formats import FormatFinder
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
-from lora_ops.data.records import InvalidRow, Record, column_key, list_columns
-from lora_ops.data.sources import display_name, open_table
+from lora_ops.data.messages import Conversation, one_turn, split_reasoning
+from lora_ops.data.notes import Notes
+from lora_ops.data.records import InvalidRow, list_columns
+from lora_ops.data.rows import Row, RowReader
+from lora_ops.data.sources import as_list, display_name
+from lora_ops.data.template import ChatTemplate, features_of
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
-from mlkit_core.units import counted
 
-NOTES_PER_KIND = 100
-NAMED_IN_WARNING = 5
-MAX_COLUMN_WARNINGS = 10
-
-NoteKind = Literal["invalid", "nothing_to_learn", "truncated"]
+ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,49 +39,63 @@ class DataConfig:
     max_length: int | None = None
     max_positions: int | None = None
     """The model's own limit."""
+    split_text: bool = False
+    max_rows: int | None = None
+    seed: int = 0
+    system: str | None = None
+    thinking: Thinking = "auto"
     now: datetime | None = None
     """The time that chat templates are given."""
 
 
-class RowNote(NamedTuple):
-    row: str
-    kind: NoteKind
-    reason: str
-
-
 @dataclass(kw_only=True)
 class Dataset:
-    name: str
     max_length: int
+    notes: Notes
     container: str = ""
     format: str = ""
+    thinking: Thinking = "auto"
+    """Still auto if there are no chats."""
     examples: list[Example] = field(default_factory=list)
     stop_token_ids: set[int] = field(default_factory=set)
-    notes: list[RowNote] = field(default_factory=list)
-    note_counts: Counter[NoteKind] = field(default_factory=Counter)
-    warnings: list[str] = field(default_factory=list)
+    duplicates: int = 0
+    is_plain: bool = True
+    """Whether the rows are only texts and turns of text, which the template renders as they come."""
+    marked_bad: list[int] = field(default_factory=list)
+    """For each row that flags leave with nothing to learn, apart from `weight`: the number of examples before it."""
 
     def supervised_special_ids(self, tokenizer: Any) -> set[int]:
-        supervised = np.concatenate([example.token_ids[example.supervised] for example in self.examples])
+        supervised = np.concatenate([each.token_ids[each.supervised] for each in sequences_of(self.examples)])
         return set(np.flatnonzero(np.bincount(supervised)).tolist()) & set(tokenizer.added_tokens_decoder)
 
     def counts(self) -> dict[str, Any]:
         """The fields of `results.DataCounts`."""
-        skipped = self.note_counts["invalid"] + self.note_counts["nothing_to_learn"]
-        return {"skipped_rows": skipped, "truncated_rows": self.note_counts["truncated"], "warnings": self.warnings}
+        counts = self.notes.counts
+        return {
+            "skipped_rows": counts["invalid"] + counts["nothing_to_learn"],
+            "truncated_rows": counts["truncated"],
+            "duplicate_rows": self.duplicates,
+            "thinking": None if self.thinking == "auto" else self.thinking,
+            "warnings": self.notes.warnings,
+        }
 
 
-def load_dataset(located: str, config: DataConfig, tokenizer: Any, progress: Progress) -> Dataset:
-    dataset = Dataset(name=display_name(located), max_length=_max_length(config.max_length, config.max_positions))
-    _Loader(dataset, config, tokenizer, progress).load(located)
+def load_dataset(located: str | Sequence[str], config: DataConfig, tokenizer: Any, progress: Progress) -> Dataset:
+    """The tokenizer is left with the chat template that was used."""
+    sources = as_list(located)
+    notes = Notes(" + ".join(map(display_name, sources)), config.skip_invalid, progress)
+    dataset = Dataset(max_length=_max_length(config.max_length, config.max_positions), notes=notes)
+    finder = FormatFinder(config.prompt_column, config.response_column, config.trained_columns)
+    reader = RowReader(finder, config.encoding, notes)
+    rows = list(reader.read(data_files(sources, notes.warn)))
+    dataset.container, dataset.format = ("+".join(dict.fromkeys(each)) for each in (reader.containers, reader.formats))
+    if config.max_rows and len(rows) > config.max_rows:
+        progress.note(f"Using a sample of {config.max_rows:,} of the {len(rows):,} rows")
+        generator = random.Random(config.seed)  # only random() keeps its stream from one Python to the next
+        chosen = sorted(range(len(rows)), key=lambda _: generator.random())[: config.max_rows]
+        rows = [rows[index] for index in sorted(chosen)]
+    _Tokenizing(dataset, config, tokenizer, rows).run()
     return dataset
-
-
-def fingerprint(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(len(example).to_bytes(4) + example.token_ids.tobytes() + example.supervised.tobytes())
-    return digest.hexdigest()
 
 
 def _max_length(wanted: int | None, limit: int | None) -> int:
@@ -88,100 +105,124 @@ def _max_length(wanted: int | None, limit: int | None) -> int:
     return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)
 
 
-class _Loader:
-    def __init__(self, dataset: Dataset, config: DataConfig, tokenizer: Any, progress: Progress) -> None:
-        self._dataset = dataset
-        self._config = config
-        self._progress = progress
-        self._finder = FormatFinder(config.prompt_column, config.response_column, config.trained_columns)
-        self._encoder = Encoder(tokenizer, self._warn, config.now)
-        self._seen_columns: set[str] = set()
-        self._format: Format | None = None
+class _Tokenizing:
+    def __init__(self, dataset: Dataset, config: DataConfig, tokenizer: Any, rows: list[Row]) -> None:
+        self._dataset, self._notes, self._config, self._tokenizer = dataset, dataset.notes, config, tokenizer
+        self._rows = [self._with_system(row, config.system) for row in rows] if config.system else rows
+        self._chats = [row.content for row in self._rows if isinstance(row.content, Conversation)]
+        self._seen: set[int] = set()
 
-    def load(self, located: str) -> None:
-        dataset = self._dataset
-        with open_table(located, self._config.encoding, self._finder, self._warn) as table:
-            dataset.container = table.container
-            for record in table.records:
-                try:
-                    self._add(record)
-                except InvalidRow as problem:
-                    self._reject(record, str(problem))
-        dataset.stop_token_ids = self._encoder.stop_token_ids
+    def run(self) -> None:
+        dataset, notes = self._dataset, self._notes
+        if unread := sorted({key for chat in self._chats for key in chat.unread_keys}):
+            notes.warn(f"{notes.name}: these keys of its messages were not used: {list_columns(unread)}.")
+        for start in range(0, len(self._rows), ROWS_AT_ONCE):
+            self._add_rows(self._rows[start : start + ROWS_AT_ONCE])
         if not dataset.examples:
-            raise self._nothing_left()
-        self._summarise("invalid", "skipped as invalid")
-        self._summarise("nothing_to_learn", "skipped with nothing to learn")
-        self._summarise("truncated", f"cut to {dataset.max_length:,} tokens")
-
-    def _add(self, record: Record) -> None:
-        if record.problem:
-            raise InvalidRow(record.problem)
-        if all(value is None or value == "" for value in record.fields.values()):
-            return
-        self._format = self._format or self._detect_format(record)
-        self._warn_of_new_columns(record, self._format)
-        example = self._encoder.encode(record.place, self._format.read(record.fields))
-        length, limit = len(example), self._dataset.max_length
-        kept = example.cut(limit) if length > limit else example
-        if not example.supervised.any():
-            self._note(record, "nothing_to_learn", "it has no reply, or an empty one")
-        elif not kept.supervised.any():
-            self._note(record, "nothing_to_learn", f"its first reply begins past --max-length {limit}")
-        else:
-            self._dataset.examples.append(kept)
-            if length > limit:
-                self._note(record, "truncated", f"it has {length:,} tokens")
-
-    def _detect_format(self, record: Record) -> Format:
-        if self._config.skip_invalid and not self._finder.recognises(record.fields):
-            raise InvalidRow(f"the format of its columns ({list_columns(record.fields)}) is not recognised")
-        found = self._finder.find(f"{self._dataset.name}, {record.place}", record.fields)
-        self._dataset.format = found.name
-        return found
-
-    def _warn_of_new_columns(self, record: Record, form: Format) -> None:
-        new = [name for name in record.fields if name not in self._seen_columns]
-        if new and len(self._dataset.warnings) < MAX_COLUMN_WARNINGS:
-            self._seen_columns.update(new)
-            if unused := [name for name in new if column_key(name) not in {*form.used_columns, "id", ""}]:
-                self._warn(f"{self._dataset.name} was read as {form.name}, without its columns {list_columns(unused)}.")
-
-    def _reject(self, record: Record, problem: str) -> None:
-        if not (self._config.skip_invalid and record.skippable):
-            columns = f" Columns found: {list_columns(record.fields)}." if record.fields else ""
-            raise BadInput(
-                "invalid_row",
-                f"{self._dataset.name}, {record.place}: {problem}.{columns}",
-                "Mend the row, or pass --skip-invalid to go on without such rows."
-                if record.skippable
-                else "Mend the row; the rows after it cannot be told apart.",
-            ) from None
-        self._note(record, "invalid", problem)
-
-    def _note(self, record: Record, kind: NoteKind, reason: str) -> None:
-        self._dataset.note_counts[kind] += 1
-        if self._dataset.note_counts[kind] <= NOTES_PER_KIND:
-            self._dataset.notes.append(RowNote(row=record.place, kind=kind, reason=reason))
-
-    def _summarise(self, kind: NoteKind, fate: str) -> None:
-        if count := self._dataset.note_counts[kind]:
-            places = [note.row for note in self._dataset.notes if note.kind == kind][:NAMED_IN_WARNING]
-            more = f" and {count - len(places):,} more" if count > len(places) else ""
-            self._warn(f"{self._dataset.name}: {counted(count, 'row')} {fate}: {', '.join(places)}{more}.")
-
-    def _nothing_left(self) -> BadInput:
-        name, notes = self._dataset.name, self._dataset.notes
-        if not notes:
-            return BadInput("no_data", f"{name} has no rows.", "Check that it is the right file.")
-        return BadInput(
-            "no_data",
-            f"{name} has no row to learn from: {counted(self._dataset.note_counts.total(), 'row')} skipped, "
-            f"{notes[0].row} because {notes[0].reason}.",
-            "Each row needs a reply that begins within --max-length.",
+            raise notes.nothing_left()
+        if self._chats:
+            dataset.stop_token_ids = self._encoder.stop_token_ids
+            dataset.is_plain &= self._encoder.replies.continue_each_other and all(each.is_plain for each in self._chats)
+        splitting = "" if self._chats else " (--split-text trains on all of their text)"
+        notes.summarize(
+            {
+                "invalid": "skipped as invalid",
+                "nothing_to_learn": "skipped with nothing to learn",
+                "truncated": f"cut to {dataset.max_length:,} tokens{splitting}",
+            }
         )
 
-    def _warn(self, message: str) -> None:
-        if message not in self._dataset.warnings:
-            self._dataset.warnings.append(message)
-            self._progress.warn(message)
+    @cached_property
+    def _encoder(self) -> ChatEncoder:
+        replies = (each for chat in self._chats for each in chat.messages if each["role"] == "assistant")
+        thinking = self._config.thinking
+        if thinking == "auto":
+            thinking = "on" if any(split_reasoning(reply)[0] for reply in replies) else "off"
+        features = set().union(*map(features_of, self._chats)) - ({"reasoning"} if thinking == "off" else set())
+        template = ChatTemplate(self._tokenizer, features, self._notes.warn, thinking == "on", self._config.now)
+        template.install()
+        self._dataset.thinking = thinking
+        self._dataset.is_plain &= not template.is_extended
+        return ChatEncoder(self._tokenizer, template, self._dataset.max_length, self._notes.warn)
+
+    def _with_system(self, row: Row, system: str) -> Row:
+        if isinstance(row.content, str):
+            self._notes.warn("Plain text has no system prompt, so --system was not used for it.")
+        elif "system" in features_of(row.content):
+            self._notes.remark(row.place, "with a system prompt of their own, which --system does not replace")
+        else:
+            return row._replace(content=one_turn("system", system) + row.content)
+        return row
+
+    def _add_rows(self, rows: list[Row]) -> None:
+        usable = [(row, rendered) for row in rows if (rendered := self._render(row)) is not None]
+        chats = [rendered for _, rendered in usable if isinstance(rendered, RenderedChat)]
+        encoded_chats = iter(self._encoder.encode(chats) if chats else ())
+        encoded_texts = encode_texts(self._tokenizer, [text for _, text in usable if isinstance(text, str)])
+        for row, rendered in usable:
+            if isinstance(rendered, str):
+                self._add_text(row, next(encoded_texts) if rendered.strip() else next(encoded_texts)[:0])
+            else:
+                self._add_chat(row, rendered, next(encoded_chats))
+
+    def _render(self, row: Row) -> RenderedChat | str | None:
+        try:
+            rendered = row.content if isinstance(row.content, str) else self._encoder.render(row.content)
+            "".join([rendered] if isinstance(rendered, str) else [each.text for each in rendered.branches]).encode()
+        except (InvalidRow, UnicodeEncodeError) as error:
+            half = "the text holds half of a surrogate pair, as when an emoji is cut in two"
+            problem = str(error) if isinstance(error, InvalidRow) else half
+            self._notes.reject(row.where, row.place, problem, list(row.columns))
+            return None
+        return rendered
+
+    def _add_text(self, row: Row, ids: list[int]) -> None:
+        pieces = list(text_sequences(ids, self._dataset.max_length, self._tokenizer.bos_token_id))
+        if not pieces:
+            self._notes.add(row.place, "nothing_to_learn", "it has no text")
+        elif len(pieces) > 1 and (row.is_document or self._config.split_text):
+            for number, piece in enumerate(pieces, start=1):
+                self._add(f"{row.place} (part {number})", [piece], piece.token_ids.tobytes())
+        else:
+            self._add(row.place, pieces[:1], pieces[0].token_ids.tobytes())
+            if len(pieces) > 1:
+                self._notes.add(row.place, "truncated", f"it has {len(ids):,} tokens")
+
+    def _add_chat(self, row: Row, rendered: RenderedChat, sequences: list[TokenSequence]) -> None:
+        chat, limit = row.content, self._dataset.max_length
+        assert isinstance(chat, Conversation)
+        if kept := [cut for each in sequences if (cut := each.truncated(limit)).supervised.any()]:
+            self._add(row.place, kept, _prompt_of(chat))
+            if (longest := max(map(len, sequences))) > limit or rendered.is_cut_short:
+                length = f"more than {limit:,}" if rendered.is_cut_short else f"{longest:,}"
+                self._notes.add(row.place, "truncated", f"it has {length} tokens")
+            for remark in _remarks_on(rendered):
+                self._notes.remark(row.place, remark)
+        elif sequences:
+            self._notes.add(row.place, "nothing_to_learn", f"its first reply begins past --max-length {limit}")
+        elif chat.flags:
+            self._notes.add(row.place, "nothing_to_learn", f"{min(chat.flags)} marks it as not to be learned")
+            if chat.flags != {"weight"}:
+                self._dataset.marked_bad.append(len(self._dataset.examples))
+        else:
+            self._notes.add(row.place, "nothing_to_learn", "it has no reply, or an empty one")
+
+    def _add(self, place: str, sequences: list[TokenSequence], prompt: bytes) -> None:
+        key = hash(tuple((each.token_ids.tobytes(), each.supervised.tobytes()) for each in sequences))
+        if key in self._seen:
+            self._dataset.duplicates += 1
+            self._notes.remark(place, "kept as duplicates of earlier ones")
+        self._seen.add(key)
+        self._dataset.examples.append(Example(place, tuple(sequences), hashlib.sha256(prompt).hexdigest()[:16]))
+
+
+def _prompt_of(chat: Conversation) -> bytes:
+    """All that is not the assistant's, whatever its spacing."""
+    asked = " \0 ".join(message["content"] for message in chat.messages if message["role"] != "assistant")
+    return " ".join(asked.split()).encode(errors="replace")
+
+
+def _remarks_on(chat: RenderedChat) -> Iterator[str]:
+    yield from (f"in which the chat template leaves out or alters {part}" for part in sorted(chat.lost))
+    if chat.special_tokens:
+        yield f"whose text spells {chat.special_tokens[0]}, which becomes that special token"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lora_ops.data.messages import Conversation, as_text, one_turn, read_tools, read_turns
@@ -16,10 +16,13 @@ _PAIRS = (
     ("question_answer", ("question",), ("answer", "response")),
     ("prompt_completion", ("input",), ("output",)),
 )
+_PREFERENCES = "chosen and rejected make a preference pair, and mlkit trains on single replies"
 _SPELLS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
 _CONTEXT_COLUMNS = ("input", "context")
 _SYSTEM_COLUMNS = ("system", "systemprompt")
 _TOOL_COLUMNS = ("tools", "functions")
+_LABEL_COLUMNS = ("label", "ktotag")
+"""False marks a bad answer, as in KTO's data."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,13 @@ class Format:
     columns: tuple[str, ...]
     """The keys of the columns that each row needs: its turns, its text, or its prompt and response."""
 
-    @property
-    def used_columns(self) -> set[str]:
-        if self.name == "text":
-            return set(self.columns)
+    def uses(self, key: str, value: Any) -> bool:
+        if key in (*self.columns, "id", "") or self.name == "text":
+            return key in (*self.columns, "id", "")
+        if key in _LABEL_COLUMNS:
+            return _as_label(value) is not None
         extras = ("history", *self._context_columns) if len(self.columns) == 2 else ()
-        return {*self.columns, *_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *extras}
+        return key in (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *extras)
 
     def read(self, fields: dict[str, Any]) -> Conversation | str:
         row = {column_key(name): value for name, value in fields.items()}
@@ -41,13 +45,18 @@ class Format:
             raise InvalidRow("two columns have the same name, but for case or spacing")
         if missing := [column for column in self.columns if column not in row]:
             raise InvalidRow(f"there is no {missing[0]} column, which the other rows have")
+        if row.get("chosen") and row.get("rejected") and not {"chosen", "rejected"} & set(self.columns):
+            raise InvalidRow(_PREFERENCES)
         if self.name == "text":
             return as_text(row["text"], "text")
         turns = read_turns(row[self.columns[0]], self.columns[0]) if len(self.columns) == 1 else self._read_pair(row)
         system = _first_text(row, _SYSTEM_COLUMNS)
         if system and not any(message["role"] == "system" for message in turns.messages):
             turns = one_turn("system", system) + turns
-        return turns + Conversation([], [], read_tools(next(filter(None, map(row.get, _TOOL_COLUMNS)), None)))
+        if labels := [key for key in _LABEL_COLUMNS if key not in self.columns and _as_label(row.get(key)) is False]:
+            turns = replace(turns.as_context(), flags=frozenset(labels))
+        tools = read_tools(next(filter(None, map(row.get, _TOOL_COLUMNS)), None))
+        return replace(turns, tools=tools) if tools else turns
 
     @property
     def _context_columns(self) -> list[str]:
@@ -83,6 +92,10 @@ class FormatFinder:
     response_column: str | None = None
     trained_columns: tuple[str | None, str | None] = (None, None)
 
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.prompt_column or self.response_column)
+
     def recognises(self, columns: Iterable[str]) -> bool:
         return bool(self._candidates({column_key(name) for name in columns}))
 
@@ -100,6 +113,8 @@ class FormatFinder:
         return formats[0]
 
     def unknown(self, where: str, columns: Iterable[str]) -> BadInput:
+        if {"chosen", "rejected"} <= set(map(column_key, columns)) and not self.names_columns:
+            return BadInput("unknown_format", f"{where}: {_PREFERENCES}.", "Pass --response-column chosen.")
         named = " and ".join(filter(None, (self.prompt_column, self.response_column)))
         problem = f"no prompt and response were found with {named}" if named else "the format is not recognised"
         return BadInput(
@@ -110,13 +125,13 @@ class FormatFinder:
         )
 
     def _candidates(self, keys: Collection[str]) -> list[Format]:
-        if self.prompt_column or self.response_column:
+        if self.names_columns:
             prompts = [column_key(self.prompt_column)] if self.prompt_column else [n for p in _PAIRS for n in p[1]]
             replies = [column_key(self.response_column)] if self.response_column else [n for p in _PAIRS for n in p[2]]
             return _pairs("columns", sorted(set(prompts)), sorted(set(replies)), keys)
         if any(self.trained_columns) and (trained := FormatFinder(*self.trained_columns)._candidates(keys)):
             return trained
-        # Data sets often carry a prompt or a rendered text beside their turns, and the richer form wins.
+        # Datasets often carry a prompt or a rendered text beside their turns, and the richer form wins.
         turns = [
             Format("messages" if key == "messages" else "sharegpt", (key,)) for key in _TURN_COLUMNS if key in keys
         ]
@@ -127,6 +142,11 @@ class FormatFinder:
 
 def _pairs(name: str, prompts: Iterable[str], responses: Collection[str], keys: Collection[str]) -> list[Format]:
     return [Format(name, (p, r)) for p in prompts for r in responses if p != r and p in keys and r in keys]
+
+
+def _as_label(value: Any) -> bool | None:
+    """Only true and false count, since 0 and 1 could as well be classes."""
+    return {"true": True, "false": False}.get(value.strip().lower() if isinstance(value, str) else repr(value).lower())
 
 
 def _first_text(row: dict[str, Any], columns: Iterable[str]) -> str:

@@ -85,6 +85,8 @@ def _document_records(document: str, name: str) -> Iterator[Record]:
 
 
 def _wrapped_rows(wrapper: dict[str, Any], name: str) -> list[Any]:
+    if rows := _pandas_rows(wrapper):
+        return rows
     lists = {
         key: rows for key, rows in wrapper.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
     }
@@ -96,12 +98,26 @@ def _wrapped_rows(wrapper: dict[str, Any], name: str) -> list[Any]:
     return next(iter(lists.values()))
 
 
+def _pandas_rows(frame: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of `DataFrame.to_json()`, in its default layout or with orient="index" or "split"."""
+    if isinstance(frame.get("columns"), list) and isinstance(frame.get("data"), list):
+        rows = [row for row in frame["data"] if isinstance(row, list) and len(row) == len(frame["columns"])]
+        whole = len(rows) == len(frame["data"])
+        return [dict(zip(map(str, frame["columns"]), row, strict=True)) for row in rows] if whole else []
+    if not frame or not all(isinstance(value, dict) for value in frame.values()):
+        return []
+    if all(map(str.isdecimal, frame)):
+        return list(frame.values())
+    index = dict.fromkeys(key for column in frame.values() for key in column)
+    return [{name: column.get(key) for name, column in frame.items()} for key in index]
+
+
 def _values(document: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each row and its offset. Rows are decoded one at a time, so that only the text is held whole."""
 
     def broken(offset: int, problem: str) -> BadInput:
         message = f"{name}, line {document.count(chr(10), 0, offset) + 1}: {problem}."
-        return BadInput("invalid_json", message, "Mend the file there. Only JSON Lines can be read past a broken row.")
+        return BadInput("invalid_json", message, "Fix the file there. Only JSON Lines can be read past a broken row.")
 
     at, in_array = 0, False
     while (at := _GAP.match(document, at).end()) < len(document):  # type: ignore[union-attr]

@@ -2,7 +2,8 @@
 
 import datetime
 import decimal
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lora_ops.data.records import MAX_MESSAGES, InvalidRow, column_key, kind_of, parsed
@@ -16,27 +17,65 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "functioncall"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "functionresponse"), "tool"),
 }
-_PASSED_ON = {
-    "name": "name",
-    "toolcallid": "tool_call_id",
-    "reasoningcontent": "reasoning_content",
-    "thinking": "thinking",
-}
+_PASSED_ON = {"name": "name", "toolcallid": "tool_call_id"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_FLAGS = ("weight", "loss", "lossmask", "train", "training", "trainable", "learn", "label")
+"""What OpenAI, Mistral, Axolotl, ms-swift, Fireworks and others write on a reply that is not to be learned."""
+_MASKS = ("masked",)
+"""The same the other way round, as torchtune has it."""
+_READ = {"role", "from", "content", "value", "toolcalls", "functioncall", "id", *_PASSED_ON}
+_READ_ON_REPLIES = {*map(column_key, _REASONING_KEYS), *_FLAGS, *_MASKS}
+_INLINE_REASONING = re.compile(r"\s*(?:<think>)?((?:(?!<think>).)*?)</think>\s*", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]
     """Each has a role and text content. Tool calls have their arguments as objects."""
     learned: list[bool]
     """Which of the messages the loss covers."""
     tools: list[Any] | None = None
+    flags: frozenset[str] = frozenset()
+    """The keys that left a reply out of the loss."""
+    unread_keys: frozenset[str] = frozenset()
 
     def __add__(self, other: "Conversation") -> "Conversation":
-        return Conversation(self.messages + other.messages, self.learned + other.learned, self.tools or other.tools)
+        return Conversation(
+            self.messages + other.messages,
+            self.learned + other.learned,
+            self.tools or other.tools,
+            _union(self.flags, other.flags),
+            _union(self.unread_keys, other.unread_keys),
+        )
 
     def as_context(self) -> "Conversation":
-        return Conversation(self.messages, [False] * len(self.messages), self.tools)
+        return replace(self, learned=[False] * len(self.messages))
+
+    @property
+    def is_plain(self) -> bool:
+        """Only turns of text, that begin with a prompt and teach no reasoning."""
+        is_text = all(len(each) == 2 and "</think>" not in each["content"] for each in self.messages)
+        return is_text and self.flags <= {"weight"} and not any(self.learned[:1])
+
+
+def split_reasoning(message: Message) -> tuple[str, Message]:
+    """A reply's reasoning, from a field or from a leading <think> block, and the reply without it."""
+    content, keys = message["content"] or "", [key for key in _REASONING_KEYS if key in message]
+    inline = _INLINE_REASONING.match(content) if "</think>" in content else None
+    if not keys and not inline:
+        return "", message
+    parts = [*(message[key] for key in keys), inline[1].strip("\n") if inline else ""]
+    bare = {key: value for key, value in message.items() if key not in keys}
+    reasoning = "\n\n".join(dict.fromkeys(part for part in parts if part.strip()))
+    return reasoning, bare | {"content": content[inline.end() :]} if inline else bare
+
+
+def _is_false(value: Any) -> bool:
+    return value in (False, 0) or (isinstance(value, str) and value.strip().lower() in ("false", "no", "0", "0.0"))
+
+
+def _union(first: frozenset[str], second: frozenset[str]) -> frozenset[str]:
+    return first | second if second else first  # most are the one empty set, which then takes no memory
 
 
 def read_turns(value: Any, column: str) -> Conversation:
@@ -45,15 +84,35 @@ def read_turns(value: Any, column: str) -> Conversation:
         raise InvalidRow(f"{column} is {kind_of(turns)}, not a list of messages")
     if len(turns) > MAX_MESSAGES:
         raise InvalidRow(f"the row has more than the limit of {MAX_MESSAGES:,} messages")
-    conversation = Conversation([], [])
+    messages, learned, flags, unread = [], [], set[str](), set[str]()
     for number, turn in enumerate(turns, start=1):
         try:
-            message, learned = _read_turn(turn)
+            message = _read_turn(turn)
         except InvalidRow as problem:
             raise InvalidRow(f"in message {number}, {problem}") from None
-        conversation.messages.append(message)
-        conversation.learned.append(learned)
-    return conversation
+        is_reply, own_flags = message["role"] == "assistant", set[str]()
+        for key in turn.keys() - {"role", "content"}:
+            if is_reply and _excludes(column_key(key), turn[key]):
+                own_flags.add(key)
+            elif not _is_read(column_key(key), turn[key], is_reply):
+                unread.add(key)
+        says_something = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
+        messages.append(message)
+        learned.append(is_reply and bool(says_something) and not own_flags)
+        flags |= own_flags
+    chat = Conversation(messages, learned)
+    return replace(chat, flags=frozenset(flags), unread_keys=frozenset(unread)) if flags or unread else chat
+
+
+def _excludes(key: str, value: Any) -> bool:
+    return _is_false(value) if key in _FLAGS else key in _MASKS and value is not None and not _is_false(value)
+
+
+def _is_read(key: str, value: Any, is_reply: bool) -> bool:
+    """Whether the key was used, or says only what mlkit does anyway. A weight of 0.5 is neither."""
+    if key in _FLAGS and value is not None:
+        return value in (True, 1, "1", "true") if is_reply else _is_false(value)
+    return value is None or key in _READ or key in _MASKS or (is_reply and key in _READ_ON_REPLIES)
 
 
 def one_turn(role: str, text: str) -> Conversation:
@@ -79,7 +138,7 @@ def as_text(value: Any, what: str) -> str:
     raise InvalidRow(f"{what} is {kind_of(value)}, not text")
 
 
-def _read_turn(turn: Any) -> tuple[Message, bool]:
+def _read_turn(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise InvalidRow(f"there is {kind_of(turn)} instead of an object")
     fields = {column_key(key): value for key, value in turn.items()}
@@ -90,6 +149,7 @@ def _read_turn(turn: Any) -> tuple[Message, bool]:
     content, calls = fields.get("content", fields.get("value")), fields.get("toolcalls") or fields.get("functioncall")
     if column_key(speaker) == "functioncall":
         content, calls = None, content
+    thoughts = [as_text(fields.get(column_key(key)), key) for key in _REASONING_KEYS] if role == "assistant" else []
     if not calls and not fields.keys() & {"content", "value"} and (role != "assistant" or len(fields) > 1):
         raise InvalidRow(f"there is no content, only {', '.join(turn)}")
 
@@ -97,8 +157,9 @@ def _read_turn(turn: Any) -> tuple[Message, bool]:
     message |= {name: as_text(fields[key], name) for key, name in _PASSED_ON.items() if fields.get(key)}
     if calls := parsed(calls, "tool_calls"):
         message["tool_calls"] = [_read_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    says_something = bool(message["content"].strip() or calls)
-    return message, role == "assistant" and says_something and fields.get("weight") not in (0, "0")
+    if reasoning := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
+        message["reasoning_content"] = reasoning
+    return message
 
 
 def _content_text(content: Any) -> str:

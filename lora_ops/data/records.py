@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from mlkit_core.text import shortened
@@ -79,6 +80,7 @@ def parsed(value: Any, what: str) -> Any:
     return value
 
 
+@lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """A column's name without its case, spacing and invisible marks."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
@@ -86,7 +88,7 @@ def column_key(name: str) -> str:
 
 def list_columns(names: Iterable[str]) -> str:
     shown = [shortened(name.strip(), 30) for name in names if name.strip()]
-    return ", ".join(shown[:12] + ["…"] * (len(shown) > 12)) or "none"
+    return ", ".join([*shown[:12], "…"] if len(shown) > 12 else shown) or "none"
 
 
 def kind_of(value: Any) -> str:

@@ -1,16 +1,22 @@
-"""Opens `--data`: a file, standard input or a Hub dataset. The content decides how it is read."""
+"""Opens a file, standard input or a Hub dataset. The content decides how it is read; only prose needs its suffix."""
 
+import gzip
+import io
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
-from lora_ops.data.csv_reader import find_layout, read_csv
+from lora_ops.data.csv_reader import Layout, find_layout, read_csv
 from lora_ops.data.encoding import open_text
+from lora_ops.data.excel_reader import sheet_as_csv
 from lora_ops.data.formats import FormatFinder
 from lora_ops.data.json_reader import holds_json, looks_like_json, read_json
 from lora_ops.data.records import Record, Table, make_record
@@ -20,26 +26,32 @@ from mlkit_core.errors import BadInput, Misconfigured, NotFound, first_line
 
 STDIN = "-"
 _HUB_NAME = re.compile(r"(?P<path>(?P<owner>\w[\w-]*)/[\w.-]+)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>\S+))?")
-_FILE_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx?|gz|zip)$", re.IGNORECASE)
-_ARCHIVES = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed with gzip",
+DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(rf"{DATA_SUFFIX.pattern}|\.(xls|gz|zip)$", re.IGNORECASE)
+_PROSE_SUFFIX = re.compile(r"\.(txt|md)(\.gz)?$", re.IGNORECASE)
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or one with a password",
     b"version https://git-lfs": "a Git LFS pointer, not the data itself",
 }
 
 
-def locate(data: str | None) -> str:
+def locate(data: str | Sequence[str] | None) -> str | list[str]:
     """`data` as it can be found again from any folder."""
     if data is None:
         raise BadInput("missing_argument", "--data is required.", "Give a file, or - for standard input.")
+    return _locate(data) if isinstance(data, str) else list(map(_locate, data))
+
+
+def as_list(data: str | Sequence[str] | None) -> list[str]:
+    return [data] if isinstance(data, str) else list(data or ())
+
+
+def _locate(data: str) -> str:
     if data == STDIN:
         if is_confined() or sys.stdin is None or sys.stdin.isatty():
             raise BadInput("no_input", "Nothing is piped to standard input.", "Pipe the data in, or name a file.")
         return data
     path = permitted(data)
-    if path.is_dir():
-        raise BadInput("bad_path", f"{data} is a folder.", "Name the data file inside it.")
     if path.exists():
         return str(path.absolute())
     hub = _HUB_NAME.fullmatch(data)
@@ -82,14 +94,32 @@ def _read(file: BinaryIO, name: str, encoding: str | None, finder: FormatFinder,
     start = file.read(32)
     if start.startswith(b"PAR1"):
         return Table("parquet", _numbered(_parquet_rows(file, name)))
-    for magic, kind in _ARCHIVES.items():
+    if start.startswith(b"\x1f\x8b"):
+        return _read(io.BytesIO(_decompressed(start + file.read(), name)), name, encoding, finder, warn)
+    if start.startswith(b"PK\x03\x04"):
+        return replace(_read_text(sheet_as_csv(file, name, warn), name, finder, warn), container="xlsx")
+    for magic, kind in _UNREADABLE.items():
         if start.startswith(magic):
-            hint = "Give the data itself as JSONL, JSON, CSV, TSV or Parquet."
+            hint = "Give the data itself as JSONL, JSON, CSV, TSV, Parquet or .xlsx."
             raise BadInput("unknown_container", f"{name} is {kind}.", hint)
-    text = open_text(start + file.read(), name, encoding, warn)
+    return _read_text(open_text(start + file.read(), name, encoding, warn), name, finder, warn)
+
+
+def _decompressed(content: bytes, name: str) -> bytes:
+    try:
+        return gzip.decompress(content)
+    except (OSError, EOFError, zlib.error) as error:
+        message = f"{name} is not a whole gzip file: {first_line(error)}."
+        raise BadInput("unknown_container", message, "Compress or download it again.") from error
+
+
+def _read_text(text: TextIO, name: str, finder: FormatFinder, warn: Callable[[str], None]) -> Table:
     if looks_like_json(text):
         return read_json(text, name)
     layout = find_layout(text, finder.recognises)
+    if _PROSE_SUFFIX.search(name) and not finder.names_columns and not _is_table(text, layout, finder):
+        text.seek(0)
+        return Table("text", iter([Record("line 1", {"text": text.read().removeprefix("\ufeff")})]))
     if finder.recognises(layout.names):
         return read_csv(text, layout, name, warn)
     if holds_json(text):
@@ -97,6 +127,15 @@ def _read(file: BinaryIO, name: str, encoding: str | None, finder: FormatFinder,
     if not layout.names:
         return Table("csv", iter(()))
     raise finder.unknown(f"{name}, line {layout.header_line}", layout.names)
+
+
+def _is_table(text: TextIO, layout: Layout, finder: FormatFinder) -> bool:
+    """Spreadsheets also save as .txt. In prose, a line that says "Text" or a table in Markdown is no header."""
+    if finder.recognises(layout.names):
+        return layout.header_line == 1 if len(layout.names) == 1 or layout.delimiter == "|" else True
+    text.seek(0)
+    tabs = [line.strip(" \n").lstrip("\t").count("\t") for line in islice(text, 20) if line.strip()]
+    return len(tabs) > 1 and len(set(tabs)) == 1 and tabs[0] > 0
 
 
 def _numbered(rows: Iterable[Any]) -> Iterator[Record]:

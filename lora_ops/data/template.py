@@ -1,17 +1,16 @@
-"""A model's chat template, and what it takes to pass a conversation through it without losing anything."""
+"""A model's chat template, extended so that the chats at hand pass through it without losing anything."""
 
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, lru_cache
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import pairwise, takewhile
+from typing import Any
 
-from lora_ops.data.messages import Conversation, Message, one_turn
-from lora_ops.data.records import InvalidRow
-from mlkit_core.errors import BadInput, first_line
+from lora_ops.data.abilities import Abilities
+from lora_ops.data.messages import Conversation, Message, split_reasoning
+from lora_ops.data.preamble import REWRITES, Rewrite, preamble
+from lora_ops.data.renderer import Renderer
+from mlkit_core.errors import BadInput
 
 DEFAULT_TEMPLATE = (
     "{{ bos_token or '' }}"
@@ -23,149 +22,115 @@ DEFAULT_TEMPLATE = (
 )
 """For base models. It needs no new tokens, which a frozen embedding could not learn."""
 
-_USER: Message = {"role": "user", "content": "Hello"}
-_REPLY: Message = {"role": "assistant", "content": "Hi"}
-_CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {"id": "call00001", "type": "function", "function": {"name": "probe_call", "arguments": {"probe_key": "v"}}}
-    ],
-}
-_RESULT: Message = {"role": "tool", "content": "probe_result", "name": "probe_call", "tool_call_id": "call00001"}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
-_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool", "parameters": _PARAMETERS}}
+Warn = Callable[[str], None]
 
 
-class _CallStyle(NamedTuple):
-    """Templates disagree on how a tool call is handed to them."""
-
-    arguments_as_text: bool
-    content_as_null: bool
-
-    def apply(self, message: Message) -> Message:
-        if "tool_calls" not in message:
-            return message
-        calls = message["tool_calls"]
-        if self.arguments_as_text:
-            calls = [c | {"function": c["function"] | {"arguments": _json(c["function"]["arguments"])}} for c in calls]
-        return message | {"tool_calls": calls, "content": message["content"] or (None if self.content_as_null else "")}
+def features_of(chat: Conversation) -> set[str]:
+    """What a template must be able to express for this chat, by the names in `preamble.REWRITES`."""
+    roles = [message["role"] for message in chat.messages]
+    used = {
+        "reasoning": any("reasoning_content" in message for message in chat.messages),
+        "tool_calls": any("tool_calls" in message for message in chat.messages),
+        "tool_results": "tool" in roles,
+        "tools": bool(chat.tools),
+        "system": roles[:1] == ["system"],
+        "later_system": "system" in roles[1:],
+        "consecutive_users": ("user", "user") in pairwise(roles),
+    }
+    return {feature for feature, is_used in used.items() if is_used}
 
 
 class ChatTemplate:
-    """Finds out by trial what the template can express. The rest is written into the text, with a warning."""
+    def __init__(
+        self,
+        tokenizer: Any,
+        features: Collection[str],
+        warn: Warn,
+        thinking: bool | None = None,
+        now: datetime | None = None,
+    ) -> None:
+        """Without a choice of `thinking`, the template's default stands."""
+        self.thinking = thinking
+        self._tokenizer, self._warn, self._now = tokenizer, warn, now or datetime.now()
+        self._own = _sources(tokenizer, warn)
+        self._extend("")
+        switches = {} if thinking is None else self.abilities.thinking_switches(thinking)
+        self._extend(preamble((), switches))  # some templates show reasoning only when thinking is on
+        self._has_reasoning_field = self.abilities.has("reasoning")
+        self._extend(preamble(list(self._rewrites(features)), switches))
 
-    def __init__(self, tokenizer: Any, warn: Callable[[str], None], now: datetime | None = None) -> None:
-        self._tokenizer = tokenizer
-        self._now = now or datetime.now()
-        self._warn = warn
+    def install(self) -> None:
+        """Make this the tokenizer's template, and so the one that is saved with it."""
+        self._tokenizer.chat_template = self._sources if len(self._sources) > 1 else self._sources["default"]
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt_reply: bool = False) -> str:
-        try:
-            source = _with_fixed_time(self._tokenizer.get_chat_template(tools=tools), self._now)
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=prompt_reply, chat_template=source
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRow(f"the model's chat template refuses the row ({first_line(error)})") from error
-        return text
+    def fit(self, chat: Conversation) -> Conversation:
+        """The chat in the fields that this template reads."""
+        if any(len(each.get("tool_calls", ())) > 1 for each in chat.messages) and not self.abilities.parallel_calls:
+            self._warn("The chat template takes one tool call a turn, so parallel calls were made one after another.")
+            chat = _one_call_a_turn(chat)
+        messages = [self._fit_reply(each) if each["role"] == "assistant" else each for each in chat.messages]
+        return replace(chat, messages=messages)
 
-    def fit(self, conversation: Conversation) -> Conversation:
-        """The conversation in the form that this template renders in full."""
-        if not self._tokenizer.chat_template:
-            self._install_default()
-        if conversation.tools and not self._shows_tools:
-            self._warn("The chat template drops tool definitions, so they were added to the system prompt.")
-            conversation = _tools_into_system(conversation)
-        conversation = replace(conversation, messages=[self._fit_message(each) for each in conversation.messages])
-        if conversation.messages[0]["role"] == "system" and not self._shows_system:
-            self._warn("The chat template has no system role, so system prompts were put before the first user turn.")
-            conversation = _system_into_user(conversation)
-        return conversation
+    def _fit_reply(self, message: Message) -> Message:
+        reasoning, bare = split_reasoning(message)
+        if reasoning and self.thinking is False:
+            self._warn("The replies' reasoning was left out, because thinking is off. --thinking on trains it.")
+            message = bare
+        elif self._has_reasoning_field and bare is not message:
+            message = bare | {str(self.abilities.reasoning_key): reasoning} if reasoning else bare
+        if "tool_calls" not in message or not (style := self.abilities.call_style):
+            return message
+        if message["content"] and not self.abilities.calls_beside_text:
+            self._warn("The chat template has no place for text beside a tool call, so such text was left out.")
+            message = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": ""}
+        return style.apply(message)
 
-    def _fit_message(self, message: Message) -> Message:
-        if any(key in message for key in self._dropped_reasoning_keys):
-            self._warn("The chat template drops the replies' reasoning, so it is not trained on.")
-        if "tool_calls" in message:
-            if self._call_style:
-                return self._call_style.apply(message)
-            self._warn("The chat template drops tool calls, so they were written into the replies in <tool_call> tags.")
-            calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
-            return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *calls]))}
-        if message["role"] == "tool" and not self._shows_results:
-            self._warn("The chat template has no tool results, so they were written as user turns.")
-            return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        return message
+    def _rewrites(self, features: Collection[str]) -> Iterator[Rewrite]:
+        needed = set(features)
+        for rewrite in REWRITES:
+            if rewrite.feature in needed and not self.abilities.has(rewrite.feature):
+                if rewrite.feature in features or rewrite.feature == "system":
+                    self._warn(rewrite.warning)
+                needed.update(rewrite.needs)
+                yield rewrite
 
-    def _install_default(self) -> None:
-        if not self._tokenizer.eos_token:
-            message = "The model has neither a chat template nor an end-of-text token."
-            raise BadInput("bad_model", message, "Add a chat_template.jinja to its folder.")
-        self._tokenizer.chat_template = DEFAULT_TEMPLATE
-        self._warn("The model has no chat template, so mlkit's User:/Assistant: one is used. Adapters carry it along.")
-
-    def _trial(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        try:
-            return self.render(messages, tools)
-        except InvalidRow:
-            return ""
-
-    @cached_property
-    def _call_style(self) -> _CallStyle | None:
-        for style in map(_CallStyle._make, product((False, True), repeat=2)):
-            text = self._trial([_USER, style.apply(_CALL)], [_TOOL])
-            # Python's own spelling of the arguments, or JSON inside a string, shows that the other form is wanted.
-            if (
-                "probe_call" in text
-                and "probe_key" in text
-                and "'probe_key'" not in text
-                and '\\"probe_key' not in text
-            ):
-                return style
-        return None
-
-    @cached_property
-    def _shows_results(self) -> bool:
-        style = self._call_style
-        return style is not None and "probe_result" in self._trial(
-            [_USER, style.apply(_CALL), _RESULT, _REPLY], [_TOOL]
-        )
-
-    @cached_property
-    def _dropped_reasoning_keys(self) -> list[str]:
-        keys = ("reasoning_content", "thinking")
-        return [key for key in keys if "probe_thought" not in self._trial([_USER, _REPLY | {key: "probe_thought"}])]
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        return "probe_tool" in self._trial([_USER, _REPLY], [_TOOL])
-
-    @cached_property
-    def _shows_system(self) -> bool:
-        return "probe_system" in self._trial([{"role": "system", "content": "probe_system"}, _USER, _REPLY])
+    def _extend(self, preamble: str) -> None:
+        self.is_extended = bool(preamble)
+        self._sources = {name: preamble + source for name, source in self._own.items()}
+        self.renderer = Renderer(self._tokenizer, self._sources, self._now)
+        self.abilities = Abilities(self.renderer)
 
 
-@lru_cache(maxsize=4)
-def _with_fixed_time(source: str, now: datetime) -> str:
-    """Some templates print today's date, which must not change under a run that is resumed."""
-    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: _json(now.strftime(call[2])), source)
+def _sources(tokenizer: Any, warn: Warn) -> dict[str, str]:
+    own = tokenizer.chat_template
+    if isinstance(own, dict) and "default" not in own:
+        message = f"The model has several chat templates ({', '.join(own)}), and none is the default."
+        raise BadInput("bad_model", message, "Give one with --chat-template.")
+    if own:
+        return dict(own) if isinstance(own, dict) else {"default": own}
+    if not tokenizer.eos_token:
+        message = "The model has neither a chat template nor an end-of-text token."
+        raise BadInput("bad_model", message, "Give a template with --chat-template.")
+    warn("The model has no chat template, so mlkit's User:/Assistant: one is used. Adapters carry it along.")
+    return {"default": DEFAULT_TEMPLATE}
 
 
-def _tools_into_system(conversation: Conversation) -> Conversation:
-    listing = "\n".join(["You can call these tools:", "<tools>", *map(_json, conversation.tools or ()), "</tools>"])
-    first, *rest = conversation.messages
-    if first["role"] != "system":
-        return one_turn("system", listing) + replace(conversation, tools=None)
-    return Conversation([first | {"content": f"{first['content']}\n\n{listing}"}, *rest], conversation.learned)
-
-
-def _system_into_user(conversation: Conversation) -> Conversation:
-    system, first, *rest = conversation.messages
-    if first["role"] != "user":
-        return replace(conversation, messages=[system | {"role": "user"}, first, *rest])
-    joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
-    return Conversation([joined, *rest], conversation.learned[1:], conversation.tools)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _one_call_a_turn(chat: Conversation) -> Conversation:
+    """Each call is followed by its result, which is found by its id, or else by its order."""
+    turns, index = [], 0
+    while index < len(chat.messages):
+        message, learned = chat.messages[index], chat.learned[index]
+        calls, index = message.get("tool_calls", []), index + 1
+        if len(calls) < 2:
+            turns.append((message, learned))
+            continue
+        results = list(takewhile(lambda each: each["role"] == "tool", chat.messages[index:]))
+        index += len(results)
+        by_id = {result.get("tool_call_id"): result for result in results}
+        are_named = len(by_id) == len(results) and by_id.keys() <= {call.get("id", "") for call in calls}
+        for number, call in enumerate(calls):
+            turn = message if number == 0 else {"role": "assistant", "content": ""}
+            own = [by_id.get(call.get("id"))] if are_named else results[number : number + 1]
+            turns += [(turn | {"tool_calls": [call]}, learned), *((result, False) for result in own if result)]
+        turns += [(result, False) for result in ([] if are_named else results[len(calls) :])]
+    return replace(chat, messages=[message for message, _ in turns], learned=[learned for _, learned in turns])

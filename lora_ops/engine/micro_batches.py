@@ -8,38 +8,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_ops.data.examples import Example
+from lora_ops.data.examples import Example, TokenSequence, sequences_of
 from lora_ops.engine.packing import IGNORED
 from lora_ops.engine.patch import target_log_probs
 from lora_ops.memory.tiling import shared_length
 
 
-def micro_batches(examples: Iterable[Example], max_tokens: int, sharing: bool) -> Iterator[list[Example]]:
-    """Groups of at most `max_tokens` once packed, longest rows first. A longer row goes alone."""
+def micro_batches(items: Iterable[Example], max_tokens: int, sharing: bool) -> Iterator[list[Example]]:
+    """Groups of at most `max_tokens` once packed, in the items' order. A longer item goes alone."""
     group: list[Example] = []
     room = max_tokens
-    for example in sorted(examples, key=len, reverse=True):
-        if group and _added_tokens(example, group[-1] if sharing else None) > room:
+    for item in items:
+        added = packed_tokens([item], sharing, after=group[-1].sequences[-1] if group else None)
+        if group and added > room:
             yield group
-            group, room = [], max_tokens
-        room -= _added_tokens(example, group[-1] if group and sharing else None)
-        group.append(example)
+            group, room, added = [], max_tokens, packed_tokens([item], sharing)
+        room -= added
+        group.append(item)
     if group:
         yield group
 
 
-def packed_tokens(group: Sequence[Example], sharing: bool) -> int:
-    return len(group[0]) + sum(_added_tokens(row, before if sharing else None) for before, row in pairwise(group))
+def packed_tokens(group: Sequence[Example], sharing: bool, after: TokenSequence | None = None) -> int:
+    sequences = sequences_of(group)
+    pairs = pairwise([after, *sequences] if after else sequences) if sharing else ()
+    return sum(map(len, sequences)) - sum(shared_length(before.token_ids, each.token_ids) for before, each in pairs)
 
 
-def _added_tokens(row: Example, before: Example | None) -> int:
-    return len(row) - (shared_length(before.token_ids, row.token_ids) if before else 0)
-
-
-def sequence_log_probs(model: Any, rows: Sequence[Example]) -> Tensor:
-    """For each row, the summed log-probability of its supervised tokens."""
-    ids = np.concatenate([row.token_ids for row in rows]).astype(np.int64)
-    labels = np.where(np.concatenate([row.supervised for row in rows]), ids, IGNORED)
-    positions = np.concatenate([np.arange(len(row)) for row in rows])
+def sequence_log_probs(model: Any, sequences: Sequence[TokenSequence]) -> Tensor:
+    """For each sequence, the summed log-probability of its supervised tokens."""
+    ids = np.concatenate([each.token_ids for each in sequences]).astype(np.int64)
+    labels = np.where(np.concatenate([each.supervised for each in sequences]), ids, IGNORED)
+    positions = np.concatenate([np.arange(len(each)) for each in sequences])
     log_probs = target_log_probs(model, *(torch.from_numpy(array)[None] for array in (ids, labels, positions)))
-    return torch.stack([part.sum() for part in log_probs.split([row.supervised_tokens for row in rows])])
+    return torch.stack([part.sum() for part in log_probs.split([each.supervised_tokens for each in sequences])])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lora_ops.data.examples import Example
+from lora_ops.data.examples import Example, sequences_of
 from lora_ops.engine.frozen import resident_bytes
 from lora_ops.engine.meter import PeakMeter
 from lora_ops.engine.micro_batches import micro_batches, packed_tokens, sequence_log_probs
@@ -40,14 +40,17 @@ class LossEvaluator:
     def split(self, rows: Sequence[Example]) -> MicroBatches:
         # Only the fused path gains by packing rows, and a model's own forward might let them see each other.
         max_tokens = self.micro_batch_tokens if self.model.mlkit_report.path == "fused" else 0
-        return list(micro_batches(rows, max_tokens, sharing=not self.has_dropout))
+        items = self.objective.items(
+            sorted(rows, key=len, reverse=True)
+        )  # a row's items share a prefix: keep them near
+        return list(micro_batches(items, max_tokens, sharing=not self.has_dropout))
 
     def tokens_in(self, group: Sequence[Example]) -> int:
         return packed_tokens(group, sharing=not self.has_dropout)
 
     def loss_share(self, group: Sequence[Example], weight: int) -> Tensor:
         """`weight` is that of all the rows, so that the micro-batches' shares add up to their loss."""
-        return self.objective.loss(group, sequence_log_probs(self.model, group)) / weight
+        return self.objective.loss(group, sequence_log_probs(self.model, sequences_of(group))) / weight
 
     def sum_losses(
         self, groups: MicroBatches, weight: int, on_progress: Callable[[int, int], None] | None = None

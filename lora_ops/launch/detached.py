@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from lora_ops.data.sources import STDIN, locate
+from lora_ops.data.sources import STDIN, as_list, locate
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.job import Job, id_for
 from lora_ops.launch.results import TrainResult
@@ -29,7 +29,7 @@ def already_started(request: TrainRequest) -> TrainResult | None:
 
 def start_detached(request: TrainRequest) -> TrainResult:
     """Return once the child has claimed the run, so that what it refuses is still reported here."""
-    piped = sys.stdin.buffer if STDIN in (request.data, request.eval_data) and locate(STDIN) else None
+    piped = sys.stdin.buffer if STDIN in as_list(request.data) + as_list(request.eval_data) and locate(STDIN) else None
     child = Child(
         __name__, request.model_dump_json(exclude_unset=True), detached=True, log=Path(os.devnull), piped=piped
     )

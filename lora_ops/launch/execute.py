@@ -7,21 +7,21 @@ from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lora_ops.architectures.lora import LoraSpec
-from lora_ops.data.dataset import Dataset, fingerprint, load_dataset
-from lora_ops.data.examples import Example, count_supervised, count_tokens
+from lora_ops.data.dataset import Dataset
 from lora_ops.failures import translating_oom_errors
 from lora_ops.launch.job import Job
-from lora_ops.launch.recorded import data_config
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.launch.settings_files import write_settings
+from lora_ops.launch.training_data import TrainingData, load_training_data
 from lora_ops.loading.assembly import Recipe, load_for_training
 from lora_ops.loading.hardware import HardwareConfig, choose_device, choose_hardware, sharing_cores
 from lora_ops.loading.untrained_tokens import untrained_tokens
 from lora_ops.memory.footprint import CheckpointPolicy
+from lora_ops.objectives.interface import Objective
 from lora_ops.objectives.sft import Sft
 from lora_ops.training.checkpoints import Checkpoints, stop_also_on
 from lora_ops.training.distributed.group import broadcast
@@ -29,37 +29,33 @@ from lora_ops.training.distributed.leader import leading
 from lora_ops.training.distributed.step import DistributedStep
 from lora_ops.training.memory_fit import fit_to_memory
 from lora_ops.training.optimizer import Optimizer, OptimizerConfig
-from lora_ops.training.schedule import Schedule, ScheduleConfig, split_validation
-from lora_ops.training.state import TrainingState
+from lora_ops.training.schedule import Schedule, ScheduleConfig
+from lora_ops.training.state import TrainingState, require_unchanged
 from lora_ops.training.step import TrainStep
 from lora_ops.training.trainer import Trainer, TrainerConfig
-from mlkit_core.errors import BadInput, Interrupted
+from mlkit_core.errors import Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import RunRecorder
-from mlkit_core.units import counted, format_bytes
-
-
-class _Data(NamedTuple):
-    dataset: Dataset
-    train: list[Example]
-    validation: list[Example]
+from mlkit_core.units import format_bytes
 
 
 def execute(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
     state = job.resumed or TrainingState(
-        task_id=job.task_id, settings={}, started=datetime.now(), quantized_experts=True
+        task_id=job.task_id, settings={}, started=datetime.now(), quantized_experts=True, splits_by_prompt=True
     )
     with translating_oom_errors(), sharing_cores(job.rank):
         recipe = _recipe(job, state, progress)
         hardware = choose_hardware(recipe.hardware, job.pretrained.spec, recipe.lora, job.rank)
-        data = _load_data(job, state, progress)
-        resolved = hardware.described() | {"device": job.settings.device, "max_length": data.dataset.max_length}
+        data = load_training_data(job, state, progress)
+        resolved = hardware.described() | {"device": job.settings.device}
+        resolved |= {"max_length": data.dataset.max_length, "thinking": data.dataset.thinking}
         settings = job.settings.model_copy(update=resolved)
         state.settings = settings.model_dump(mode="json")
 
-        fit = fit_to_memory(recipe, hardware, data.train, job.rank)
+        objective = Sft()
+        fit = fit_to_memory(recipe, hardware, objective.items(data.train), job.rank)
         state.micro_batch_tokens = min(state.micro_batch_tokens or fit.micro_batch_tokens, fit.micro_batch_tokens)
-        with _loaded(replace(recipe, memory_limit=fit.memory_limit), job, state, progress) as step:
+        with _loaded(replace(recipe, memory_limit=fit.memory_limit), objective, job, state, progress) as step:
             _warn_of_untrained_tokens(step.model, data.dataset, job, progress)
             stop_also_on(step.model.generation_config, data.dataset.stop_token_ids)
             trainer = _trainer(job, settings, state, data, step, recorder, progress)
@@ -69,7 +65,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
         if settings.memory_limit and state.peak_bytes > settings.memory_limit:
             peak, limit = format_bytes(state.peak_bytes), format_bytes(settings.memory_limit)
             progress.warn(f"The run's peak of {peak} passed --memory-limit {limit}.")
-    return _result(job, recipe.lora, trainer, data.dataset.counts() | {"warnings": job.warnings})
+    return _result(job, recipe.lora, trainer, data.counts() | {"warnings": job.warnings})
 
 
 def _recipe(job: Job, state: TrainingState, progress: Progress) -> Recipe:
@@ -90,31 +86,16 @@ def _recipe(job: Job, state: TrainingState, progress: Progress) -> Recipe:
     )
 
 
-def _load_data(job: Job, state: TrainingState, progress: Progress) -> _Data:
-    settings, pretrained = job.settings, job.pretrained
-    assert settings.data is not None
-    config = replace(data_config(settings, pretrained), now=state.started)
-    dataset = load_dataset(settings.data, config, pretrained.tokenizer, progress)
-    train: list[Example] = dataset.examples
-    validation: list[Example] = []
-    if settings.eval_fraction:
-        train, validation = split_validation(train, settings.eval_fraction, settings.seed)
-    elif settings.eval_data:
-        validation = load_dataset(settings.eval_data, config, pretrained.tokenizer, progress).examples
-    summary = f"{counted(len(train), 'row')}, {count_tokens(train):,} tokens, {count_supervised(train):,} supervised"
-    progress.note(f"{summary}; {counted(len(validation), 'validation row')}" if validation else summary)
-    state.data_fingerprint = _unchanged("data", state.data_fingerprint, [fingerprint(train) + fingerprint(validation)])
-    return _Data(dataset, train, validation)
-
-
 @contextmanager
-def _loaded(recipe: Recipe, job: Job, state: TrainingState, progress: Progress) -> Iterator[TrainStep]:
+def _loaded(
+    recipe: Recipe, objective: Objective, job: Job, state: TrainingState, progress: Progress
+) -> Iterator[TrainStep]:
     """The model, on every rank if there are several."""
-    objective, tokens = Sft(), state.micro_batch_tokens
+    tokens = state.micro_batch_tokens
 
     def load(kind: type[TrainStep]) -> TrainStep:
         loaded = load_for_training(recipe, job.rank)
-        state.model_fingerprint = _unchanged("model", state.model_fingerprint, loaded.fingerprints)
+        state.model_fingerprint = require_unchanged("model", state.model_fingerprint, loaded.fingerprints)
         return kind(loaded, objective, tokens, progress.warn)
 
     if job.rank.world_size == 1:
@@ -135,7 +116,7 @@ def _trainer(
     job: Job,
     settings: TrainSettings,
     state: TrainingState,
-    data: _Data,
+    data: TrainingData,
     step: TrainStep,
     recorder: RunRecorder,
     progress: Progress,
@@ -199,10 +180,3 @@ def _result(job: Job, lora: LoraSpec, trainer: Trainer, counts: dict[str, Any]) 
         **trainer.step.execution(),
         **counts,
     )
-
-
-def _unchanged(what: str, before: str, fingerprints: list[str]) -> str:
-    if before and before not in fingerprints:
-        hint = "Restore it as it was, or begin again with --overwrite."
-        raise BadInput(f"{what}_changed", f"The {what} is not the same as when the run began.", hint)
-    return fingerprints[0]

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lora_ops.data.sources import locate
+from lora_ops.data.template_files import locate_template
 from lora_ops.launch.output import is_empty, require_writable
-from lora_ops.launch.recorded import quantization_for
+from lora_ops.launch.recorded import quantization_for, system_for
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_files import given_settings, resumed_settings, settings_of_adapter
 from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS
@@ -57,6 +58,7 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
             chosen |= settings_of_adapter(pretrained.adapter, given)
         if not resumed:
             chosen["quantize"] = quantization_for(request, pretrained.adapter, progress)
+            chosen["system"] = system_for(chosen.get("system"), pretrained.adapter, progress)
         defaults = {"name": output.name, "alpha": 2 * chosen.get("rank", request.rank)}
         settings = TrainSettings.parse(
             defaults | chosen | {"model": pretrained.name, "data": locate(chosen.get("data"))}
@@ -84,7 +86,9 @@ def id_for(request: TrainRequest) -> str:
 def _located(given: dict[str, Any]) -> dict[str, Any]:
     """Paths made absolute, so that the run can be resumed or repeated from any folder."""
     given = {key: value for key, value in given.items() if value is not None}
-    located: dict[str, str] = {key: locate(given[key]) for key in ("data", "eval_data") if key in given}
+    located: dict[str, Any] = {key: locate(given[key]) for key in ("data", "eval_data") if key in given}
+    if "chat_template" in given:
+        located["chat_template"] = str(locate_template(given["chat_template"]))
     if given.keys() & {"model", "adapter"}:
         pretrained = _find_model(given, trust_remote_code=False)
         located["model"] = pretrained.name

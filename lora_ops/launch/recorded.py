@@ -1,7 +1,10 @@
 """The settings that an adapter was trained with, as the defaults of whatever uses it later."""
 
+from typing import Any
+
 from lora_ops.choices import Quantization
 from lora_ops.data.dataset import DataConfig
+from lora_ops.data.template_files import read_template
 from lora_ops.launch.settings import DataOptions
 from lora_ops.loading.adapter_files import Adapter
 from lora_ops.loading.pretrained import Pretrained
@@ -20,7 +23,28 @@ def quantization_for(request: Request, adapter: Adapter | None, progress: Progre
     return given or recorded or "none"
 
 
-def data_config(options: DataOptions, pretrained: Pretrained) -> DataConfig:
+def data_config(options: DataOptions, pretrained: Pretrained, progress: Progress) -> DataConfig:
     recorded = pretrained.adapter.settings if pretrained.adapter else {}
-    columns = recorded.get("prompt_column"), recorded.get("response_column")
-    return options.pick(DataConfig, max_positions=pretrained.spec.max_positions, trained_columns=columns)
+    thinking = recorded.get("thinking", "auto")
+    if "auto" not in (thinking, options.thinking) and thinking != options.thinking:
+        progress.warn(f"The adapter was trained with --thinking {thinking}, so its prompts were not these.")
+    return options.pick(
+        DataConfig,
+        max_positions=pretrained.spec.max_positions,
+        trained_columns=(recorded.get("prompt_column"), recorded.get("response_column")),
+        system=system_for(options.system, pretrained.adapter, progress),
+        thinking=thinking if options.thinking == "auto" else options.thinking,
+    )
+
+
+def system_for(given: str | None, adapter: Adapter | None, progress: Progress) -> str | None:
+    recorded: str | None = adapter.settings.get("system") if adapter else None
+    if recorded and not given:
+        progress.note("Using the system prompt that the adapter was trained with")
+    return given or recorded
+
+
+def tokenizer_for(options: DataOptions, pretrained: Pretrained) -> Any:
+    if options.chat_template:
+        pretrained.tokenizer.chat_template = read_template(options.chat_template, pretrained.tokenizer)
+    return pretrained.tokenizer

@@ -1,5 +1,7 @@
 """What a training run returns, in parts that the other `optimize` commands share."""
 
+from typing import Literal
+
 from lora_ops.choices import BackendName, EnginePath, PolicyName, Quantization
 from mlkit_core.operation import Result
 from mlkit_core.store.runs import Status
@@ -10,6 +12,10 @@ class DataCounts(Result):
     """Rows left out: invalid, or with nothing to learn."""
     truncated_rows: int | None = None
     """Rows that were truncated to the maximum sequence length, and still used."""
+    duplicate_rows: int | None = None
+    """Rows that repeat an earlier one, and were still used."""
+    thinking: Literal["on", "off"] | None = None
+    """The thinking mode that chats were rendered in; null for plain text."""
     warnings: list[str] = []
     """What was guessed, rewritten or left out."""
 
@@ -67,6 +73,8 @@ class _TrainFigures(RunState):
     """The last step's loss per supervised token."""
     eval_loss: float | None = None
     """The saved adapter's validation loss."""
+    overlapping_rows: int | None = None
+    """Validation rows whose prompt is also trained on."""
     best_step: int | None = None
     """The step that the saved adapter is from, when there is validation data."""
     memory: PolicyName | None = None

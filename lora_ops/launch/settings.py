@@ -3,10 +3,10 @@
 import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from lora_ops.architectures.lora import ALL_LINEAR
-from lora_ops.choices import Backend, DType, MemoryPolicy, Quantization
+from lora_ops.choices import Backend, DType, MemoryPolicy, Quantization, Thinking
 from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text
 
 
@@ -29,6 +29,13 @@ Count = Annotated[int, Field(ge=1, le=2**31)]
 Switch = Annotated[bool, Flag(negatable=True)]
 Device = Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")]
 Rank = Annotated[int, Field(ge=1, le=4096)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Sources = Annotated[
+    Text | Annotated[list[Text], Field(min_length=1)] | None,
+    BeforeValidator(lambda value: value[0] if isinstance(value, list | tuple) and len(value) == 1 else value),
+    Flag("FILE"),
+]
+"""One source stays a string, in settings files and for tools."""
 Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
 
 
@@ -45,9 +52,9 @@ class RemoteCodeOption(Request):
 
 
 class DataOptions(ModelOptions):
-    data: Annotated[Text | None, Flag("FILE")] = None
-    """A JSONL, JSON, CSV, TSV or Parquet file, or a Hub dataset: OWNER/NAME[:SUBSET][@SPLIT]. A command takes - for
-    standard input."""
+    data: Sources = None
+    """A JSONL, JSON, CSV, TSV, Parquet, Excel or text file, which may be gzipped; a folder of them; or a Hub dataset:
+    OWNER/NAME[:SUBSET][@SPLIT]. A command takes several, and - for standard input."""
     prompt_column: Annotated[Text | None, Flag("NAME")] = None
     """The column that holds the user's turn, where its name is not a usual one."""
     response_column: Annotated[Text | None, Flag("NAME")] = None
@@ -59,6 +66,24 @@ class DataOptions(ModelOptions):
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The maximum sequence length in tokens; longer rows are truncated. By default 2048, or the model's limit if that
     is lower."""
+    split_text: Switch = False
+    """Split a longer row of plain text into several instead. A .txt or .md file is always split."""
+    max_rows: Count | None = None
+    """Use a random sample of this many rows, drawn with the seed."""
+    system: Text | None = None
+    """The system prompt for rows that have none. By default the one that the adapter was trained with."""
+    thinking: Thinking = "auto"
+    """The chat template's thinking mode. off leaves the replies' reasoning out. auto takes the adapter's choice, or
+    else on if any reply has reasoning."""
+    chat_template: Annotated[Text | None, Flag("FILE")] = None
+    """A Jinja chat template to use in place of the model's."""
+
+    @field_validator("data")
+    @classmethod
+    def _reads_standard_input_once(cls, data: str | list[str] | None) -> str | list[str] | None:
+        if isinstance(data, list) and data.count("-") > 1:
+            raise ValueError("Standard input can be read only once")
+        return data
 
 
 class DeviceOptions(Request):
@@ -129,13 +154,13 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     """Passes over the data."""
     max_steps: Count | None = None
     """Take exactly this many optimizer steps, whatever the epochs."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """The random seed for the adapter's initialization, shuffling, dropout and the validation split."""
+    seed: Seed = 0
+    """The random seed for the adapter's initialization, shuffling, dropout, max_rows and the validation split."""
 
-    eval_data: Annotated[Text | None, Flag("FILE")] = None
+    eval_data: Sources = None
     """Validation data. The adapter with the lowest validation loss is the one saved."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Split this share off the training data for validation instead."""
+    """Split this share off the training data for validation instead. Rows with the same prompt stay together."""
     eval_every: Count | None = None
     """Steps between validations. By default one epoch. The last step is always validated."""
     checkpoint_every: Count | None = None
@@ -157,7 +182,7 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     def _check_combinations(self) -> Self:
         if self.eval_data and self.eval_fraction:
             raise ValueError("--eval-data and --eval-fraction exclude each other")
-        if self.eval_data == self.data == "-":
+        if all("-" in ([each] if isinstance(each, str) else each or ()) for each in (self.data, self.eval_data)):
             raise ValueError("Only one of --data and --eval-data can read standard input")
         return self
 

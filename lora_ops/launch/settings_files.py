@@ -25,10 +25,11 @@ _FREE_ON_RESUME = {
     "data",
     "eval_data",
     "encoding",
+    "chat_template",
 }
 """These do not change what is learned. The data may have moved, and is checked by its tokens."""
 _DISPLACES = {"eval_data": ["eval_fraction"], "eval_fraction": ["eval_data"], "dtype": ["weight_dtype"]}
-_BEFORE_RECORDED = {"quantize": "none", "train_tokens": []}
+_BEFORE_RECORDED = {"quantize": "none", "train_tokens": [], "split_text": False}
 """What a checkpoint means by not naming a setting."""
 _ADAPTER_KEYS = {
     "rank": "r",

@@ -108,8 +108,10 @@ class _Blocks:
         hidden, width, experts = self.setup.spec.hidden_size, spec.down.in_features, spec.down.experts
         saved = self._bytes(experts + spec.top_k * spec.gate_up.out_features)
         routing = self._float32(5 * experts + 8 * spec.top_k)
-        # At worst one expert gets every token.
-        expert = self._bytes(2 * hidden + 6 * width) + max(map(self.setup.dense_copy_bytes, (spec.gate_up, spec.down)))
+        # At worst one expert gets every token. The reference kernel clamps a copy.
+        widths = 6 + (1 if spec.activation.limit and self.setup.on_cpu else 0)
+        expert = self._bytes(2 * hidden + widths * width)
+        expert += max(map(self.setup.dense_copy_bytes, (spec.gate_up, spec.down)))
         inputs = self._bytes(hidden * (3 if spec.expert_norm else 1)) + self._float32(hidden)
         return BlockCost(saved, inputs + routing + expert, 0)
 

@@ -8,6 +8,9 @@ from lora_ops.data.examples import Example, count_supervised
 
 
 class Sft:
+    def items(self, rows: Sequence[Example]) -> list[Example]:
+        return [Example(row.place, (sequence,)) for row in rows for sequence in row.sequences]
+
     def weight(self, items: Sequence[Example]) -> int:
         return count_supervised(items)
 

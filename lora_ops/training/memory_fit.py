@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from lora_ops.data.examples import Example
+from lora_ops.data.examples import Example, sequences_of
 from lora_ops.engine.budget import free_bytes
 from lora_ops.loading.assembly import Recipe
 from lora_ops.loading.hardware import Hardware
@@ -23,7 +23,7 @@ class Fit(NamedTuple):
     """For tensors, on each device."""
 
 
-def fit_to_memory(recipe: Recipe, hardware: Hardware, rows: Sequence[Example], rank: RankInfo) -> Fit:
+def fit_to_memory(recipe: Recipe, hardware: Hardware, items: Sequence[Example], rank: RankInfo) -> Fit:
     """Raises if the longest row cannot fit."""
     spec, limit, device = recipe.pretrained.spec, recipe.memory_limit, hardware.device
     if not spec.exact or hardware.execution.path == "stock":
@@ -33,6 +33,7 @@ def fit_to_memory(recipe: Recipe, hardware: Hardware, rows: Sequence[Example], r
     setup, per_rank = footprint.setup, available_host_bytes() // rank.local_world_size
     free, host = (per_rank, None) if setup.on_cpu else (free_bytes(device), per_rank)
     budget = Budget(limit, host_bytes=host) if limit else Budget(free, runtime=0, host_bytes=host)
+    rows = sequences_of(items)
     planner = Planner(footprint, budget, recipe.memory, max(map(len, rows)))
     # A prefix is computed once, so it should not crowd the rows that share it out of the micro-batch.
     prefix = 0 if setup.dropout else min(shared_length(rows[0].token_ids, row.token_ids) for row in rows)

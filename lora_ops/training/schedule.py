@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_ops.data.examples import Example
-from mlkit_core.errors import BadInput
 
-_ORDER, _DROPOUT, _VALIDATION = range(3)
+_ORDER, _DROPOUT, VALIDATION = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,7 @@ class Schedule:
 
     def rows(self, step: int) -> list[Example]:
         epoch, offset = divmod(step, self.steps_per_epoch)
-        size, order = self._config.batch_size, _shuffled(len(self._examples), self._config.seed, _ORDER, epoch)
+        size, order = self._config.batch_size, shuffled(len(self._examples), self._config.seed, _ORDER, epoch)
         return [self._examples[index] for index in order[offset * size : (offset + 1) * size]]
 
     def dropout_seed(self, step: int) -> int:
@@ -52,18 +51,8 @@ class Schedule:
         return config.lr * decay[config.schedule]
 
 
-def split_validation(examples: Sequence[Example], fraction: float, seed: int) -> tuple[list[Example], list[Example]]:
-    """Split into rows to train on and at least one validation row."""
-    count = max(1, round(fraction * len(examples)))
-    if count >= len(examples):
-        message = f"--eval-fraction {fraction} leaves none of the {len(examples)} rows to train on."
-        raise BadInput("invalid_argument", message, "Lower it, or add rows.")
-    order = _shuffled(len(examples), seed, _VALIDATION, 0)
-    return [examples[index] for index in sorted(order[count:])], [examples[index] for index in sorted(order[:count])]
-
-
 @lru_cache(maxsize=1)
-def _shuffled(count: int, *seed: int) -> NDArray[np.int64]:
+def shuffled(count: int, *seed: int) -> NDArray[np.int64]:
     # RandomState's stream is frozen, so a run resumed under a newer NumPy keeps its order.
     return np.random.RandomState(np.random.SeedSequence(seed).generate_state(4)).permutation(count)
 

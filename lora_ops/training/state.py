@@ -36,9 +36,20 @@ class TrainingState(BaseModel):
     loss_scaler: dict[str, float | int] = {}
     quantized_experts: bool = False
     """False in a run that began when NF4 left a MoE's experts alone, and which must resume on the same weights."""
+    splits_by_prompt: bool = False
+    """False in a run that began when validation rows were drawn one by one, and which must keep its split."""
+    continues_prompts: bool = False
+    """False if the data's fingerprint is from when a chat was rendered only once."""
 
     def as_metadata(self) -> dict[str, str]:
         return {"mlkit_format": str(CHECKPOINT_FORMAT), "state": self.model_dump_json()}
+
+
+def require_unchanged(what: str, before: str, fingerprints: list[str]) -> str:
+    if before and before not in fingerprints:
+        hint = "Restore it as it was, or begin again with --overwrite."
+        raise BadInput(f"{what}_changed", f"The {what} is not the same as when the run began.", hint)
+    return fingerprints[0]
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -50,13 +50,13 @@ def _reply(loaded: Loaded, question: Question, text: ReplyText, progress: Progre
 
 def _fitted_prompt(loaded: Loaded, question: Question, progress: Progress) -> tuple[list[int], int]:
     """The prompt's tokens, and how many turns had to go to leave room for the reply."""
-    template = ChatTemplate(loaded.tokenizer, progress.warn)
+    template = ChatTemplate(loaded.tokenizer, ["system"] if question.system else [], progress.warn)
 
     def tokens(dropped: int) -> list[int]:
         messages = question.messages(dropped)
         try:
             fitted = template.fit(Conversation(messages, [False] * len(messages)))
-            rendered = template.render(fitted.messages, prompt_reply=True)
+            rendered = template.renderer.render(fitted.messages, prompt_reply=True)
         except InvalidRow as problem:
             raise BadInput(
                 "bad_prompt", f"Cannot write the prompt: {problem}.", "Check the chat template."

@@ -15,11 +15,12 @@ from session_ops.commands.results import Closed, Session, SessionPage, Transcrip
 
 @idempotent(Session)
 def create(request: CreateRequest, progress: Progress) -> Session:
-    from lora_ops.launch.recorded import quantization_for
+    from lora_ops.launch.recorded import quantization_for, system_for
     from session_ops.commands.catalog import find_local
 
     registered = find_registered(request.model) if request.model else None
     source: dict[str, Any]
+    system = request.system
     if registered and registered.url:
         if request.adapter:
             message = f"{registered.name} is an endpoint, which cannot be given an adapter."
@@ -30,8 +31,9 @@ def create(request: CreateRequest, progress: Progress) -> Session:
         options = request.model_dump(include={"device", "dtype"})
         options["quantize"] = quantization_for(request, local.adapter, progress)
         options["base_from_adapter"] = bool(local.adapter) and request.model is None
+        system = system_for(system, local.adapter, progress)
         source = {"model": local.name, "adapter": local.adapter_folder, "local_options": options}
-    return _session(store.create(system=request.system, idle_seconds=request.idle_seconds, **source))
+    return _session(store.create(system=system, idle_seconds=request.idle_seconds, **source))
 
 
 def open_chat(request: ChatRequest, progress: Progress) -> Session:

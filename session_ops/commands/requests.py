@@ -21,7 +21,7 @@ class _Setting(Request):
     adapter: Annotated[Text | None, Flag("DIR|ID")] = None
     """An adapter: its folder, the id of the task that trained it, or a ClearML model's id."""
     system: Prose | None = None
-    """The system prompt. By default the chat template's own."""
+    """The system prompt. By default the one that the adapter was trained with, or else the chat template's own."""
     idle_seconds: Annotated[int, Field(ge=1, le=10**9), Flag("SECONDS")] = IDLE_SECONDS
     """The conversation expires after this long without a turn. The default is a week."""
     device: Device = "auto"

@@ -79,6 +79,19 @@ def test_the_checkpoint_resumes_to_the_adapter_that_the_release_made(project, ml
     assert_equals_the_finished_adapter("stopped")
 
 
+def test_other_data_is_still_refused(project, mlkit):
+    Path("chats.jsonl").write_text(Path("chats.jsonl").read_text().replace('"content": "', '"content": "x'))
+    assert mlkit("optimize train", output="stopped", resume=True).error(2)["code"] == "data_changed"
+
+
+def test_rows_that_now_tokenize_differently_resume_with_a_warning(project, mlkit):
+    flagged = Path("chats.jsonl").read_text().replace('"role": "assistant"', '"role": "assistant", "loss": false', 1)
+    Path("chats.jsonl").write_text(flagged)  # the release ignored the flag, so to it this is the same data
+    result = mlkit("optimize train", output="stopped", resume=True).result
+    assert any("now tokenize differently" in warning for warning in result["warnings"])
+    assert (result["task_id"], result["skipped_rows"]) == (STOPPED, 1)
+
+
 def test_the_settings_file_repeats_its_run(project, mlkit):
     assert mlkit("optimize train", config="finished/mlkit_settings.yaml", output="again").code == 0
     assert_equals_the_finished_adapter("again")

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lora_ops.data.examples import Example
+from lora_ops.data.examples import Example, TokenSequence
 from lora_ops.engine.frozen import is_sharded
 from lora_ops.evaluation.loss import MicroBatches
 from lora_ops.failures import is_out_of_memory
@@ -23,7 +23,7 @@ from lora_ops.objectives.interface import Objective
 from lora_ops.training.distributed.group import broadcast
 from lora_ops.training.step import Scale, TrainStep
 
-_FILLER = Example("filler", np.zeros(2, dtype=np.int32), np.array([False, True]))
+_FILLER = Example("filler", (TokenSequence(np.zeros(2, dtype=np.int32), np.array([False, True])),))
 
 
 class StepCommand(NamedTuple):

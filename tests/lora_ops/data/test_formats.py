@@ -92,7 +92,7 @@ def test_no_row_left_is_an_error(inspect):
     ("rows", "warning"),
     [
         ([{"text": "a"}, {"text": "b", "prompt": "Q"}], "without its columns prompt"),
-        ([{"messages": [USER, REPLY | {"reasoning_content": "R"}]}], "drops the replies' reasoning"),
+        ([{"messages": [USER, REPLY | {"reasoning_content": "R"}]}], "no field for reasoning"),
     ],
 )
 def test_what_is_left_out_is_reported(inspect, rows, warning):

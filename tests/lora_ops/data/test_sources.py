@@ -1,7 +1,6 @@
 """A file as people save it gives the tokens of the clean file, or a clear refusal."""
 
 import csv
-import gzip
 import io
 import json
 import sys
@@ -188,7 +187,6 @@ BROKEN_FILES = {
     "broken array": (json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 7: the JSON is not valid"),
     "fenced array": ("```json\n" + json.dumps(ROWS, indent=1), "line 1: the JSON is not valid"),
     "two splits": (json.dumps({"train": ROWS, "test": ROWS}), "unclear which to read"),
-    "gzip": (gzip.compress(JSONL.encode()), "gzip"),
     "workbook": (b"PK\x03\x04...", "Excel"),
     "binary": (bytes(range(256)), "line 2: the text is not valid"),
     "cut parquet": (parquet(ROWS)[:-9], "not a whole Parquet file"),

@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 from benchmarks.models import llama_8b, random_model, with_adapter
 from benchmarks.simulated_gpu import META, random_rows, trace_step, tracing
+from lora_ops.data.examples import Example
 from lora_ops.engine.micro_batches import packed_tokens
 from lora_ops.engine.patch import engine_of
 from lora_ops.kernels.rows import upload
@@ -35,7 +36,9 @@ def llama():
 def assert_within_the_plan(model, rows, memory):
     trace, engine = trace_step(model, rows, memory), engine_of(model)
     policy = CheckpointPolicy.of(memory, engine.report.layers)
-    planned = engine.footprint(engine.choose_path()).step_bytes(packed_tokens(rows, sharing=True), policy)
+    planned = engine.footprint(engine.choose_path()).step_bytes(
+        packed_tokens([Example("rows", tuple(rows))], sharing=True), policy
+    )
     assert (engine.report.path, trace.faults) == ("fused", [])
     assert 0.7 * planned < trace.peak_bytes <= planned
     return trace

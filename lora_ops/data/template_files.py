@@ -1,0 +1,33 @@
+"""Reads `--chat-template`."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from lora_ops.data.records import InvalidRow
+from lora_ops.data.renderer import REPLY, USER, Renderer
+from mlkit_core.confinement import permitted
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.text import decode_text
+
+
+def locate_template(name: str) -> Path:
+    if not (path := permitted(name)).is_file():
+        raise NotFound("template_not_found", f"There is no file {name}.", "Give --chat-template a Jinja file.")
+    return path.absolute()
+
+
+def read_template(name: str, tokenizer: Any) -> str:
+    """From a Jinja file, or from the `chat_template` of a JSON file such as tokenizer_config.json."""
+    path, hint = locate_template(name), "Give a Jinja chat template, such as a model's chat_template.jinja."
+    try:
+        source = decode_text(path.read_bytes())
+        source = json.loads(source)["chat_template"] if path.suffix.lower() == ".json" else source
+        text = Renderer(tokenizer, {"default": source}, datetime.now()).render([USER, REPLY])
+    except (InvalidRow, ValueError, KeyError, TypeError) as error:
+        reason = error.__cause__ or ("it has no chat_template" if isinstance(error, KeyError | TypeError) else error)
+        raise BadInput("bad_template", f"Cannot use {name} as a chat template: {reason}.", hint) from error
+    if USER["content"] not in text or REPLY["content"] not in text:
+        raise BadInput("bad_template", f"{name} does not show the messages of a chat.", hint)
+    return str(source)
