@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.recipe import ALPHA, BATCH_SIZE, LEARNING_RATE, RANK, SMALL_MODEL
+from benchmarks.recipe import ALPHA, BATCH_SIZE, LEARNING_RATE, MODEL, RANK
 
 
 def load_base() -> Any:
-    return AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
 
 def adapter_config() -> Any:
@@ -31,24 +32,26 @@ def labelled(tokenizer: Any, line: str) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "labels": labels}
 
 
-def train_trl(lines: list[str], folder: Path, checkpointing: bool) -> float:
+def train_trl(lines: list[str], folder: Path, checkpointing: bool, unpadded: bool = False) -> float:
+    """`unpadded` takes a row at a time with gradient accumulation, which gives the same gradient."""
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     settings = SFTConfig(
         str(folder),
-        per_device_train_batch_size=BATCH_SIZE,
+        per_device_train_batch_size=1 if unpadded else BATCH_SIZE,
+        gradient_accumulation_steps=BATCH_SIZE if unpadded else 1,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="linear",
         num_train_epochs=1,
-        assistant_only_loss=True,
         bf16=False,
         gradient_checkpointing=checkpointing,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",
         report_to=[],
     )
-    rows = Dataset.from_list([json.loads(line) for line in lines])
+    chats = [json.loads(line)["messages"] for line in lines]
+    rows = Dataset.from_list([{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats])
     trainer = SFTTrainer(load_base(), settings, train_dataset=rows, peft_config=adapter_config())
     seconds = trainer.train().metrics["train_runtime"]
     trainer.save_model()
@@ -57,7 +60,7 @@ def train_trl(lines: list[str], folder: Path, checkpointing: bool) -> float:
 
 def train_peft(lines: list[str], folder: Path, checkpointing: bool) -> float:
     """A row at a time, so that nothing is padded."""
-    tokenizer, model = AutoTokenizer.from_pretrained(SMALL_MODEL), get_peft_model(load_base(), adapter_config()).train()
+    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), get_peft_model(load_base(), adapter_config()).train()
     if checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
@@ -81,6 +84,6 @@ def train_peft(lines: list[str], folder: Path, checkpointing: bool) -> float:
 
 if __name__ == "__main__":
     peer, policy, data, output = sys.argv[1:]
-    train = {"trl": train_trl, "peft": train_peft}[peer]
+    train = {"trl": train_trl, "trl unpadded": partial(train_trl, unpadded=True), "peft": train_peft}[peer]
     seconds = train(Path(data).read_text(encoding="utf-8").splitlines(), Path(output), policy == "recompute")
     print("\n" + json.dumps({"train_seconds": seconds}))

@@ -1,11 +1,14 @@
 """The fine-tune that every contender runs. No torch, so that a benchmark's own process stays small."""
 
+import os
 import sys
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("BENCHMARK_MODEL", SMALL_MODEL)
+"""An environment variable, because the contenders are processes of their own."""
 RANK, ALPHA, LEARNING_RATE, BATCH_SIZE = 16, 32, 2e-4, 4
 MLKIT_TRAIN = [
-    *(sys.executable, "-m", "mlkit_cli", "optimize", "train", "--model", SMALL_MODEL, "--dtype", "float32"),
+    *(sys.executable, "-m", "mlkit_cli", "optimize", "train", "--model", MODEL, "--dtype", "float32"),
     *f"--rank {RANK} --alpha {ALPHA} --lr {LEARNING_RATE} --batch-size {BATCH_SIZE}".split(),
     *("--schedule", "linear", "--warmup", "0", "--no-track"),
 ]

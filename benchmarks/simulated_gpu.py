@@ -132,8 +132,8 @@ def tracing() -> Iterator[Trace]:
         mode.record(Kernel(name, sum(each.nbytes for each in tensors), programs=math.prod(grid)))
 
     @contextmanager
-    def attributed(layer: Layer, device: torch.device) -> Iterator[None]:
-        with patch.object(mode, "layer", id(layer)), one_pass(layer, device):
+    def attributed(layer: Layer, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with patch.object(mode, "layer", id(layer)), one_pass(layer, *args, **kwargs):
             yield
 
     with ExitStack() as stack:

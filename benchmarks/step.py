@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import re
 from collections.abc import Callable
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -107,11 +108,11 @@ def main(options: argparse.Namespace) -> None:
     variants, dtype = build_variants(options), getattr(torch, options.dtype)
     spec = describe(variants["PEFT"].config.to_dict())
     ids = token_ids(options, spec.vocab_size, options.tokens).to(DEVICE)
-    steps = {name: make_step(model, ids, dtype) for name, model in variants.items()}
+    steps = {name: make_step(model, ids, dtype) for name, model in variants.items() if re.search(options.only, name)}
 
     truth = (
         None
-        if options.dropout or options.random_layers or DEVICE.type == "cuda"
+        if options.only or options.dropout or options.random_layers or DEVICE.type == "cuda"
         else true_gradient(variants["PEFT"], ids)
     )
     memory, errors = {}, {}
@@ -132,7 +133,7 @@ def main(options: argparse.Namespace) -> None:
     for name in steps:
         row = [name, f"{memory[name] / 2**20:,.0f}", f"{median(times[name]):.3f}"]
         row += [f"{min(times[name]):.3f}-{max(times[name]):.3f}", f"{limit / median(times[name]):.0%}", errors[name]]
-        if other := COUNTERPARTS.get(name):
+        if (other := COUNTERPARTS.get(name)) in steps:
             row += [f"{memory[other] / memory[name]:.2f}x", f"{median(times[other]) / median(times[name]):.2f}x"]
         rows.append(row)
     print(
@@ -147,5 +148,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_options(parser)
     parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--only", default="", help="run only the variants that match this pattern, and no float64")
     parser.add_argument("--rounds", type=int, default=5)
     main(parser.parse_args())

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from benchmarks.recipe import MLKIT_TRAIN, SMALL_MODEL
+from benchmarks.recipe import MLKIT_TRAIN, MODEL
 
 POLICIES = {"keep": "", "recompute": ", checkpointing"}
 
@@ -53,8 +54,8 @@ def operations_in(data: Path) -> int:
     from lora_ops.architectures.registry import describe
 
     print(machine())
-    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    spec = describe(AutoConfig.from_pretrained(SMALL_MODEL).to_dict())
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    spec = describe(AutoConfig.from_pretrained(MODEL).to_dict())
     labels = [labelled(tokenizer, line)["labels"] for line in data.read_text(encoding="utf-8").splitlines()]
     return sum(needed_flops(spec, each.numel(), int((each >= 0).sum())) for each in labels)
 
@@ -64,12 +65,12 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     data.write_bytes(b"".join(options.data.read_bytes().splitlines(keepends=True)[: options.rows]))
     commands = {}
     for policy, suffix in POLICIES.items():
-        for peer in ("TRL", "PEFT", "mlkit"):
+        for peer in ("TRL", "TRL unpadded", "PEFT", "mlkit"):
             name = f"mlkit {policy}" if peer == "mlkit" else peer + suffix
             commands[name] = [sys.executable, "-m", "benchmarks.peers", peer.lower(), policy, str(data), output]
         commands[name] = [*MLKIT_TRAIN, *options.flags, f"--memory={policy}", f"--data={data}", f"--output={output}"]
         commands[name] += ["--overwrite", "--json"]
-    commands = {name: command for name, command in commands.items() if options.only in name}
+    commands = {name: command for name, command in commands.items() if re.search(options.only, name)}
 
     # The contenders take turns, so that a noisy neighbour slows them alike.
     rounds = [{name: run(command) for name, command in commands.items()} for _ in range(options.rounds)]
@@ -92,7 +93,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="JSONL of chats with one reply each")
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="run only the contenders whose name holds this")
+    parser.add_argument("--only", default="", help="run only the contenders whose name matches this pattern")
     parser.add_argument("--flags", type=str.split, default=[], help="more flags for mlkit")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MLKIT_HOME"] = folder

@@ -13,10 +13,8 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from benchmarks.peers import labelled, load_base, train_trl
-from benchmarks.recipe import MLKIT_TRAIN, SMALL_MODEL
+from benchmarks.recipe import MLKIT_TRAIN, MODEL
 from benchmarks.timing import machine
-
-TRAIN_ROWS, VALIDATION_ROWS = 96, 48
 
 
 def train_mlkit(lines: list[str], folder: Path) -> None:
@@ -29,18 +27,18 @@ def train_mlkit(lines: list[str], folder: Path) -> None:
 
 @torch.no_grad()
 def reply_loss(model: Any, lines: list[str]) -> float:
-    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     rows = [labelled(tokenizer, line) for line in lines]
     total = sum(float(model(**row, num_items_in_batch=1).loss) for row in rows)
     return total / sum(int((row["labels"] >= 0).sum()) for row in rows)
 
 
-def main(data: Path) -> None:
+def main(data: Path, rows: int) -> None:
     lines = data.read_text(encoding="utf-8").splitlines()
-    training, validation = lines[:TRAIN_ROWS], lines[TRAIN_ROWS : TRAIN_ROWS + VALIDATION_ROWS]
+    training, validation = lines[:rows], lines[rows : rows + rows // 2]
     losses = {"base model": reply_loss(load_base(), validation)}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, train in (("mlkit", train_mlkit), ("TRL", partial(train_trl, checkpointing=False))):
+        for name, train in (("mlkit", train_mlkit), ("TRL", partial(train_trl, checkpointing=False, unpadded=True))):
             train(training, Path(scratch, name))
             losses[name] = reply_loss(PeftModel.from_pretrained(load_base(), Path(scratch, name)), validation)
     print(machine())
@@ -51,5 +49,6 @@ def main(data: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help=f"JSONL with at least {TRAIN_ROWS + VALIDATION_ROWS} one-reply chats")
-    main(parser.parse_args().data)
+    parser.add_argument("data", type=Path, help="JSONL of chats with one reply each")
+    parser.add_argument("--rows", type=int, default=96, help="to train on; half as many more are scored")
+    main(**vars(parser.parse_args()))

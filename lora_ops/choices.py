@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-Backend = Literal["auto", "triton", "torch"]
-BackendName = Literal["torch", "triton"]
+Backend = Literal["auto", "triton", "native", "torch"]
+BackendName = Literal["torch", "triton", "native"]
 """What a `Backend` resolves to."""
 EnginePath = Literal["fused", "general", "stock"]
 MemoryPolicy = Literal["auto", "keep", "recompute", "offload"]

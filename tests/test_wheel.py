@@ -9,6 +9,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from lora_ops.kernels.cpu.builds import is_built
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -20,7 +22,9 @@ def run(*command, **options):
 
 def test_the_wheel_trains_lists_chats_and_serves(tmp_path, monkeypatch, model, data):
     source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "adapters", "build", "*.egg-info"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "adapters", "build", "*.egg-info", "*.so")
+    )
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, source)
     shutil.rmtree(source)
     venv.create(environment, symlinks=True)
@@ -42,9 +46,23 @@ def test_the_wheel_trains_lists_chats_and_serves(tmp_path, monkeypatch, model, d
         assert shipped == written
     assert sorted(os.listdir(environment / "share/man/man1")) == sorted(os.listdir(ROOT / "man"))  # noqa: PTH208
 
-    task = json.loads(
-        run(mlkit, "optimize", "train", "--model", model, "--data", data, "--dtype", "float32", "--json")
-    )["task_id"]
+    train = (
+        mlkit,
+        "optimize",
+        "train",
+        "--model",
+        model,
+        "--data",
+        data,
+        "--dtype",
+        "float32",
+        "--device",
+        "cpu",
+        "--json",
+    )
+    result = json.loads(run(*train))
+    assert result["backend"] == ("native" if is_built() else "torch")
+    task = result["task_id"]
     assert task in run(mlkit, "tasks", "list")
     assert (
         json.loads(run(mlkit, "session", "chat", "--adapter", task, "--max-tokens", 3, "--json", input="Hi\n"))["turn"]
@@ -56,3 +74,9 @@ def test_the_wheel_trains_lists_chats_and_serves(tmp_path, monkeypatch, model, d
         server.stdin.write(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}) + "\n")
         server.stdin.flush()
         assert json.loads(server.stdout.readline())["result"]["serverInfo"]["name"] == "mlkit"
+
+
+def test_it_builds_without_a_compiler(tmp_path):
+    command = sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path, "--build-temp", tmp_path
+    run(*command, cwd=ROOT, env=os.environ | {"CC": "no-such-compiler"})
+    assert not list(tmp_path.rglob("*.so"))

@@ -31,10 +31,9 @@ def findings() -> list[Finding]:
         )
 
     kernels, reason = select_kernels("auto", device, getattr(torch, dtype))
-    slow = on_gpu and kernels.name != "triton"
-    backend_fix = (
-        "Install the Triton that this PyTorch pairs with, and a C compiler. Training works meanwhile." if slow else None
-    )
+    slow = kernels.name == "torch"
+    needed = "the Triton that this PyTorch pairs with, and a C compiler" if on_gpu else "GCC, then reinstall mlkit"
+    backend_fix = f"Install {needed}. Training works meanwhile, more slowly." if slow else None
     return [
         Finding(name="device", status="warning" if device_fix else "ok", detail=detail, fix=device_fix),
         Finding(

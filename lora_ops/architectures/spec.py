@@ -62,6 +62,8 @@ class RopeSpec(NamedTuple):
     """What to ask the model's rotary module for, if it has a table for each type of layer."""
     query_scaling: tuple[float, int] | None = None
     """(β, n): the queries are multiplied by 1 + β·log(1 + ⌊position / n⌋)."""
+    multimodal: bool = False
+    """M-RoPE, which takes a position on each of three axes. For text they are equal."""
 
 
 @dataclass(frozen=True, kw_only=True)

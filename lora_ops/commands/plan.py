@@ -12,6 +12,7 @@ from lora_ops.commands.requests import PlanRequest
 from lora_ops.commands.results import Measurement, MemoryParts, PlanResult
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
 from lora_ops.failures import translating_oom_errors
+from lora_ops.kernels.cpu.builds import is_built
 from lora_ops.loading.configs import find_described
 from lora_ops.memory.autograd import PeftFootprint
 from lora_ops.memory.footprint import CheckpointPolicy, Footprint
@@ -37,7 +38,7 @@ class _Run(NamedTuple):
         precision = choose_precision(request.dtype, request.weight_dtype, target.native_dtype, spec.stored_dtype)
         execution = choose_execution(spec, self.lora, precision)
         quantized, shards = request.quantize == "nf4" or spec.stored_in_4_bits, request.nproc if request.shard else 1
-        footprint = estimate(spec, self.lora, execution, target.device, quantized, shards, target.threads)
+        footprint = estimate(spec, self.lora, execution, target.device, quantized, shards, target.threads, is_built())
         budget = Budget(target.memory, RUNTIME_BYTES[target.device], target.host_memory)
         memory = "keep" if execution.path == "stock" else request.memory
         return Planner(footprint, budget, memory, self.length), execution

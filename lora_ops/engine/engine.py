@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ class Engine:
         self.memory_limit = memory_limit
         self._config: dict[str, Any] | None = None
         self._checks: dict[str, str | None] = {}
+        self._readings: dict[bool, _Reading] = {}
         kernels, reason = self._select_kernels()
         layers = len(self.spec.layers)
         self.report = Report(
@@ -79,14 +81,21 @@ class Engine:
     def head(self) -> Head:
         return Head(self.model.get_output_embeddings(), self.spec.logit_scale, self.spec.logit_softcap)
 
-    def score(self, batch: PackedBatch, entropy: bool = False) -> Scores:
-        """The log-probability of each of the batch's targets."""
-        decoder, device = self.choose_path(), self.model.device
+    def score(self, batch: PackedBatch, entropy: bool = False, in_own_loop: bool = False) -> Scores:
+        """The log-probability of each of the batch's targets.
+
+        In mlkit's own loop nothing alters the model between passes, so it is read once. Another's trainer may.
+        """
+        reading = self._readings.get(self.model.training) if in_own_loop else None
+        reading = reading or _Reading(self, self.choose_path())
+        decoder, device = reading.decoder, self.model.device
+        if in_own_loop and not (decoder and decoder.drops_out):  # a reading holds the dropout seeds
+            self._readings[self.model.training] = reading
         kernels, reason = self._select_kernels()
-        compute = Compute(kernels, self._compute_dtype(), tiling_for(device.type))
+        compute = Compute(kernels, self._compute_dtype(), tiling_for(device.type), adds_to_grad=in_own_loop)
         if decoder and not decoder.drops_out:
             batch = share_prefixes(batch, self.spec.long_rope_from)
-        policy = self._policy(decoder, len(batch.token_ids))
+        policy = self._policy(reading, len(batch.token_ids))
         self.report = replace(
             self.report,
             backend=kernels.name,
@@ -139,6 +148,7 @@ class Engine:
             quantized=getattr(self.model, "is_loaded_in_4bit", False),
             shards=shard_count(self.model),
             threads=torch.get_num_threads(),
+            native=self._select_kernels().kernels.name == "native",
         )
         return footprint_for("fused" if decoder else "general", setup, tiling_for(setup.device))
 
@@ -157,15 +167,16 @@ class Engine:
         if verdict := self._checks.get(check.__name__):
             raise Unsupported(verdict)
 
-    def _policy(self, decoder: Decoder | None, tokens: int) -> CheckpointPolicy:
+    def _policy(self, reading: "_Reading", tokens: int) -> CheckpointPolicy:
         layers = self.report.layers
         if not torch.is_grad_enabled():
             return CheckpointPolicy(self.report.kept_layers, self.report.offloaded)
-        if not (decoder or checkpointable_layers(self.model)):
+        if not (reading.decoder or checkpointable_layers(self.model)):
             return CheckpointPolicy(layers)
         if self.memory != "auto":
             return CheckpointPolicy.of(self.memory, layers)
-        return self.footprint(decoder).fastest_policy(tokens, step_budget(self.model, self.memory_limit))
+        budget = reading.budget if self.memory_limit else step_budget(self.model, None)
+        return reading.footprint.fastest_policy(tokens, budget)
 
     def _select_kernels(self) -> Selection:
         return select_kernels(self.backend, self.model.device, self._compute_dtype())
@@ -175,3 +186,19 @@ class Engine:
         own: torch.dtype = self.dtype or self.model.dtype
         autocasts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
         return torch.get_autocast_dtype(device_type) if autocasts and own != torch.float64 else own
+
+
+@dataclass
+class _Reading:
+    """What takes a walk over the whole model to find out."""
+
+    engine: Engine
+    decoder: Decoder | None
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return self.engine.footprint(self.decoder)
+
+    @cached_property
+    def budget(self) -> int:
+        return step_budget(self.engine.model, self.engine.memory_limit)

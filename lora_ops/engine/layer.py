@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lora_ops.architectures import spec as specs
 from lora_ops.engine.blocks.composite import NormedBlock, NormedSaved
-from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Batch, Trainable, chunks
+from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Batch, Compute, Trainable, chunks
+from lora_ops.engine.blocks.projection import Lora
 from lora_ops.engine.modules import without_autocast
 from lora_ops.engine.offload import OffloadBuffer
 
@@ -120,9 +121,10 @@ class Layer:
         return [*kept, (x, [])]
 
     @contextmanager
-    def one_pass(self, device: torch.device) -> Iterator[None]:
+    def one_pass(self, device: torch.device, compute: Compute, backward: bool) -> Iterator[None]:
         try:
             with without_autocast(device), self.gathered():
+                Lora.begin_pass([each for each in self.trainables if isinstance(each, Lora)], compute, backward)
                 yield
         finally:
             for trainable in self.trainables:
@@ -138,7 +140,7 @@ class _LayerNode(torch.autograd.Function):
         ctx.layer, ctx.batch, ctx.offload, ctx.others = layer, batch, offload, len(others)
         ctx.key = offload.put(x) if offload else None
         batch = replace(batch, shared=dict(zip(layer.reads, others, strict=False)))
-        with layer.one_pass(x.device):
+        with layer.one_pass(x.device, batch.compute, backward=False):
             y, kept = layer.forward(x, batch)
         tensors, ctx.structure = tree_flatten(kept)
         # The parameters are saved so that autograd notices an update between the two passes.
@@ -155,7 +157,7 @@ class _LayerNode(torch.autograd.Function):
             shared_gradients=dict(zip(layer.writes, dwritten, strict=True)),
         )
         x, kept = ctx.offload.take(ctx.key) if x is None else x, tree_unflatten(saved[ctx.others :], ctx.structure)
-        with layer.one_pass(x.device):
+        with layer.one_pass(x.device, batch.compute, backward=True):
             dx = layer.backward(dy, x, kept, batch, needs_dx=ctx.needs_input_grad[3])
             gradients = [gradient for trainable in layer.trainables for gradient in trainable.gradients()]
         return None, None, None, dx, *(batch.shared_gradients[name] for name in layer.reads), *gradients

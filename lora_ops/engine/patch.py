@@ -49,7 +49,7 @@ def optimize_model(
         peft_model: A model from `peft.get_peft_model` or `PeftModel.from_pretrained`.
         memory: `keep` saves what is costly to recompute, `recompute` saves only each layer's input, `offload`
             moves that input off the device, and `auto` takes the fastest that memory allows, batch by batch.
-        backend: `triton`, `torch`, or `auto` for Triton on a GPU.
+        backend: `triton`, `native`, `torch`, or `auto` for Triton on a GPU and the native kernels on a CPU.
         memory_limit: The bytes of tensor memory that `auto` plans for, weights and an AdamW state included.
             By default, what is free on the device.
     """
@@ -90,9 +90,8 @@ def target_log_probs(model: Any, input_ids: Tensor, labels: Tensor, position_ids
         mean: Tensor = -output.loss
         return mean.expand(int((targets != IGNORED).sum()))
     try:
-        return engine.score(
-            pack(input_ids, targets, None, position_ids, engine.spec.vocab_size, model.device)
-        ).log_probs
+        batch = pack(input_ids, targets, None, position_ids, engine.spec.vocab_size, model.device)
+        return engine.score(batch, in_own_loop=True).log_probs
     finally:
         model.mlkit_report = engine.report
 

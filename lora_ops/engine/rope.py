@@ -28,7 +28,9 @@ def rope_tables(backbone: Any, spec: ModelSpec, batch: PackedBatch, like: Tensor
 def _angles(backbone: Any, rope: RopeSpec, positions: Tensor, last_position: int, like: Tensor) -> list[Tensor]:
     """A scaling that depends on the sequence length goes by the highest position that it is shown."""
     shown = upload(torch.cat([positions, torch.tensor([last_position])]), like.device)
-    tables = backbone.rotary_emb(like, shown[None], *filter(None, [rope.layer_type]))
+    tables = backbone.rotary_emb(
+        like, shown.expand(3, 1, -1) if rope.multimodal else shown[None], *filter(None, [rope.layer_type])
+    )
     return [table[0, :-1, : rope.dim // 2].contiguous() for table in tables]
 
 

@@ -28,14 +28,19 @@ class LossEvaluator:
         self.has_dropout = any(isinstance(each, nn.Dropout) and each.p for each in self.model.modules())
         self.meter = PeakMeter(self.hardware.device)
         self.warn = warn
+        self._training: bool | None = None
         self._resident_bytes = resident_bytes(self.model)
 
     def evaluate(self, rows: Sequence[Example], on_progress: Callable[[int, int], None] | None = None) -> float:
-        self.model.eval()
+        self.set_training(False)
         weight = self.objective.weight(rows)
         return self.retrying(
             lambda: self.sum_losses(self.split(rows), weight, on_progress), lambda: self.shrink_micro_batches(rows)
         )
+
+    def set_training(self, training: bool) -> None:
+        if training != self._training:  # it walks the whole model
+            self._training = self.model.train(training).training
 
     def split(self, rows: Sequence[Example]) -> MicroBatches:
         # Only the fused path gains by packing rows, and a model's own forward might let them see each other.

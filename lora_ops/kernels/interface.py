@@ -64,6 +64,13 @@ REFERENCE = _collect("torch", lora, rms_norm, rope, glu, cross_entropy, attentio
 
 
 @cache
+def native_kernels() -> Kernels:
+    from lora_ops.kernels.cpu import attention, rowwise
+
+    return _collect("native", lora, rowwise, rowwise, rowwise, rowwise, attention)
+
+
+@cache
 def triton_kernels() -> Kernels:
     """Imported on demand, because Triton exists only on Linux."""
     from lora_ops.kernels.triton import cross_entropy, glu, lora, rms_norm, rope

@@ -1,4 +1,4 @@
-"""The large matmuls with frozen weights, which stay with the vendor's BLAS in both back ends."""
+"""The large matmuls with frozen weights, which stay with the vendor's BLAS in every back end."""
 
 import os
 

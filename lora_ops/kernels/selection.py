@@ -9,7 +9,10 @@ from typing import NamedTuple
 import torch
 
 from lora_ops.choices import Backend
-from lora_ops.kernels.interface import GROUPS, REFERENCE, Kernels, triton_kernels
+from lora_ops.kernels.cpu.builds import NOT_BUILT
+from lora_ops.kernels.cpu.library import DTYPES as NATIVE_DTYPES
+from lora_ops.kernels.cpu.library import library, runnable_builds
+from lora_ops.kernels.interface import GROUPS, REFERENCE, Kernels, native_kernels, triton_kernels
 from lora_ops.kernels.self_check import TOLERANCE, gpu_mismatches
 from mlkit_core.errors import BadInput
 
@@ -22,9 +25,13 @@ class Selection(NamedTuple):
 def select_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -> Selection:
     if backend == "torch":
         return Selection(REFERENCE, "as requested")
-    if backend == "auto" and device.type != "cuda":
-        return Selection(REFERENCE, "Triton needs a GPU")
-    if obstacle := _obstacle(dtype):
+    if backend == "native" or (backend == "auto" and device.type != "cuda"):
+        if not (obstacle := _native_obstacle(device, dtype)):
+            return Selection(native_kernels(), f"the {runnable_builds()[0]} build runs on this CPU")
+        if backend == "native":
+            raise BadInput("backend_unavailable", f"Cannot use the native kernels: {obstacle}.", "Use --backend torch.")
+        return Selection(REFERENCE, obstacle)
+    if obstacle := _triton_obstacle(dtype):
         if backend == "triton":
             raise BadInput("backend_unavailable", f"Cannot use the Triton kernels: {obstacle}.", "Use --backend torch.")
         return Selection(REFERENCE, obstacle)
@@ -41,7 +48,21 @@ def select_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -
     return Selection(triton_kernels().wrapped(interpreted), "as requested, in Triton's interpreter, which is slow")
 
 
-def _obstacle(dtype: torch.dtype) -> str | None:
+def _native_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return "the native kernels need a CPU"
+    if dtype not in NATIVE_DTYPES:
+        return f"the native kernels do not take {dtype}"
+    if not runnable_builds():
+        return NOT_BUILT
+    try:
+        library()
+    except OSError as error:
+        return f"the native kernels cannot be loaded ({error})"
+    return None
+
+
+def _triton_obstacle(dtype: torch.dtype) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     return None if dtype in TOLERANCE else f"the kernels do not take {dtype}"

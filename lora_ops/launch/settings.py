@@ -102,8 +102,8 @@ class DeviceOptions(Request):
 
 class HardwareOptions(DeviceOptions):
     backend: Backend = "auto"
-    """The kernels: Triton's or plain PyTorch's. auto takes Triton on a GPU; on a CPU, triton runs its slow
-    interpreter."""
+    """The kernels. auto takes triton on a GPU, native (C) on a CPU, and torch where those cannot run. On a CPU, triton
+    runs its slow interpreter."""
 
 
 class StepOptions(Request):

@@ -54,7 +54,7 @@ class Footprint(ABC):
         setup, hidden, size = self.setup, self.setup.spec.hidden_size, self.setup.element_size
         rows, columns = min(tokens, self.tiling.head_tokens), min(setup.spec.vocab_size, self.tiling.head_vocabulary)
         states = 3 * tokens * hidden * size  # before the norm, after it, and their gradient
-        float32_tiles = (size < FLOAT32) + bool(setup.spec.logit_softcap) if setup.on_cpu else 0
+        float32_tiles = (size < FLOAT32) + bool(setup.spec.logit_softcap) if setup.has_temporaries else 0
         tile = rows * columns * size + max(float32_tiles * rows * columns * FLOAT32, rows * hidden * size)
         weight_tiles = 2 * columns * hidden * size if setup.weight_size != size else 0
         return states + rows * hidden * FLOAT32 + tile + weight_tiles

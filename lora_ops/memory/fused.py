@@ -1,7 +1,4 @@
-"""Step memory on the fused path. What a block saves is exact, and its workspace is an upper bound.
-
-The Triton kernels allocate only their results. The CPU's reference kernels also hold temporaries, in float32.
-"""
+"""Step memory on the fused path. What a block saves is exact, and its workspace is an upper bound."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +6,7 @@ from typing import NamedTuple
 from lora_ops.architectures.spec import AttentionSpec, LinearSpec, MlpSpec, ModuleSpec, MoeSpec, ParallelSpec, Sublayer
 from lora_ops.memory.footprint import Footprint, LayerCost
 from lora_ops.memory.setup import FLOAT32, AdaptedLayer, Setup
-from lora_ops.memory.tiling import SCORED_QUERIES
+from lora_ops.memory.tiling import SCORED_QUERIES, padded_head_dim
 
 
 class BlockCost(NamedTuple):
@@ -75,7 +72,9 @@ class _Blocks:
         saved = self._bytes(projected + q + self._ranks(*spec.inputs, spec.output)) + self._float32(spec.heads)
         # The output's gradient, Q and K after RoPE, and the three gradients.
         core = self._bytes(3 * q + 3 * kv + (kv if spec.v_norm else 0) + (q if spec.has_output_gate else 0))
-        if spec.softcap or (spec.has_sinks and not setup.on_cpu):
+        if setup.native:  # one head's K and V, and each thread's dK and dV
+            core += self._float32((2 + 2 * setup.threads) * padded_head_dim(spec.head_dim))
+        elif spec.softcap or (spec.has_sinks and not setup.on_cpu):
             keys = min(self.tokens, (spec.window or self.tokens) + SCORED_QUERIES)
             # Scores, probabilities and their gradient, in 16 bits also a rounded copy; the mask; dk and dv.
             per_score = 3 * FLOAT32 + (setup.element_size if setup.element_size < FLOAT32 else 0)
@@ -109,7 +108,7 @@ class _Blocks:
         saved = self._bytes(experts + spec.top_k * spec.gate_up.out_features)
         routing = self._float32(5 * experts + 8 * spec.top_k)
         # At worst one expert gets every token. The reference kernel clamps a copy.
-        widths = 6 + (1 if spec.activation.limit and self.setup.on_cpu else 0)
+        widths = 6 + (1 if spec.activation.limit and self.setup.has_temporaries else 0)
         expert = self._bytes(2 * hidden + widths * width)
         expert += max(map(self.setup.dense_copy_bytes, (spec.gate_up, spec.down)))
         inputs = self._bytes(hidden * (3 if spec.expert_norm else 1)) + self._float32(hidden)
@@ -133,7 +132,7 @@ class _Blocks:
         return 2 * inputs + max(mask, summand + max(map(setup.dense_copy_bytes, linears)))
 
     def _norm(self, width: int) -> int:
-        if not self.setup.on_cpu:
+        if not self.setup.has_temporaries:
             return self._bytes(width)
         return self._float32(width * (3 if self.setup.element_size < FLOAT32 else 2))
 

@@ -28,7 +28,14 @@ def footprint_for(path: EnginePath, setup: Setup, tiling: Tiling) -> Footprint:
 
 
 def estimate(
-    spec: ModelSpec, lora: LoraSpec, execution: Execution, device: str, quantized: bool, shards: int, threads: int
+    spec: ModelSpec,
+    lora: LoraSpec,
+    execution: Execution,
+    device: str,
+    quantized: bool,
+    shards: int,
+    threads: int,
+    native: bool,
 ) -> Footprint:
     """The footprint of a run that is not loaded yet."""
     setup = Setup(
@@ -42,6 +49,7 @@ def estimate(
         quantized=quantized,
         shards=shards,
         threads=threads,
+        native=native and device == "cpu" and execution.precision.dtype != "float16",
     )
     return footprint_for(execution.path, setup, tiling_for(device))
 

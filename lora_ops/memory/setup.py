@@ -40,10 +40,17 @@ class Setup:
     quantized: bool = False
     shards: int = 1
     threads: int = 1
+    native: bool = False
+    """Whether the native CPU kernels run."""
 
     @property
     def on_cpu(self) -> bool:
         return self.device == "cpu"
+
+    @property
+    def has_temporaries(self) -> bool:
+        """The reference kernels hold float32 temporaries. The others allocate only their results."""
+        return self.on_cpu and not self.native
 
     @cached_property
     def layers(self) -> list[AdaptedLayer]:

@@ -42,6 +42,11 @@ def tiling_for(device_type: str) -> Tiling:
     return CPU_TILING if device_type == "cpu" else GPU_TILING
 
 
+def padded_head_dim(head_dim: int) -> int:
+    """In the native attention kernel, whose widest build takes 32 features at a time."""
+    return -(-head_dim // 32) * 32
+
+
 def shared_length(before: Any, row: Any) -> int:
     """How many leading tokens of the array `row` are worth taking from `before`. A row keeps its last one."""
     limit = min(len(before), len(row) - 1)

@@ -7,6 +7,7 @@ import torch
 
 from lora_ops.data.examples import Example, sequences_of
 from lora_ops.engine.budget import free_bytes
+from lora_ops.kernels.cpu.builds import is_built
 from lora_ops.loading.assembly import Recipe
 from lora_ops.loading.hardware import Hardware
 from lora_ops.memory.host import available_host_bytes
@@ -29,7 +30,8 @@ def fit_to_memory(recipe: Recipe, hardware: Hardware, items: Sequence[Example], 
     if not spec.exact or hardware.execution.path == "stock":
         return Fit(1, limit)  # too little is known of such a model's needs to refuse a run
     quantized, shards = hardware.quantize == "nf4", rank.world_size if recipe.shard else 1
-    footprint = estimate(spec, recipe.lora, hardware.execution, device.type, quantized, shards, torch.get_num_threads())
+    threads, native = torch.get_num_threads(), is_built() and hardware.config.backend in ("auto", "native")
+    footprint = estimate(spec, recipe.lora, hardware.execution, device.type, quantized, shards, threads, native)
     setup, per_rank = footprint.setup, available_host_bytes() // rank.local_world_size
     free, host = (per_rank, None) if setup.on_cpu else (free_bytes(device), per_rank)
     budget = Budget(limit, host_bytes=host) if limit else Budget(free, runtime=0, host_bytes=host)

@@ -12,6 +12,7 @@ from lora_ops.loading.assembly import LoadedModel
 from lora_ops.memory.footprint import CheckpointPolicy
 from lora_ops.memory.tiling import tiling_for
 from lora_ops.objectives.interface import Objective
+from lora_ops.training.allocator import keep_freed_memory
 
 Scale = Callable[[Tensor], Tensor]
 """Multiplies the loss before its backward pass, as float16's loss scaling does."""
@@ -22,12 +23,14 @@ class TrainStep(LossEvaluator):
         self, loaded: LoadedModel, objective: Objective, micro_batch_tokens: int, warn: Callable[[str], None]
     ) -> None:
         super().__init__(loaded, objective, micro_batch_tokens, warn)
+        if self.hardware.device.type == "cpu":
+            keep_freed_memory()
         self.thriftiest_policy = CheckpointPolicy(self.model.mlkit_report.layers)
         """Of all that have run."""
 
     def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> float:
         """Leave the gradient of the rows' loss in `.grad`, which must be zero, and return that loss."""
-        self.model.train()
+        self.set_training(True)
         weight = self.objective.weight(rows)
         return self.retrying(
             lambda: self.accumulate_gradients(self.split(rows), weight, scale, seed), lambda: self.save_memory(rows)

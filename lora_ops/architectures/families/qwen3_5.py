@@ -47,7 +47,12 @@ def _decoder(config: Config, feed_forward: Body) -> ModelSpec:
 
 def _gated_attention(config: Config) -> AttentionSpec:
     head_dim = config["head_dim"]
-    plain = attention(config, head_dim, rope=RopeSpec(rotary_dim(config, head_dim)), **qk_norms(config, head_dim, 1.0))
+    plain = attention(
+        config,
+        head_dim,
+        rope=RopeSpec(rotary_dim(config, head_dim), multimodal=True),
+        **qk_norms(config, head_dim, 1.0),
+    )
     q, k, v = plain.inputs
     return replace(plain, inputs=(q._replace(out_features=2 * q.out_features), k, v), has_output_gate=True)
 

@@ -28,6 +28,8 @@ class Compute:
     dtype: torch.dtype
     """The compute dtype. The residual stream keeps the model's own dtype, as it does under autocast."""
     tiling: Tiling
+    adds_to_grad: bool = False
+    """Whether adapter gradients may bypass autograd. Another's loop may have hooks, as DistributedDataParallel does."""
 
 
 class RopeTables(NamedTuple):

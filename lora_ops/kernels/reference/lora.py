@@ -18,7 +18,7 @@ def lora_forward(x: Tensor, a: Tensor, b: Tensor, scale: float, dropout: Dropout
 
 
 def lora_backward_b(dy: Tensor, u: Tensor, b: Tensor, scale: float, db: Tensor) -> Tensor:
-    """Add s·dYᵀ·u to `db`, and return du = s·dY·B."""
+    """Add s·dYᵀ·u to `db`, and return du = s·dY·B, for the same back end's `lora_backward_a`."""
     db.add_((u.T @ dy).T, alpha=scale)
     return (dy @ b).mul_(scale)
 

@@ -111,7 +111,7 @@ def _backward_a(
     first = tl.program_id(0) * span
     for start in range(first, tl.minimum(first + span, tokens), TOKENS):
         rows = start + tl.arange(0, TOKENS)
-        du_tile = load_tile(du, du_stride, rows, ranks, tokens, rank)
+        du_tile = load_tile(du, du_stride, rows, ranks, tokens, rank).to(a_tile.dtype)
         x_tile = load_tile(x, x_stride, rows, columns, tokens, inputs)
         update = tl.dot(du_tile, a_tile, input_precision="ieee")
         if DROPOUT:
@@ -149,7 +149,7 @@ def lora_backward_b(dy: Tensor, u: Tensor, b: Tensor, scale: float, db: Tensor) 
     for ranks, rank, config in _rank_slices(u.shape[1]):
         matrices = strided(dy, u[:, ranks], b[:, ranks], du[:, ranks], db[:, ranks])
         _backward_b[grid](*matrices, *dy.shape, rank, span, scale, **config)
-    return du.to(u.dtype)
+    return du  # `_backward_a` rounds it as it reads it
 
 
 def lora_backward_a(du: Tensor, x: Tensor, a: Tensor, dropout: Dropout, da: Tensor, dx: Tensor | None) -> None:

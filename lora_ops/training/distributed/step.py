@@ -67,7 +67,7 @@ class DistributedStep(TrainStep):
         """Do this rank's share, and return the loss of all the rows."""
         trains = command.loss_scale is not None
         self._exchange([parameter.data for parameter in self._adapter], lambda flat: dist.broadcast(flat, src=0))
-        self.model.train(trains)
+        self.set_training(trains)
         save_memory = partial(self.save_memory if trains else self.shrink_micro_batches, command.rows)
         loss = self.retrying(partial(self._own_share, command), save_memory if self._can_retry else lambda: None)
         if trains:

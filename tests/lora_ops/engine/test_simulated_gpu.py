@@ -8,10 +8,13 @@ pytest.importorskip("triton")
 from benchmarks.models import llama_8b, random_model, with_adapter
 from benchmarks.simulated_gpu import META, random_rows, trace_step, tracing
 from lora_ops.data.examples import Example
+from lora_ops.engine.blocks.interface import Compute
 from lora_ops.engine.micro_batches import packed_tokens
 from lora_ops.engine.patch import engine_of
+from lora_ops.kernels.interface import REFERENCE
 from lora_ops.kernels.rows import upload
 from lora_ops.memory.footprint import CheckpointPolicy
+from lora_ops.memory.tiling import GPU_TILING
 
 BATCHES = {
     "one row": (1, 4097),
@@ -70,7 +73,7 @@ def test_every_grid_fills_the_gpu(llama, tokens):
 def test_a_layers_launches_and_traffic(llama):
     layer = trace_step(llama, random_rows(1, 4097), "keep").middle_layer
     assert sum(kernel.is_compute_bound for kernel in layer) == 2 * 7 + 2
-    assert len(layer) <= 130
+    assert len(layer) <= 70
     assert 2e9 < sum(kernel.bytes for kernel in layer if not kernel.is_compute_bound) <= 4.8e9
 
 
@@ -80,7 +83,12 @@ def test_the_simulation_notices_what_it_is_there_for(llama):
         x[upload(torch.tensor([1]), META)]
         assert trace.faults == []
         x[torch.tensor([1])]
-        with engine_of(llama).choose_path().layers[0].one_pass(META):
+        with (
+            engine_of(llama)
+            .choose_path()
+            .layers[0]
+            .one_pass(META, Compute(REFERENCE, torch.float32, GPU_TILING), False)
+        ):
             torch.tensor([1]).to(META)
         with pytest.raises(RuntimeError, match="meta"):
             x.sum().item()

@@ -34,7 +34,7 @@ def gpu(monkeypatch):
 
 
 def test_auto_takes_the_reference_kernels_on_a_cpu():
-    assert select_kernels("auto", CPU, torch.float32) == (REFERENCE, "Triton needs a GPU")
+    assert select_kernels("auto", CPU, torch.float16) == (REFERENCE, "the native kernels do not take torch.float16")
 
 
 def test_auto_takes_triton_on_a_gpu_and_checks_each_gpu_once(gpu):

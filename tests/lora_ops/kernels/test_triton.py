@@ -1,19 +1,17 @@
 """The Triton kernels against float64: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_ops.architectures.spec import Activation
 from lora_ops.kernels import trials
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.interface import REFERENCE, triton_kernels
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 from lora_ops.kernels.selection import select_kernels
 from lora_ops.kernels.trials import TRIALS, Case, relative_error, seeded_draw
+from tests.lora_ops.kernels.cases import CASES, LAYOUTS, SMALL, errors
 from tests.models import DEVICE
 
 pytest.importorskip("triton")
@@ -23,23 +21,7 @@ TRITON = triton_kernels() if DEVICE.type == "cuda" else select_kernels("triton",
 OWN_TRIALS = [trial for trial in TRIALS if trial is not trials.attention]
 # The interpreter gets bfloat16 matmuls wrong.
 HALF_DTYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
-SMALL = Case(tokens=35, inputs=131, outputs=150, rank=5, heads=3, kv_heads=1, head_dim=16, dropout=0.2, cap=3.0)
-CASES = {
-    "small": SMALL,
-    "ones": Case(tokens=1, inputs=3, outputs=1, rank=1, heads=1, kv_heads=1, head_dim=2),
-    "long": replace(SMALL, tokens=261, inputs=9, outputs=20, dropout=0.0, cap=None, window=7),
-    "wide": replace(SMALL, tokens=3, inputs=2100, outputs=2100, rank=70, heads=9, head_dim=132),
-    "gemma": replace(SMALL, tokens=4, head_dim=512, norm_offset=1.0, activation=Activation("gelu_pytorch_tanh")),
-    "partial": replace(SMALL, tokens=4, head_dim=256, rotary_share=0.25, logit_scale=0.25),
-    "clamped": replace(SMALL, activation=Activation("silu", 1.702, 1.0, 1.0)),
-}
 every_trial = pytest.mark.parametrize("trial", OWN_TRIALS, ids=lambda trial: trial.__name__)
-
-
-def errors(kernels, trial, case, dtype, layout=lambda draw: draw):
-    expected = trial(REFERENCE, layout(seeded_draw(torch.device("cpu"), torch.float64, rounded_to=dtype)), case)
-    actual = trial(kernels, layout(seeded_draw(DEVICE, dtype)), case)
-    return [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
 
 
 @every_trial
@@ -84,15 +66,6 @@ def test_flash_attention_is_as_good_as_pytorch(options, head_dim, dtype):
 def test_odd_shapes(case):
     for trial in OWN_TRIALS:
         assert max(errors(TRITON, trial, case, torch.float32)) < 1e-5, trial.__name__
-
-
-LAYOUTS = {
-    "sliced": lambda draw: lambda *shape: draw(*shape[:-1], shape[-1] + 3)[..., 1:-2],
-    "stepped": lambda draw: lambda *shape: draw(*shape[:-1], 2 * shape[-1])[..., ::2],
-    "transposed": lambda draw: lambda *shape: draw(*shape[::-1]).permute(*reversed(range(len(shape)))),
-    "expanded rows": lambda draw: lambda *shape: draw(1, *shape[1:]).expand(shape),
-    "expanded columns": lambda draw: lambda *shape: draw(*shape[:-1], 1).expand(shape),
-}
 
 
 @pytest.mark.parametrize("trial", [trials.lora, trials.rms_norm, trials.rope, trials.glu], ids=lambda t: t.__name__)

@@ -101,7 +101,14 @@ def test_the_baselines_are_estimated_within_10_percent(architecture, adapter, ch
 def preset_footprint(preset, device="cuda"):
     spec = describe(PRESETS[preset].config)
     return estimate(
-        spec, LoraSpec(), choose_execution(spec, None, Precision("bfloat16", "bfloat16")), device, False, 1, 2
+        spec,
+        LoraSpec(),
+        choose_execution(spec, None, Precision("bfloat16", "bfloat16")),
+        device,
+        False,
+        1,
+        2,
+        native=False,
     )
 
 

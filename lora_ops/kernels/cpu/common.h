@@ -1,0 +1,70 @@
+// Rows of float32 or bfloat16, and the exponential. All arithmetic is in float32.
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// A row's elements are adjacent. An argument that is left out has no data.
+typedef struct {
+    void *data;
+    int64_t stride, is_bfloat16;
+} Matrix;
+
+typedef union {
+    float value;
+    uint32_t bits;
+} Float;
+
+// `count` elements from (row, column) on. float32 is read in place, and bfloat16 is widened into `buffer`.
+INLINE const float *read_row(Matrix m, int64_t row, int64_t column, int count, float *buffer) {
+    if (!m.is_bfloat16) return (float *)m.data + row * m.stride + column;
+    const uint16_t *source = (uint16_t *)m.data + row * m.stride + column;
+    for (int i = 0; i < count; i++) buffer[i] = (Float){.bits = (uint32_t)source[i] << 16}.value;
+    return buffer;
+}
+
+INLINE void copy_row(Matrix m, int64_t row, int64_t column, int count, float *target) {
+    const float *source = read_row(m, row, column, count, target);
+    if (source != target) memcpy(target, source, count * sizeof(float));
+}
+
+INLINE void write_row(Matrix m, int64_t row, int64_t column, int count, const float *values) {
+    if (!m.is_bfloat16) {
+        memcpy((float *)m.data + row * m.stride + column, values, count * sizeof(float));
+        return;
+    }
+    uint16_t *target = (uint16_t *)m.data + row * m.stride + column;
+    for (int i = 0; i < count; i++) {
+        uint32_t bits = (Float){values[i]}.bits;
+        target[i] = values[i] != values[i] ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties to even
+    }
+}
+
+// For x ≤ 0, exp(x) = 2ⁿ·exp(r) with |r| ≤ ln(2)/2. Sets `power` to 2ⁿ and returns exp(r) - 1, by its Taylor series.
+// libm's would not be vectorized. Below 1e-30 the power is zero, which keeps slow subnormal numbers out of the matmuls.
+INLINE float exp_parts(float x, float *power) {
+    float bounded = x < -69.f ? -69.f : x;
+    Float rounded = {bounded * 1.44269504f + 0x1.8p23f};  // the sum's lowest bits are n
+    float n = rounded.value - 0x1.8p23f, r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+    *power = x < -69.f ? 0.f : (Float){.bits = (rounded.bits + 127) << 23}.value;
+    return r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040))))));
+}
+
+INLINE float exponential(float x) {
+    float power, rest = exp_parts(x, &power);
+    return power + power * rest;
+}
+
+INLINE float sigmoid(float x) {
+    float e = exponential(-fabsf(x));
+    return (x < 0 ? e : 1) / (1 + e);
+}
+
+INLINE float soft_cap(float x, float cap) {
+    float power, rest = exp_parts(-2 * fabsf(x / cap), &power), expm1 = (power - 1) + power * rest;
+    return copysignf(cap * expm1 / (2 + expm1), x);  // cap·tanh(x/cap), without a cancellation near zero
+}

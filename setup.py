@@ -1,0 +1,44 @@
+"""Builds the native CPU kernels. They are optional: without a compiler that has OpenMP, mlkit installs all the same."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+FOLDER = Path("lora_ops/kernels/cpu")
+# The last two only let loops with branches and square roots be vectorized. Unlike -ffast-math, they change no result.
+FLAGS = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
+INSTRUCTION_SETS = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma", "-mprefer-vector-width=512"]
+
+
+class BuildApart(build_ext):
+    """The libraries come from the same sources, so each needs a folder of its own for its object files."""
+
+    def build_extension(self, extension: Extension) -> None:
+        shared, self.build_temp = self.build_temp, str(Path(self.build_temp, extension.name))
+        try:
+            super().build_extension(extension)
+        finally:
+            self.build_temp = shared
+
+
+setup(
+    cmdclass={"build_ext": BuildApart},
+    ext_modules=[
+        Extension(
+            f"lora_ops.kernels.cpu._{name}",
+            sources=sorted(map(str, FOLDER.glob("*.c"))),
+            depends=sorted(map(str, FOLDER.glob("*.h"))),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-fopenmp"],
+            libraries=["m"],
+            optional=True,
+            py_limited_api=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+)
