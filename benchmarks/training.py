@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -32,16 +32,21 @@ def matmul_rate() -> float:
     return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
 
-def run(command: list[str]) -> Figures:
-    """A shared machine's speed drifts, so the rate of a large matmul is taken just before and just after."""
-    rate_before, started = matmul_rate(), time.perf_counter()
+def run_process(command: list[str]) -> tuple[dict[str, Any], float, int]:
+    """The JSON that it prints last, its seconds and its peak resident bytes."""
+    started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         out = process.stdout.read()
         # The kernel's own high-water mark for this process, which starts from the parent's at the fork.
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
-    seconds, result = time.perf_counter() - started, json.loads(out[out.rfind("\n{") + 1 :])
-    return Figures(result["train_seconds"], seconds, usage.ru_maxrss * 1024, (rate_before + matmul_rate()) / 2)
+    return json.loads(out[out.rfind("\n{") + 1 :]), time.perf_counter() - started, usage.ru_maxrss * 1024
+
+
+def run(command: list[str]) -> Figures:
+    """A shared machine's speed drifts, so the rate of a large matmul is taken just before and just after."""
+    rate_before, (result, seconds, resident) = matmul_rate(), run_process(command)
+    return Figures(result["train_seconds"], seconds, resident, (rate_before + matmul_rate()) / 2)
 
 
 def operations_in(data: Path) -> int:

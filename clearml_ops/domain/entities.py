@@ -28,7 +28,7 @@ class Project(Result):
 
     @property
     def is_internal(self) -> bool:
-        """ClearML keeps data sets, pipelines and reports in projects of its own, such as LLM/.datasets."""
+        """ClearML keeps datasets, pipelines and reports in projects of its own, such as LLM/.datasets."""
         return "/." in f"/{self.name}"
 
 

@@ -80,7 +80,7 @@ def _parse(path: Path) -> Any:
         # The parser's own message may quote a secret.
         where = f" near line {error.lineno}" if hasattr(error, "lineno") else ""
         raise Misconfigured(
-            "bad_clearml_config", f"Cannot read {path}{where}.", "Mend it, or run clearml-init."
+            "bad_clearml_config", f"Cannot read {path}{where}.", "Fix it, or run clearml-init."
         ) from None
 
 

@@ -34,7 +34,8 @@ def _inspection(result: InspectResult) -> str:
 
 def _sample(sample: Sample) -> str:
     legend = "in green" if uses_colour() else "in ⟦ ⟧"
-    parts = [click.style(f"{sample.row}: {sample.tokens:,} tokens, supervised text {legend}\n", bold=True)]
+    title = f"{sample.row}, {sample.reply}" if sample.reply else sample.row
+    parts = [click.style(f"{title}: {sample.tokens:,} tokens, supervised text {legend}\n", bold=True)]
     for segment in sample.segments:
         text = printable(segment.text)
         if segment.supervised:

@@ -1,5 +1,6 @@
 """`optimize inspect`."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from lora_ops.commands.requests import InspectRequest
 from lora_ops.commands.results import InspectResult, LengthBin, RowNote, Sample, Segment
-from lora_ops.data.dataset import load_dataset
-from lora_ops.data.examples import TokenSequence, sequences_of
+from lora_ops.data.examples import Example, sequences_of
+from lora_ops.data.loader import load_dataset
 from lora_ops.data.sources import locate
 from lora_ops.launch.recorded import data_config, tokenizer_for
 from lora_ops.loading.pretrained import find_pretrained
@@ -33,9 +34,7 @@ def inspect_data(request: InspectRequest, progress: Progress) -> InspectResult:
         **dataset.counts(),
         row_notes=[RowNote(**note._asdict()) for note in dataset.notes.rows],
         lengths=_histogram(lengths),
-        samples=[
-            _sample(row.place, each, tokenizer) for row in dataset.examples[: request.samples] for each in row.sequences
-        ],
+        samples=[sample for row in dataset.examples[: request.samples] for sample in _samples(row, tokenizer)],
     )
 
 
@@ -49,10 +48,16 @@ def _histogram(lengths: list[int]) -> list[LengthBin]:
     ]
 
 
-def _sample(place: str, sequence: TokenSequence, tokenizer: Any) -> Sample:
-    segments = []
-    for supervised, run in groupby(range(len(sequence)), key=sequence.supervised.__getitem__):
-        text = tokenizer.decode(sequence.token_ids[list(run)].tolist(), clean_up_tokenization_spaces=False)
-        segments.append(Segment(text=text, supervised=bool(supervised)))
-    supervised_text = "".join(segment.text for segment in segments if segment.supervised)
-    return Sample(row=place, tokens=len(sequence), supervised_text=supervised_text, segments=segments)
+def _samples(row: Example, tokenizer: Any) -> Iterator[Sample]:
+    for index, sequence in enumerate(row.sequences):
+        segments = []
+        for supervised, run in groupby(range(len(sequence)), key=sequence.supervised.__getitem__):
+            text = tokenizer.decode(sequence.token_ids[list(run)].tolist(), clean_up_tokenization_spaces=False)
+            segments.append(Segment(text=text, supervised=bool(supervised)))
+        yield Sample(
+            row=row.place,
+            reply=None if not row.rejected_sequences else "chosen" if index < len(row.chosen) else "rejected",
+            tokens=len(sequence),
+            supervised_text="".join(segment.text for segment in segments if segment.supervised),
+            segments=segments,
+        )

@@ -66,6 +66,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Data": "data prompt_column response_column encoding skip_invalid max_length split_text max_rows",
             "Chat template": "system thinking chat_template",
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
+            "Objective": "objective beta",
             "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",
             "Validation": "eval_data eval_fraction eval_every",
             "Memory and precision": "memory memory_limit dtype weight_dtype quantize",

@@ -33,6 +33,11 @@ class _Run(NamedTuple):
     lora: LoraSpec
     length: int
 
+    @property
+    def sequences(self) -> int:
+        """In a row. A pair is planned as if its replies shared no prompt."""
+        return 1 if self.request.objective in ("auto", "sft") else 2
+
     def on(self, target: Target) -> tuple[Planner, Execution]:
         request, spec = self.request, self.spec
         precision = choose_precision(request.dtype, request.weight_dtype, target.native_dtype, spec.stored_dtype)
@@ -41,7 +46,7 @@ class _Run(NamedTuple):
         footprint = estimate(spec, self.lora, execution, target.device, quantized, shards, target.threads, is_built())
         budget = Budget(target.memory, RUNTIME_BYTES[target.device], target.host_memory)
         memory = "keep" if execution.path == "stock" else request.memory
-        return Planner(footprint, budget, memory, self.length), execution
+        return Planner(footprint, budget, memory, self.sequences * self.length, self.sequences), execution
 
 
 def plan(request: PlanRequest, progress: Progress) -> PlanResult:
@@ -54,7 +59,8 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
     planner, execution = run.on(target)
     footprint, setup, layers = planner.footprint, planner.footprint.setup, len(spec.layers)
     rows = -(-request.batch_size // request.nproc) if execution.path == "fused" else 1
-    choice = planner.choose(min(rows * length, footprint.tiling.micro_batch_tokens), multiple_of=length)
+    row_tokens = planner.longest_row
+    choice = planner.choose(min(rows * row_tokens, footprint.tiling.micro_batch_tokens), multiple_of=row_tokens)
 
     policy, peft = choice.policy.name(layers), PeftFootprint(setup, footprint.tiling, length)
     parts: dict[Literal["mlkit"] | Baseline, MemoryParts] = {
@@ -77,7 +83,7 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
         **execution.precision._asdict(),
         quantize="nf4" if setup.quantized else "none",
         max_length=length,
-        rows_per_pass=choice.tokens // length,
+        rows_per_pass=choice.tokens // row_tokens,
         path=execution.path,
         path_reason=execution.reason,
         autograd_blocks=list(execution.autograd_blocks),
@@ -114,7 +120,9 @@ def _parts(footprint: Footprint, tokens: int, policy: CheckpointPolicy) -> Memor
 def _train_settings(run: _Run, planner: Planner, execution: Execution, choice: Choice) -> dict[str, Any]:
     """What `train --plan` takes. Train's limit is for tensors alone, so it is the budget without the overhead."""
     request, setup, policy = run.request, planner.footprint.setup, choice.policy.name(len(run.spec.layers))
-    settings = request.model_dump(include={"targets", "dropout", "dora", "batch_size", "nproc", "shard"}) | {
+    settings = request.model_dump(
+        include={"targets", "dropout", "dora", "batch_size", "nproc", "shard", "objective"}
+    ) | {
         "model": run.model,
         "rank": request.lora_rank,
         "max_length": run.length,
@@ -175,7 +183,7 @@ def _with_measurement(
         hardware=hardware,
         footprint=footprint,
         policy=choice.policy,
-        rows=result.rows_per_pass,
+        rows=result.rows_per_pass * run.sequences,
         length=run.length,
         baseline_checkpoints=result.baseline != "peft",
         progress=progress,

@@ -7,10 +7,12 @@ from pydantic import AfterValidator, Field, model_validator
 from lora_ops.architectures.presets import PresetName
 from lora_ops.choices import DType, Quantization
 from lora_ops.launch.settings import (
+    Beta,
     DataOptions,
     DeviceOptions,
     HardwareOptions,
     ModelOptions,
+    ObjectiveOption,
     Rank,
     RemoteCodeOption,
     Seed,
@@ -21,7 +23,7 @@ from lora_ops.memory.gpus import gpu_name
 from mlkit_core.operation import Flag, Repeatable, Request, Text
 
 
-class PlanRequest(StepOptions, DeviceOptions):
+class PlanRequest(ObjectiveOption, StepOptions, DeviceOptions):
     model: Annotated[Text | None, Flag("PRESET|ID|DIR")] = None
     """A Hub id, a folder, or a preset such as LLAMA_3_70B_INSTRUCT or QWEN_2_5_CODER_32B. Only its config is read."""
     base_model_architecture: Annotated[PresetName | None, Flag(for_commands=False)] = None
@@ -59,7 +61,8 @@ class InspectRequest(RemoteCodeOption, SampledDataOptions):
 
 
 class EvalRequest(RemoteCodeOption, HardwareOptions, SampledDataOptions):
-    pass
+    beta: Beta = None
+    """For preference pairs: the scale of the rewards. By default the adapter's, or 0.1."""
 
 
 class MergeRequest(Repeatable, RemoteCodeOption, ModelOptions):

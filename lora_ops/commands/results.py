@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import computed_field
 
 from lora_ops.choices import Baseline, EnginePath, PolicyName, Quantization
-from lora_ops.launch.results import DataCounts, ExecutionReport, RunState
+from lora_ops.launch.results import DataCounts, ExecutionReport, PreferenceFigures, RunState
 from mlkit_core.operation import Result
 
 
@@ -27,9 +27,9 @@ class CancelResult(RunState):
 
 class _EvalFigures(Result):
     loss: float
-    """Cross-entropy per supervised token, in nats."""
+    """Cross-entropy per supervised token, in nats, or a preference objective's loss per pair."""
     perplexity: float | None
-    """exp(loss); null if that overflows."""
+    """exp(loss); null for pairs, or if it overflows."""
     supervised_tokens: int
     """The tokens that the loss is over."""
     rows: int
@@ -40,7 +40,7 @@ class _EvalFigures(Result):
     """The adapter's folder."""
 
 
-class EvalResult(DataCounts, ExecutionReport, _EvalFigures):
+class EvalResult(DataCounts, ExecutionReport, PreferenceFigures, _EvalFigures):
     pass
 
 
@@ -69,6 +69,8 @@ class Segment(Result):
 class Sample(Result):
     row: str
     """Where the row is."""
+    reply: Literal["chosen", "rejected"] | None = None
+    """In a preference pair, which reply this is."""
     tokens: int
     """Its length."""
     supervised_text: str
@@ -88,7 +90,8 @@ class LengthBin(Result):
 
 class _InspectFigures(Result):
     format: str
-    """messages, sharegpt, alpaca, prompt_completion, question_answer, columns or text; several are joined by +."""
+    """messages, sharegpt, alpaca, prompt_completion, question_answer, preference, columns or text. Several are
+    joined by +."""
     container: str
     """jsonl, json, csv, tsv, parquet, xlsx, text or hub; several are joined by +."""
     rows: int

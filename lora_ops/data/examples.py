@@ -34,6 +34,14 @@ class Example:
     """Several where the chat template rewrites earlier turns, so that a reply's prompt is not what came before it."""
     prompt_key: str = ""
     """Equal for rows that ask the same."""
+    rejected_sequences: int = 0
+    """In a preference pair, how many of the sequences, at the end, are the rejected reply's."""
+    reference: tuple[float, ...] = ()
+    """For DPO, the reference model's log-probabilities of the chosen reply and of the rejected one."""
+
+    @property
+    def chosen(self) -> tuple[TokenSequence, ...]:
+        return self.sequences[: len(self.sequences) - self.rejected_sequences]
 
     def __len__(self) -> int:
         return sum(map(len, self.sequences))

@@ -1,4 +1,4 @@
-"""Recognises a data format by its columns, and reads its rows as conversations or as plain text."""
+"""Recognises a data format by its columns, and reads its rows as conversations, preference pairs or plain text."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lora_ops.data.messages import Conversation, as_text, one_turn, read_tools, read_turns
+from lora_ops.data.pairs import Pair, read_transcript
 from lora_ops.data.records import InvalidRow, column_key, list_columns, parsed
 from mlkit_core.errors import BadInput
 
@@ -16,7 +17,8 @@ _PAIRS = (
     ("question_answer", ("question",), ("answer", "response")),
     ("prompt_completion", ("input",), ("output",)),
 )
-_PREFERENCES = "chosen and rejected make a preference pair, and mlkit trains on single replies"
+_PREFERENCE_COLUMNS = (("chosen", "rejected"), ("chosenresponse", "rejectedresponse"))
+_PREFERENCE_PROMPTS = ("prompt", "instruction", "question", "input", *_TURN_COLUMNS)
 _SPELLS_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
 _CONTEXT_COLUMNS = ("input", "context")
 _SYSTEM_COLUMNS = ("system", "systemprompt")
@@ -29,27 +31,40 @@ _LABEL_COLUMNS = ("label", "ktotag")
 class Format:
     name: str
     columns: tuple[str, ...]
-    """The keys of the columns that each row needs: its turns, its text, or its prompt and response."""
+    """The keys of the columns that each row needs: its turns, its text, or its prompt and replies."""
 
     def uses(self, key: str, value: Any) -> bool:
         if key in (*self.columns, "id", "") or self.name == "text":
             return key in (*self.columns, "id", "")
         if key in _LABEL_COLUMNS:
             return _as_label(value) is not None
-        extras = ("history", *self._context_columns) if len(self.columns) == 2 else ()
+        extras = ("history", *self._context_columns) if len(self.columns) > 1 else ()
         return key in (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *extras)
 
-    def read(self, fields: dict[str, Any]) -> Conversation | str:
+    def read(self, fields: dict[str, Any]) -> Conversation | Pair | str:
         row = {column_key(name): value for name, value in fields.items()}
         if len(row) < len(fields):
             raise InvalidRow("two columns have the same name, but for case or spacing")
         if missing := [column for column in self.columns if column not in row]:
             raise InvalidRow(f"there is no {missing[0]} column, which the other rows have")
-        if row.get("chosen") and row.get("rejected") and not {"chosen", "rejected"} & set(self.columns):
-            raise InvalidRow(_PREFERENCES)
+        if self.name == "preference":
+            return Pair.of(*(self._completed(self._read_side(row, side), row) for side in self.columns[-2:]))
+        if self.name != "columns" and row.get("chosen") and row.get("rejected"):
+            raise InvalidRow("it is a preference pair, which the rows before it are not")
         if self.name == "text":
             return as_text(row["text"], "text")
-        turns = read_turns(row[self.columns[0]], self.columns[0]) if len(self.columns) == 1 else self._read_pair(row)
+        if len(self.columns) == 1:
+            return self._completed(read_turns(row[self.columns[0]], self.columns[0]), row)
+        response = row[self.columns[1]]
+        response = _unspelled(response, self.columns[1]) if _holds_turns(row[self.columns[0]]) else response
+        return self._completed(self._read_prompt(row) + _read_response(response, self.columns[1]), row)
+
+    @property
+    def _context_columns(self) -> list[str]:
+        return [] if self.name == "columns" else [column for column in _CONTEXT_COLUMNS if column not in self.columns]
+
+    def _completed(self, turns: Conversation, row: dict[str, Any]) -> Conversation:
+        """With what the row's other columns say."""
         system = _first_text(row, _SYSTEM_COLUMNS)
         if system and not any(message["role"] == "system" for message in turns.messages):
             turns = one_turn("system", system) + turns
@@ -58,32 +73,29 @@ class Format:
         tools = read_tools(next(filter(None, map(row.get, _TOOL_COLUMNS)), None))
         return replace(turns, tools=tools) if tools else turns
 
-    @property
-    def _context_columns(self) -> list[str]:
-        return [] if self.name == "columns" else [column for column in _CONTEXT_COLUMNS if column not in self.columns]
-
-    def _read_pair(self, row: dict[str, Any]) -> Conversation:
-        prompt_column, response_column = self.columns
-        prompt, response = row[prompt_column], row[response_column]
-        if isinstance(prompt, str) and _SPELLS_TURNS.match(prompt):  # as a spreadsheet's cell holds them
-            prompt = parsed(prompt, prompt_column)
-            response = (
-                parsed(response, response_column)
-                if isinstance(response, str) and _SPELLS_TURNS.match(response)
-                else response
-            )
-        if isinstance(prompt, list):
-            before = read_turns(prompt, prompt_column)
+    def _read_prompt(self, row: dict[str, Any]) -> Conversation:
+        column = self.columns[0]
+        if _holds_turns(row[column]):
+            prompt = read_turns(row[column], column)
         else:
-            parts = [as_text(row.get(column), column) for column in (prompt_column, *self._context_columns)]
+            parts = [as_text(row.get(each), each) for each in (column, *self._context_columns)]
             if not (text := "\n\n".join(part for part in parts if part.strip())):
-                raise InvalidRow(f"{prompt_column} is empty")
-            before = one_turn("user", text)
-        if isinstance(response, list):
-            after = read_turns(response, response_column)
-        else:
-            after = one_turn("assistant", as_text(response, response_column))
-        return _read_history(row.get("history")) + before.as_context() + after
+                raise InvalidRow(f"{column} is empty")
+            prompt = (read_transcript(text) if self.name == "preference" else None) or one_turn("user", text)
+        return _read_history(row.get("history")) + prompt.as_context()
+
+    def _read_side(self, row: dict[str, Any], column: str) -> Conversation:
+        """The chosen or the rejected chat, whether its column holds all of it or only the reply."""
+        value = _unspelled(row[column], column)
+        side = (read_transcript(value) if isinstance(value, str) else None) or _read_response(value, column)
+        if side.messages and side.messages[0]["role"] in ("system", "user"):
+            return side
+        if len(self.columns) == 2:
+            raise InvalidRow(f"{column} holds only a reply, and no column holds its prompt (see --prompt-column)")
+        prompt = self._read_prompt(row)
+        if self.columns[0] in _TURN_COLUMNS and prompt.messages and prompt.messages[-1]["role"] == "assistant":
+            raise InvalidRow(f"{self.columns[0]} ends with a reply, so {column} has no prompt to answer")
+        return prompt + side
 
 
 @dataclass(frozen=True)
@@ -113,18 +125,21 @@ class FormatFinder:
         return formats[0]
 
     def unknown(self, where: str, columns: Iterable[str]) -> BadInput:
-        if {"chosen", "rejected"} <= set(map(column_key, columns)) and not self.names_columns:
-            return BadInput("unknown_format", f"{where}: {_PREFERENCES}.", "Pass --response-column chosen.")
         named = " and ".join(filter(None, (self.prompt_column, self.response_column)))
         problem = f"no prompt and response were found with {named}" if named else "the format is not recognised"
         return BadInput(
             "unknown_format",
             f"{where}: {problem}. Columns found: {list_columns(columns)}.",
             "Name two of them with --prompt-column and --response-column, or use messages, conversations, "
-            "instruction/output, prompt/completion, question/answer or text.",
+            "instruction/output, prompt/completion, question/answer, chosen/rejected or text.",
         )
 
     def _candidates(self, keys: Collection[str]) -> list[Format]:
+        sides = next((pair for pair in _PREFERENCE_COLUMNS if set(pair) <= set(keys)), None)
+        if sides and not self.response_column:
+            names = [column_key(self.prompt_column)] if self.prompt_column else _PREFERENCE_PROMPTS
+            prompt = [name for name in (*names, column_key(self.trained_columns[0] or "?")) if name in keys][:1]
+            return [Format("preference", (*prompt, *sides))] if prompt or not self.prompt_column else []
         if self.names_columns:
             prompts = [column_key(self.prompt_column)] if self.prompt_column else [n for p in _PAIRS for n in p[1]]
             replies = [column_key(self.response_column)] if self.response_column else [n for p in _PAIRS for n in p[2]]
@@ -142,6 +157,21 @@ class FormatFinder:
 
 def _pairs(name: str, prompts: Iterable[str], responses: Collection[str], keys: Collection[str]) -> list[Format]:
     return [Format(name, (p, r)) for p in prompts for r in responses if p != r and p in keys and r in keys]
+
+
+def _holds_turns(value: Any) -> bool:
+    """As a list, or spelled out as in a spreadsheet's cell."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_SPELLS_TURNS.match(value)))
+
+
+def _unspelled(value: Any, column: str) -> Any:
+    return parsed(value, column) if _holds_turns(value) else value
+
+
+def _read_response(value: Any, column: str) -> Conversation:
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        value = [value]
+    return read_turns(value, column) if isinstance(value, list) else one_turn("assistant", as_text(value, column))
 
 
 def _as_label(value: Any) -> bool | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lora_ops.data.formats import Format, FormatFinder
 from lora_ops.data.messages import Conversation
 from lora_ops.data.notes import Notes
+from lora_ops.data.pairs import Pair
 from lora_ops.data.records import InvalidRow, Record, column_key, list_columns
 from lora_ops.data.sources import display_name, open_table
 
@@ -17,9 +18,19 @@ class Row(NamedTuple):
     place: str
     """With the file's name, if there are several."""
     columns: tuple[str, ...]
-    content: Conversation | str
+    content: Conversation | Pair | str
     is_document: bool = False
     """Whether it is a whole text file."""
+
+    @property
+    def chats(self) -> list[Conversation]:
+        return (
+            []
+            if isinstance(self.content, str)
+            else [*self.content]
+            if isinstance(self.content, Pair)
+            else [self.content]
+        )
 
     @property
     def where(self) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lora_ops.architectures.execution import Precision, choose_execution
 from lora_ops.architectures.lora import LoraSpec
@@ -18,10 +19,11 @@ from lora_ops.engine.frozen import shard_count
 from lora_ops.engine.fused import fused_hidden_states
 from lora_ops.engine.general import checkpointable_layers, general_hidden_states, require_separable_head
 from lora_ops.engine.head import Head, Scores
-from lora_ops.engine.modules import Unsupported
+from lora_ops.engine.modules import Unsupported, has_embedding_hook
 from lora_ops.engine.packing import PackedBatch
 from lora_ops.engine.prefixes import share_prefixes
 from lora_ops.engine.reading import Decoder, adapter_ranks, read_decoder
+from lora_ops.engine.trl_head import EntropyGradient, TrlHead, mean_logits
 from lora_ops.engine.verification import verify_layers
 from lora_ops.kernels.rows import upload
 from lora_ops.kernels.selection import Selection, select_kernels
@@ -81,7 +83,7 @@ class Engine:
     def head(self) -> Head:
         return Head(self.model.get_output_embeddings(), self.spec.logit_scale, self.spec.logit_softcap)
 
-    def score(self, batch: PackedBatch, entropy: bool = False, in_own_loop: bool = False) -> Scores:
+    def score(self, batch: PackedBatch, trl: TrlHead | None = None, in_own_loop: bool = False) -> Scores:
         """The log-probability of each of the batch's targets.
 
         In mlkit's own loop nothing alters the model between passes, so it is read once. Another's trainer may.
@@ -92,8 +94,14 @@ class Engine:
         if in_own_loop and not (decoder and decoder.drops_out):  # a reading holds the dropout seeds
             self._readings[self.model.training] = reading
         kernels, reason = self._select_kernels()
-        compute = Compute(kernels, self._compute_dtype(), tiling_for(device.type), adds_to_grad=in_own_loop)
-        if decoder and not decoder.drops_out:
+        compute = Compute(kernels, self.compute_dtype(), tiling_for(device.type), adds_to_grad=in_own_loop)
+        if (
+            has_embedding_hook(self.model) and not in_own_loop
+        ):  # such as NEFTune's noise, which goes by the batch's shape
+            if not decoder:
+                raise Unsupported("the embeddings have a hook, and the fused path cannot run")
+            batch = replace(batch, embeds_padded=True)
+        elif decoder and not decoder.drops_out:
             batch = share_prefixes(batch, self.spec.long_rope_from)
         policy = self._policy(reading, len(batch.token_ids))
         self.report = replace(
@@ -109,7 +117,18 @@ class Engine:
                 hidden = fused_hidden_states(decoder, batch, compute, policy, self.dtype or self.model.dtype)
             else:
                 hidden = general_hidden_states(self.model, batch, policy)
-            return self.head.score(hidden, targets, compute, entropy)
+            return (
+                self._score_for_trl(trl, hidden, targets, compute)
+                if trl
+                else self.head.score(hidden, targets, compute, False)
+            )
+
+    def _score_for_trl(self, trl: TrlHead, hidden: Tensor, targets: Tensor, compute: Compute) -> Scores:
+        head = self.head.at_temperature(trl.temperature)
+        scores = head.score(hidden, targets, compute, "entropy" in trl.outputs)
+        if "entropy" in trl.outputs and hidden.requires_grad and not scores.entropy.requires_grad:
+            scores = scores._replace(entropy=EntropyGradient.apply(hidden, scores.entropy, head))  # type: ignore[no-untyped-call]
+        return scores._replace(mean_logits=mean_logits(head, hidden)) if "mean_logits" in trl.outputs else scores
 
     def choose_path(self) -> Decoder | None:
         """The decoder for the fused path, or None for the general one. Raises `Unsupported` if neither fits."""
@@ -179,9 +198,9 @@ class Engine:
         return reading.footprint.fastest_policy(tokens, budget)
 
     def _select_kernels(self) -> Selection:
-        return select_kernels(self.backend, self.model.device, self._compute_dtype())
+        return select_kernels(self.backend, self.model.device, self.compute_dtype())
 
-    def _compute_dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         device_type = self.model.device.type
         own: torch.dtype = self.dtype or self.model.dtype
         autocasts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)

@@ -45,7 +45,11 @@ def embed(
     """The first layer's input, the batch as the layers see it, and each layer's own embeddings if it has any."""
     spec, backbone = decoder.spec, decoder.backbone
     token_ids = upload(packed.token_ids, packed.rows.device)
-    x: Tensor = backbone.embed_tokens(token_ids[None])[0]
+    if packed.embeds_padded and packed.origin:
+        padded_ids, places = (each.to(packed.rows.device) for each in packed.origin)
+        x: Tensor = backbone.embed_tokens(padded_ids).flatten(0, 1)[places]
+    else:
+        x = backbone.embed_tokens(token_ids[None])[0]
     # Trainers make the embeddings require a gradient for their checkpointing; the first layer can skip it.
     x = (x if is_trainable(backbone.embed_tokens) else x.detach()).to(stream_dtype)
     if spec.embedding_multiplier != 1:

@@ -21,12 +21,13 @@ MODULE_HEAD_TOKENS = 128
 
 
 class Scores(NamedTuple):
-    """A value for each scored token. Only `log_probs` carries a gradient."""
+    """A value for each scored token."""
 
     log_probs: Tensor
     is_top1: Tensor
     entropy: Tensor
     """Zero unless asked for."""
+    mean_logits: Tensor | None = None
 
 
 class Head(NamedTuple):
@@ -45,7 +46,10 @@ class Head(NamedTuple):
             checkpoint(self._score_through_module, hidden[chunk], targets[chunk], use_reentrant=False)
             for chunk in chunks(len(hidden), MODULE_HEAD_TOKENS)
         ]
-        return Scores(*map(torch.cat, zip(*parts, strict=True)))
+        return _joined(parts)
+
+    def at_temperature(self, temperature: float) -> "Head":
+        return self._replace(scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.transform(self.module(hidden))
@@ -57,9 +61,16 @@ class Head(NamedTuple):
     def _score_through_module(self, hidden: Tensor, targets: Tensor) -> Scores:
         log_probs = self.logits(hidden).log_softmax(dim=1)
         targets = targets.to(log_probs.device)
-        with torch.no_grad():
-            is_top1, entropy = log_probs.argmax(dim=1) == targets, torch.special.entr(log_probs.exp()).sum(dim=1)
-        return Scores(log_probs.gather(1, targets[:, None]).squeeze(1), is_top1, entropy)
+        is_top1 = log_probs.argmax(dim=1) == targets
+        return Scores(log_probs.gather(1, targets[:, None]).squeeze(1), is_top1, entropy_of(log_probs))
+
+
+def _joined(parts: list[Scores]) -> Scores:
+    return Scores(*(torch.cat([part[field] for part in parts]) for field in range(3)))  # type: ignore[misc]
+
+
+def entropy_of(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs.nan_to_num(neginf=0)).sum(dim=1)
 
 
 class _Sweep(NamedTuple):
@@ -106,7 +117,7 @@ class _FrozenHeadNode(torch.autograd.Function):
                 sweep.run(hidden[chunk], targets[chunk], None if grad_hidden is None else grad_hidden[chunk])
                 for chunk in chunks(len(hidden), sweep.compute.tiling.head_tokens)
             ]
-        log_probs, is_top1, entropy = map(torch.cat, zip(*parts, strict=True))
+        log_probs, is_top1, entropy, _ = _joined(parts)
         ctx.save_for_backward(grad_hidden)
         ctx.mark_non_differentiable(is_top1, entropy)
         return log_probs, is_top1, entropy

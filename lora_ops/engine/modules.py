@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,6 +32,12 @@ def require_stock(module: nn.Module, name: str) -> None:
 def require_no_hooks(module: nn.Module, name: str) -> None:
     if has_hooks(module):
         raise Unsupported(f"{name} has a hook")
+
+
+def has_embedding_hook(model: Any) -> bool:
+    """Other than the one with which trainers make the embeddings require a gradient."""
+    hooks = model.get_input_embeddings()._forward_hooks.values()
+    return any(getattr(hook, "__name__", "") != "make_inputs_require_grads" for hook in hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

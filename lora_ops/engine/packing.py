@@ -28,6 +28,9 @@ class PackedBatch:
     """Those next tokens."""
     scored_mask: Tensor
     """`scored`, as a mask over the padded batch."""
+    origin: tuple[Tensor, Tensor] | None = None
+    """The padded batch's ids, and where each packed token lies among them."""
+    embeds_padded: bool = False
 
 
 def next_token_labels(labels: Tensor) -> Tensor:
@@ -83,4 +86,5 @@ def pack(
         scored=is_scored[needed].nonzero().squeeze(1),
         targets=targets[scored],
         scored_mask=scored,
+        origin=(input_ids, needed),
     )

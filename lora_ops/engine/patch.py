@@ -1,7 +1,6 @@
 """`optimize_model`: puts the engine behind a PEFT model's `forward`."""
 
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any, TypeVar, get_args
 
 import torch
@@ -14,6 +13,7 @@ from lora_ops.engine.engine import Engine
 from lora_ops.engine.head import Scores
 from lora_ops.engine.modules import Unsupported
 from lora_ops.engine.packing import IGNORED, PackedBatch, next_token_labels, pack
+from lora_ops.engine.trl_head import read_trl_head
 from mlkit_core.errors import BadInput
 
 ModelT = TypeVar("ModelT", bound=torch.nn.Module)
@@ -35,6 +35,18 @@ class LossOutput(ModelOutput):  # type: ignore[misc]
     entropy: Tensor | None = None
     is_top1: Tensor | None = None
     label_mask: Tensor | None = None
+    mean_logits: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+
+class _Forward:
+    """Like a bound method, which accelerate expects to find, except that it can be pickled."""
+
+    def __init__(self, model: Any) -> None:
+        self.__self__, self.__func__ = model, _forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self.__self__, *args, **kwargs)
 
 
 def optimize_model(
@@ -71,7 +83,7 @@ def install_engine(
         engine.take_path("stock", str(reason))
     model._mlkit_engine, model.mlkit_report = engine, engine.report
     # On the PEFT wrapper, because trainers replace the forward of the model inside it.
-    model.forward = MethodType(_forward, model)
+    model.forward = _Forward(model)
 
 
 def engine_of(model: Any) -> Engine:
@@ -141,18 +153,23 @@ def _named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str,
 
 
 def _loss(engine: Engine, call: dict[str, Any]) -> LossOutput:
-    shifted, for_trl = "shift_labels" in call, "fused_lm_head" in call
+    shifted = "shift_labels" in call
+    trl = read_trl_head(engine.model, engine.compute_dtype()) if "fused_lm_head" in call else None
     targets = call["shift_labels"] if shifted else next_token_labels(call["labels"])
     inputs = call["input_ids"], targets, call.get("attention_mask"), call.get("position_ids")
     batch = pack(*inputs, engine.spec.vocab_size, engine.model.device)
-    scores = engine.score(batch, entropy=for_trl) if len(batch.targets) else _no_scores(engine.model)
+    scores = engine.score(batch, trl) if len(batch.targets) else _no_scores(engine.model)
     count = call.get("num_items_in_batch", len(batch.targets))
     count = count.to(scores.log_probs.device).clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
     loss = -scores.log_probs.sum() / count
-    if not for_trl:
+    if not trl:
         return LossOutput(loss=loss)
     width = targets.shape[1] - (not shifted)
-    padded = {name: _unpack(values, batch)[:, :width] for name, values in scores._asdict().items()}
+    padded = {
+        name: _unpack(values, batch)[:, :width]
+        for name, values in scores._asdict().items()
+        if name in {"log_probs", *trl.outputs}
+    }
     return LossOutput(loss=loss, label_mask=batch.scored_mask[:, :width].to(targets.device), **padded)
 
 
@@ -160,7 +177,7 @@ def _no_scores(model: Any) -> Scores:
     """Empty scores that still reach every trainable parameter, as DistributedDataParallel requires."""
     nothing = torch.zeros(0, device=model.device)
     reach = sum(parameter.sum() for parameter in model.parameters() if parameter.requires_grad)
-    return Scores(nothing + reach, nothing.bool(), nothing)
+    return Scores(nothing + reach, nothing.bool(), nothing, nothing)
 
 
 def _unpack(values: Tensor, batch: PackedBatch) -> Tensor:

@@ -39,5 +39,6 @@ def share_prefixes(batch: PackedBatch, long_rope_from: int | None = None) -> Pac
         positions=batch.positions[kept],
         last_positions=batch.last_positions[kept],
         rows=rows,
+        origin=None,
         scored=torch.from_numpy(moved_to)[batch.scored],
     )

@@ -1,7 +1,8 @@
 """An objective's loss on a set of rows, taken a micro-batch at a time."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +14,21 @@ from lora_ops.engine.meter import PeakMeter
 from lora_ops.engine.micro_batches import micro_batches, packed_tokens, sequence_log_probs
 from lora_ops.failures import is_out_of_memory
 from lora_ops.loading.assembly import LoadedModel
-from lora_ops.objectives.interface import Objective
+from lora_ops.objectives.interface import BatchSize, Objective
 
 MicroBatches = Sequence[Sequence[Example]]
+Figures = dict[str, float]
+"""The loss, and the objective's other metrics."""
+OnProgress = Callable[[int, int], None] | None
 T = TypeVar("T")
+
+
+def summed(parts: Iterable[Mapping[str, Tensor | float]]) -> Figures:
+    totals: Figures = {}
+    for part in parts:
+        for name, value in part.items():
+            totals[name] = totals.get(name, 0.0) + float(value)
+    return totals
 
 
 class LossEvaluator:
@@ -31,12 +43,12 @@ class LossEvaluator:
         self._training: bool | None = None
         self._resident_bytes = resident_bytes(self.model)
 
-    def evaluate(self, rows: Sequence[Example], on_progress: Callable[[int, int], None] | None = None) -> float:
+    def evaluate(
+        self, rows: Sequence[Example], on_progress: OnProgress = None, objective: Objective | None = None
+    ) -> Figures:
         self.set_training(False)
-        weight = self.objective.weight(rows)
-        return self.retrying(
-            lambda: self.sum_losses(self.split(rows), weight, on_progress), lambda: self.shrink_micro_batches(rows)
-        )
+        measure = partial(self.sum_figures, objective or self.objective, BatchSize.of(rows), on_progress)
+        return self.retrying(lambda: measure(self.split(rows)), lambda: self.shrink_micro_batches(rows))
 
     def set_training(self, training: bool) -> None:
         if training != self._training:  # it walks the whole model
@@ -53,20 +65,19 @@ class LossEvaluator:
     def tokens_in(self, group: Sequence[Example]) -> int:
         return packed_tokens(group, sharing=not self.has_dropout)
 
-    def loss_share(self, group: Sequence[Example], weight: int) -> Tensor:
-        """`weight` is that of all the rows, so that the micro-batches' shares add up to their loss."""
-        return self.objective.loss(group, sequence_log_probs(self.model, sequences_of(group))) / weight
+    def shares(self, objective: Objective, group: Sequence[Example], whole: BatchSize) -> dict[str, Tensor]:
+        return objective.shares(group, sequence_log_probs(self.model, sequences_of(group)), whole)
 
-    def sum_losses(
-        self, groups: MicroBatches, weight: int, on_progress: Callable[[int, int], None] | None = None
-    ) -> float:
-        total = 0.0
+    def sum_figures(
+        self, objective: Objective, whole: BatchSize, on_progress: OnProgress, groups: MicroBatches
+    ) -> Figures:
+        parts = []
         for done, group in enumerate(groups, start=1):
             with torch.no_grad(), self.meter.watching(self.tokens_in(group)):
-                total += float(self.loss_share(group, weight))
+                parts.append(self.shares(objective, group, whole))
             if on_progress:
                 on_progress(done, len(groups))
-        return total
+        return summed(parts)
 
     def retrying(self, work: Callable[[], T], save_memory: Callable[[], str | None]) -> T:
         """Do `work`, and again each time that it runs out of memory and `save_memory` names a change it has made."""

@@ -1,6 +1,7 @@
 """Turns a job's settings into data, a model and a trainer, and the finished training into a result."""
 
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,19 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from lora_ops.architectures.lora import LoraSpec
+from lora_ops.choices import ObjectiveName
 from lora_ops.data.dataset import Dataset
+from lora_ops.evaluation.reference import reference_log_probs, with_reference
 from lora_ops.failures import translating_oom_errors
 from lora_ops.launch.job import Job
+from lora_ops.launch.recorded import beta_for, objective_for, require_exact_log_probs
 from lora_ops.launch.results import TrainResult
-from lora_ops.launch.settings import TrainSettings
+from lora_ops.launch.settings import PREFERENCE_LR, TrainSettings
 from lora_ops.launch.settings_files import write_settings
 from lora_ops.launch.training_data import TrainingData, load_training_data
 from lora_ops.loading.assembly import Recipe, load_for_training
-from lora_ops.loading.hardware import HardwareConfig, choose_device, choose_hardware, sharing_cores
+from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_device, choose_hardware, sharing_cores
 from lora_ops.loading.untrained_tokens import untrained_tokens
 from lora_ops.memory.footprint import CheckpointPolicy
 from lora_ops.objectives.interface import Objective
-from lora_ops.objectives.sft import Sft
+from lora_ops.objectives.preference import objective_named
 from lora_ops.training.checkpoints import Checkpoints, stop_also_on
 from lora_ops.training.distributed.group import broadcast
 from lora_ops.training.distributed.leader import leading
@@ -36,7 +40,7 @@ from lora_ops.training.trainer import Trainer, TrainerConfig
 from mlkit_core.errors import Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.store.runs import RunRecorder
-from mlkit_core.units import format_bytes
+from mlkit_core.units import counted, format_bytes
 
 
 def execute(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
@@ -47,15 +51,15 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
         recipe = _recipe(job, state, progress)
         hardware = choose_hardware(recipe.hardware, job.pretrained.spec, recipe.lora, job.rank)
         data = load_training_data(job, state, progress)
-        resolved = hardware.described() | {"device": job.settings.device}
-        resolved |= {"max_length": data.dataset.max_length, "thinking": data.dataset.thinking}
-        settings = job.settings.model_copy(update=resolved)
+        name = objective_for(job.settings.objective, data.dataset)
+        settings = _resolved(job.settings, name, hardware, data.dataset, progress)
         state.settings = settings.model_dump(mode="json")
 
-        objective = Sft()
+        objective = objective_named(name, settings.beta or 0)
         fit = fit_to_memory(recipe, hardware, objective.items(data.train), job.rank)
         state.micro_batch_tokens = min(state.micro_batch_tokens or fit.micro_batch_tokens, fit.micro_batch_tokens)
         with _loaded(replace(recipe, memory_limit=fit.memory_limit), objective, job, state, progress) as step:
+            require_exact_log_probs(name, step.model.mlkit_report.path, step.model.mlkit_report.path_reason)
             _warn_of_untrained_tokens(step.model, data.dataset, job, progress)
             stop_also_on(step.model.generation_config, data.dataset.stop_token_ids)
             trainer = _trainer(job, settings, state, data, step, recorder, progress)
@@ -65,7 +69,19 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress) -> TrainResult:
         if settings.memory_limit and state.peak_bytes > settings.memory_limit:
             peak, limit = format_bytes(state.peak_bytes), format_bytes(settings.memory_limit)
             progress.warn(f"The run's peak of {peak} passed --memory-limit {limit}.")
-    return _result(job, recipe.lora, trainer, data.counts() | {"warnings": job.warnings})
+    return _result(job, recipe.lora, trainer, data.counts() | {"warnings": job.warnings, "objective": name})
+
+
+def _resolved(
+    settings: TrainSettings, objective: ObjectiveName, hardware: Hardware, dataset: Dataset, progress: Progress
+) -> TrainSettings:
+    """With what was left to mlkit filled in, so that a resumed or repeated run makes the same choices."""
+    chosen: dict[str, Any] = hardware.described() | {"device": settings.device, "objective": objective}
+    chosen |= {"max_length": dataset.max_length, "thinking": dataset.thinking}
+    chosen["beta"] = beta_for(settings.beta, objective, progress)
+    if objective != "sft" and "lr" not in settings.model_fields_set:
+        chosen["lr"] = PREFERENCE_LR
+    return settings.model_copy(update=chosen)
 
 
 def _recipe(job: Job, state: TrainingState, progress: Progress) -> Recipe:
@@ -133,8 +149,26 @@ def _trainer(
     how = "{path} path, {backend} kernels, {dtype} on {device}".format(**step.execution())
     ranks = f", {job.rank.world_size} ranks" if job.rank.world_size > 1 else ""
     progress.note(f"{optimizer.trainable_parameters:,} trainable parameters; {how}{ranks}")
+    if settings.objective == "dpo":
+        started = time.perf_counter()
+        _add_reference(data, schedule.used_rows(), step, checkpoints, progress)
+        state.seconds += time.perf_counter() - started
     config = settings.pick(TrainerConfig)
     return Trainer(config, state, schedule, data.validation, step, optimizer, checkpoints, recorder, progress)
+
+
+def _add_reference(
+    data: TrainingData, used: list[int], step: TrainStep, checkpoints: Checkpoints, progress: Progress
+) -> None:
+    """Before its first step the model is its own reference, whether the adapter is new or continued."""
+    pairs = [data.train[index] for index in used] + data.validation
+    if checkpoints.reference is None:
+        progress.note(f"Scoring {counted(len(pairs), 'pair')} with the reference model")
+        checkpoints.reference = reference_log_probs(step, pairs, partial(progress.advance, unit="batch"))
+    scored = with_reference(pairs, checkpoints.reference)
+    for index, pair in zip(used, scored, strict=False):
+        data.train[index] = pair
+    data.validation[:] = scored[len(used) :]
 
 
 def _warn_of_untrained_tokens(model: Any, dataset: Dataset, job: Job, progress: Progress) -> None:
@@ -173,6 +207,7 @@ def _result(job: Job, lora: LoraSpec, trainer: Trainer, counts: dict[str, Any]) 
         final_loss=state.last_loss,
         eval_loss=best.loss if best else None,
         best_step=best.step if best else None,
+        **(best.metrics if best else {}),
         memory=policy.name(trainer.step.model.mlkit_report.layers),
         ranks=job.rank.world_size,
         kept_layers=state.fewest_kept_layers,

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from lora_ops.choices import BackendName, EnginePath, PolicyName, Quantization
+from lora_ops.choices import BackendName, EnginePath, ObjectiveName, PolicyName, Quantization
 from mlkit_core.operation import Result
 from mlkit_core.store.runs import Status
 
@@ -43,6 +43,15 @@ class ExecutionReport(Result):
     """The measured peak of tensor memory on the device, weights included."""
 
 
+class PreferenceFigures(Result):
+    objective: ObjectiveName | None = None
+    """The loss that was used."""
+    reward_accuracy: float | None = None
+    """The share of the pairs whose chosen reply has the higher reward. For a run, of its validation pairs."""
+    reward_margin: float | None = None
+    """The mean lead of the chosen reply's reward."""
+
+
 class RunState(Result):
     task_id: str
     """The run's id in the local store."""
@@ -66,11 +75,11 @@ class _TrainFigures(RunState):
     tokens: int | None = None
     """Tokens in the rows trained on, over all epochs."""
     train_seconds: float | None = None
-    """Time in optimizer steps, without loading, evaluating and saving."""
+    """Time in optimizer steps and in DPO's reference pass, without loading, evaluating and saving."""
     first_loss: float | None = None
-    """The first step's loss per supervised token."""
+    """The first step's loss: per supervised token, or per pair."""
     final_loss: float | None = None
-    """The last step's loss per supervised token."""
+    """The last step's loss."""
     eval_loss: float | None = None
     """The saved adapter's validation loss."""
     overlapping_rows: int | None = None
@@ -85,5 +94,5 @@ class _TrainFigures(RunState):
     """The world size: the processes that shared the work. peak_bytes is the highest of theirs."""
 
 
-class TrainResult(DataCounts, ExecutionReport, _TrainFigures):
+class TrainResult(DataCounts, ExecutionReport, PreferenceFigures, _TrainFigures):
     """A detached run has no figures yet."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from lora_ops.architectures.lora import ALL_LINEAR
-from lora_ops.choices import Backend, DType, MemoryPolicy, Quantization, Thinking
+from lora_ops.choices import Backend, DType, MemoryPolicy, ObjectiveChoice, Quantization, Thinking
 from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text
 
 
@@ -24,11 +24,14 @@ def _known_device(name: str) -> str:
     return name
 
 
+DEFAULT_BETA, PREFERENCE_LR = 0.1, 2e-5
+
 Names = Annotated[list[str], CommaSeparated]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Switch = Annotated[bool, Flag(negatable=True)]
 Device = Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")]
 Rank = Annotated[int, Field(ge=1, le=4096)]
+Beta = Annotated[float, Field(gt=0, le=1e3)] | None
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Sources = Annotated[
     Text | Annotated[list[Text], Field(min_length=1)] | None,
@@ -51,7 +54,13 @@ class RemoteCodeOption(Request):
     """Run the Python code that comes with the model. Never read from a settings file."""
 
 
-class DataOptions(ModelOptions):
+class ObjectiveOption(Request):
+    objective: ObjectiveChoice = "auto"
+    """The loss. dpo, orpo and simpo learn from preference pairs; sft learns their chosen replies. auto takes dpo for
+    pairs, and otherwise sft."""
+
+
+class DataOptions(ObjectiveOption, ModelOptions):
     data: Sources = None
     """A JSONL, JSON, CSV, TSV, Parquet, Excel or text file, which may be gzipped; a folder of them; or a Hub dataset:
     OWNER/NAME[:SUBSET][@SPLIT]. A command takes several, and - for standard input."""
@@ -141,7 +150,9 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     repeated."""
 
     lr: Annotated[float, Field(gt=0, le=1e6)] = 2e-4
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. With dpo, orpo or simpo the default is 2e-5."""
+    beta: Beta = None
+    """For dpo, orpo and simpo: the scale of the rewards, or for orpo the weight of the odds ratio. By default 0.1."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate schedule after the warmup."""
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.05

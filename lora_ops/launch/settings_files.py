@@ -29,7 +29,7 @@ _FREE_ON_RESUME = {
 }
 """These do not change what is learned. The data may have moved, and is checked by its tokens."""
 _DISPLACES = {"eval_data": ["eval_fraction"], "eval_fraction": ["eval_data"], "dtype": ["weight_dtype"]}
-_BEFORE_RECORDED = {"quantize": "none", "train_tokens": [], "split_text": False}
+_BEFORE_RECORDED = {"quantize": "none", "train_tokens": [], "split_text": False, "objective": "sft"}
 """What a checkpoint means by not naming a setting."""
 _ADAPTER_KEYS = {
     "rank": "r",

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lora_ops.data.dataset import Dataset, load_dataset
+from lora_ops.data.dataset import Dataset
 from lora_ops.data.examples import Example, count_supervised, count_tokens, fingerprint
+from lora_ops.data.loader import load_dataset
 from lora_ops.launch.job import Job
-from lora_ops.launch.recorded import data_config, tokenizer_for
+from lora_ops.launch.recorded import data_config, objective_for, tokenizer_for
 from lora_ops.training.split import split_by_prompt, split_by_row
 from lora_ops.training.state import TrainingState, require_unchanged
 from mlkit_core.progress import Progress
@@ -37,7 +38,9 @@ def load_training_data(job: Job, state: TrainingState, progress: Progress) -> Tr
     elif settings.eval_fraction:
         train, validation = split_by_row(train, dataset.marked_bad, settings.eval_fraction, settings.seed)
     elif settings.eval_data:
-        config = replace(config, thinking=dataset.thinking, max_rows=None)
+        config = replace(
+            config, thinking=dataset.thinking, max_rows=None, objective=objective_for(settings.objective, dataset)
+        )
         other = load_dataset(settings.eval_data, config, tokenizer, progress)
         validation, is_plain = other.examples, is_plain and other.is_plain
 

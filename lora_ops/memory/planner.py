@@ -83,6 +83,8 @@ class Planner:
     budget: Budget
     memory: MemoryPolicy
     longest_row: int
+    """In tokens, over all its sequences."""
+    sequences_per_row: int = 1
 
     def choose(self, wanted_tokens: int, multiple_of: int = 1) -> Choice:
         """The fastest that fits, or else the smallest."""
@@ -96,7 +98,7 @@ class Planner:
         return Choice(policy, tokens, self._fits(tokens, policy))
 
     def longest_sequence(self) -> int:
-        return max(self._max_tokens(self._policy(name)) for name in ("recompute", "offload"))
+        return max(self._max_tokens(self._policy(name)) for name in ("recompute", "offload")) // self.sequences_per_row
 
     def fits(self) -> bool:
         return any(self._fits(self.longest_row, self._policy(name)) for name in ("recompute", "offload"))

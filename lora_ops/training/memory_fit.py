@@ -7,6 +7,7 @@ import torch
 
 from lora_ops.data.examples import Example, sequences_of
 from lora_ops.engine.budget import free_bytes
+from lora_ops.engine.micro_batches import packed_tokens
 from lora_ops.kernels.cpu.builds import is_built
 from lora_ops.loading.assembly import Recipe
 from lora_ops.loading.hardware import Hardware
@@ -36,7 +37,9 @@ def fit_to_memory(recipe: Recipe, hardware: Hardware, items: Sequence[Example], 
     free, host = (per_rank, None) if setup.on_cpu else (free_bytes(device), per_rank)
     budget = Budget(limit, host_bytes=host) if limit else Budget(free, runtime=0, host_bytes=host)
     rows = sequences_of(items)
-    planner = Planner(footprint, budget, recipe.memory, max(map(len, rows)))
+    sharing = hardware.execution.path == "fused" and not setup.dropout
+    longest = max(packed_tokens([item], sharing) for item in items)
+    planner = Planner(footprint, budget, recipe.memory, longest, 2 if items[0].rejected_sequences else 1)
     # A prefix is computed once, so it should not crowd the rows that share it out of the micro-batch.
     prefix = 0 if setup.dropout else min(shared_length(rows[0].token_ids, row.token_ids) for row in rows)
     choice = planner.choose(footprint.tiling.micro_batch_tokens + prefix if hardware.execution.path == "fused" else 1)

@@ -34,9 +34,17 @@ class Schedule:
         self.total_steps = config.max_steps or _ceiling(config.epochs * self.steps_per_epoch) or 1
 
     def rows(self, step: int) -> list[Example]:
+        return [self._examples[index] for index in self._indices(step)]
+
+    def used_rows(self) -> list[int]:
+        """The places of the rows that any step sees."""
+        steps = range(min(self.total_steps, self.steps_per_epoch))
+        return sorted(index for step in steps for index in self._indices(step))
+
+    def _indices(self, step: int) -> list[int]:
         epoch, offset = divmod(step, self.steps_per_epoch)
         size, order = self._config.batch_size, shuffled(len(self._examples), self._config.seed, _ORDER, epoch)
-        return [self._examples[index] for index in order[offset * size : (offset + 1) * size]]
+        return list(order[offset * size : (offset + 1) * size].tolist())
 
     def dropout_seed(self, step: int) -> int:
         return int(np.random.SeedSequence([self._config.seed, _DROPOUT, step]).generate_state(1)[0])

@@ -1,17 +1,18 @@
 """The gradient of one optimizer step, accumulated over micro-batches."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lora_ops.data.examples import Example
 from lora_ops.engine.patch import engine_of
-from lora_ops.evaluation.loss import LossEvaluator, MicroBatches
+from lora_ops.evaluation.loss import Figures, LossEvaluator, MicroBatches, summed
 from lora_ops.loading.assembly import LoadedModel
 from lora_ops.memory.footprint import CheckpointPolicy
 from lora_ops.memory.tiling import tiling_for
-from lora_ops.objectives.interface import Objective
+from lora_ops.objectives.interface import BatchSize, Objective
 from lora_ops.training.allocator import keep_freed_memory
 
 Scale = Callable[[Tensor], Tensor]
@@ -28,26 +29,28 @@ class TrainStep(LossEvaluator):
         self.thriftiest_policy = CheckpointPolicy(self.model.mlkit_report.layers)
         """Of all that have run."""
 
-    def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> float:
-        """Leave the gradient of the rows' loss in `.grad`, which must be zero, and return that loss."""
+    def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> Figures:
+        """Leave the gradient of the rows' loss in `.grad`, which must be zero."""
         self.set_training(True)
-        weight = self.objective.weight(rows)
-        return self.retrying(
-            lambda: self.accumulate_gradients(self.split(rows), weight, scale, seed), lambda: self.save_memory(rows)
-        )
+        accumulate = partial(self.accumulate_gradients, self.objective, BatchSize.of(rows), scale, seed)
+        return self.retrying(lambda: accumulate(self.split(rows)), lambda: self.save_memory(rows))
 
-    def accumulate_gradients(self, groups: MicroBatches, weight: int, scale: Scale, seed: int) -> float:
+    def accumulate_gradients(
+        self, objective: Objective, whole: BatchSize, scale: Scale, seed: int, groups: MicroBatches
+    ) -> Figures:
         torch.manual_seed(seed)  # for dropout
-        total = torch.zeros((), device=self.hardware.device)
+        parts = []
         for group in groups:
             with self.meter.watching(self.tokens_in(group)):
-                share = self.loss_share(group, weight)
-                scale(share).backward()
-                share = share.detach()  # frees the graph, and with it what was offloaded
-            total += share
+                shares = self.shares(objective, group, whole)
+                scale(shares["loss"]).backward()
+                shares = {
+                    name: share.detach() for name, share in shares.items()
+                }  # frees the graph, and what it offloaded
+            parts.append(shares)
             report = self.model.mlkit_report
             self.note_policies([CheckpointPolicy(report.kept_layers, report.offloaded)])
-        return float(total)
+        return summed(parts)
 
     def save_memory(self, rows: Sequence[Example]) -> str | None:
         """After a step has run out of memory: forget its gradient, and make the cheapest change that is left."""

@@ -75,8 +75,8 @@ class Trainer:
         rows, learning_rate = self.schedule.rows(state.step), self.schedule.learning_rate(state.step)
         # In float16 an overflow lowers the loss scale and leaves the weights alone, and the step is taken again.
         for _ in range(OVERFLOW_TRIES if self.optimizer.scaler.is_enabled() else 1):
-            loss = self.step.run_step(rows, self.optimizer.scaler.scale, self.schedule.dropout_seed(state.step))
-            norm = self.optimizer.step(learning_rate)
+            figures = self.step.run_step(rows, self.optimizer.scaler.scale, self.schedule.dropout_seed(state.step))
+            loss, norm = figures["loss"], self.optimizer.step(learning_rate)
             if math.isfinite(norm) or not math.isfinite(loss):
                 break
 
@@ -84,18 +84,19 @@ class Trainer:
         state.tokens += count_tokens(rows)
         state.seconds += time.perf_counter() - started
         state.first_loss, state.last_loss = loss if state.step == 1 else state.first_loss, loss
-        values = {"loss": loss, "learning_rate": learning_rate, "grad_norm": norm}
+        values = figures | {"learning_rate": learning_rate, "grad_norm": norm}
         self.recorder.report(state.step, {(metric, "train"): value for metric, value in values.items()})
         self._require(math.isfinite(loss), "The loss")
         self._require(math.isfinite(norm), "The gradient")
         return loss
 
     def _evaluate(self) -> None:
-        loss = self.step.evaluate(self.validation)
-        self.recorder.report(self.state.step, {("loss", "val"): loss})
-        self._require(math.isfinite(loss), "The validation loss")
-        self.checkpoints.keep_if_best(self.state.step, loss)
-        self.progress.note(f"Step {self.state.step:,}: validation loss {loss:.4f}")
+        figures = self.step.evaluate(self.validation)
+        self.recorder.report(self.state.step, {(metric, "val"): value for metric, value in figures.items()})
+        self._require(math.isfinite(figures["loss"]), "The validation loss")
+        self.checkpoints.keep_if_best(self.state.step, figures)
+        shown = ", ".join(f"{metric.replace('_', ' ')} {value:.4f}" for metric, value in figures.items())
+        self.progress.note(f"Step {self.state.step:,}: validation {shown}")
 
     def _note_memory(self) -> None:
         state, kept = self.state, self.step.thriftiest_policy.kept_layers

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from lora_ops.data.examples import Example, TokenSequence
 from lora_ops.engine.frozen import is_sharded
-from lora_ops.evaluation.loss import MicroBatches
+from lora_ops.evaluation.loss import Figures, MicroBatches, OnProgress, summed
 from lora_ops.failures import is_out_of_memory
 from lora_ops.loading.assembly import LoadedModel
-from lora_ops.objectives.interface import Objective
+from lora_ops.objectives.interface import BatchSize, Objective
+from lora_ops.objectives.sft import Sft
 from lora_ops.training.distributed.group import broadcast
 from lora_ops.training.step import Scale, TrainStep
 
@@ -28,6 +29,7 @@ _FILLER = Example("filler", (TokenSequence(np.zeros(2, dtype=np.int32), np.array
 
 class StepCommand(NamedTuple):
     rows: Sequence[Example]
+    objective: Objective
     loss_scale: float | None
     """None to evaluate."""
     seed: int
@@ -53,23 +55,27 @@ class DistributedStep(TrainStep):
         for layer in sharded:
             layer.unshard = partial(_unless_a_peer_failed, layer.unshard)
 
-    def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> float:
+    def run_step(self, rows: Sequence[Example], scale: Scale, seed: int) -> Figures:
         loss_scale = float(scale(torch.ones((), device=self.hardware.device)))
-        return self.run_command(broadcast(StepCommand(rows, loss_scale, seed)))
+        return self.run_command(broadcast(StepCommand(rows, self.objective, loss_scale, seed)))
 
-    def evaluate(self, rows: Sequence[Example], on_progress: Callable[[int, int], None] | None = None) -> float:
-        return self.run_command(broadcast(StepCommand(rows, None, 0)))
+    def evaluate(
+        self, rows: Sequence[Example], on_progress: OnProgress = None, objective: Objective | None = None
+    ) -> Figures:
+        return self.run_command(broadcast(StepCommand(rows, objective or self.objective, None, 0)), on_progress)
 
     def peak_bytes(self, optimizer_bytes: int = 0) -> int:
         return max(self._highest_peak, super().peak_bytes(optimizer_bytes))
 
-    def run_command(self, command: StepCommand) -> float:
-        """Do this rank's share, and return the loss of all the rows."""
+    def run_command(self, command: StepCommand, on_progress: OnProgress = None) -> Figures:
+        """Do this rank's share, and return the figures of all the rows."""
         trains = command.loss_scale is not None
         self._exchange([parameter.data for parameter in self._adapter], lambda flat: dist.broadcast(flat, src=0))
         self.set_training(trains)
         save_memory = partial(self.save_memory if trains else self.shrink_micro_batches, command.rows)
-        loss = self.retrying(partial(self._own_share, command), save_memory if self._can_retry else lambda: None)
+        figures = self.retrying(
+            partial(self._own_share, command, on_progress), save_memory if self._can_retry else lambda: None
+        )
         if trains:
             self._sum_gradients()
 
@@ -77,11 +83,11 @@ class DistributedStep(TrainStep):
         if self.hardware.device.type == "cuda":
             torch.cuda.synchronize()
         reports: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (loss, self.thriftiest_policy, super().peak_bytes()))
-        losses, policies, peaks = zip(*reports, strict=True)
+        dist.all_gather_object(reports, (figures, self.thriftiest_policy, super().peak_bytes()))
+        parts, policies, peaks = zip(*reports, strict=True)
         self.note_policies(policies)
         self._highest_peak = max(peaks)
-        return float(sum(losses))
+        return summed(parts)
 
     def split(self, rows: Sequence[Example]) -> MicroBatches:
         """The micro-batches of all the ranks."""
@@ -91,18 +97,19 @@ class DistributedStep(TrainStep):
         dealt, ranks = sorted(rows, key=len, reverse=True), dist.get_world_size()
         return [TrainStep.split(self, dealt[rank::ranks]) for rank in range(ranks)]
 
-    def _own_share(self, command: StepCommand) -> float:
-        rank, shares, weight = dist.get_rank(), self._shares(command.rows), self.objective.weight(command.rows)
+    def _own_share(self, command: StepCommand, on_progress: OnProgress) -> Figures:
+        rank, shares, whole = dist.get_rank(), self._shares(command.rows), BatchSize.of(command.rows)
         # Gathering sharded weights takes every rank, so a rank with fewer micro-batches makes up the number.
         fillers = [[_FILLER]] * (max(map(len, shares)) - len(shares[rank]) if self._is_sharded else 0)
         with self._failing_together():
             if (scale := command.loss_scale) is None:
-                loss = self.sum_losses(shares[rank], weight)
-                self.sum_losses(fillers, weight)
+                figures = self.sum_figures(command.objective, whole, on_progress, shares[rank])
+                self.sum_figures(Sft(), whole, None, fillers)
             else:
-                loss = self.accumulate_gradients(shares[rank], weight, lambda share: share * scale, command.seed + rank)
-                self.accumulate_gradients(fillers, weight, lambda share: share * 0, 0)
-        return loss
+                own = command.objective, whole, lambda loss: loss * scale, command.seed + rank
+                figures = self.accumulate_gradients(*own, shares[rank])
+                self.accumulate_gradients(Sft(), whole, lambda loss: loss * 0, 0, fillers)
+        return figures
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:

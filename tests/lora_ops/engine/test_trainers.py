@@ -7,7 +7,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from lora_ops import optimize_model
 from lora_ops.kernels.trials import relative_error
 from tests.models import DEVICE, padded_batch, tiny_peft
-from tests.tokenizer import byte_tokenizer
+from tests.tokenizer import VOCABULARY, byte_tokenizer
 
 ROWS = [
     {name: padded_batch([length], seed=length)[name][0].tolist() for name in ("input_ids", "labels")}
@@ -37,6 +37,7 @@ def outcome(trainer, names):
         return torch.cat([p.detach().flatten() for p in trainer.model.parameters() if p.requires_grad])
 
     before = adapter()
+    torch.manual_seed(0)  # for noise and sampling
     trainer.train()
     logged = [entry[name] for entry in trainer.state.log_history for name in names if name in entry]
     return adapter() - before, logged
@@ -79,3 +80,63 @@ def test_trl_sft_trainer(tmp_path, rows_per_batch, options):
         assert_same_outcome(ours, plain, ["loss", "eval_loss", "entropy"], tolerance=0.05)
     else:
         assert_same_outcome(ours, plain, ["loss", "eval_loss", "entropy", "mean_token_accuracy"])
+
+
+PAIRS = [
+    {"prompt": f"Say {n} twice, please", "chosen": f" {n}{n}" * n, "rejected": " no" * (7 - n)} for n in range(1, 7)
+]
+
+
+def trl_trainers(tmp_path, name, rows, config, **extras):
+    """With mlkit and without."""
+    trl, rows = pytest.importorskip("trl"), pytest.importorskip("datasets").Dataset.from_list(rows)
+    for model in (optimize_model(tiny_peft(vocab_size=VOCABULARY), "recompute"), tiny_peft(vocab_size=VOCABULARY)):
+        options = arguments(tmp_path, 4) | {"bf16": False, "eval_strategy": "no", "max_steps": 2} | config
+        settings = getattr(trl, f"{name}Config")(**options)
+        yield getattr(trl, f"{name}Trainer")(
+            model, args=settings, train_dataset=rows, processing_class=byte_tokenizer(), **extras
+        )
+
+
+@pytest.mark.filterwarnings("error:mlkit is using")
+@pytest.mark.parametrize("name", ["DPO", "KTO"])
+def test_trl_preference_trainers(tmp_path, name):
+    names = ["loss", "grad_norm", "entropy", "logits/chosen", "logits/rejected", "logps/chosen"]
+    assert_same_outcome(*trl_trainers(tmp_path, name, PAIRS, {}), names, tolerance=1e-3)
+
+
+@pytest.mark.filterwarnings("error:mlkit is using")
+@pytest.mark.parametrize(
+    ("name", "config"), [("GRPO", {"beta": 0.1}), ("GRPO", {"entropy_coef": 0.5}), ("RLOO", {})], ids=str
+)
+def test_trl_online_trainers_keep_their_temperature(tmp_path, name, config):
+    def reward(completion_ids, **_):
+        return [float(ids[0] % 5) for ids in completion_ids]
+
+    config = {"temperature": 0.7, "num_generations": 2, "max_completion_length": 6} | config
+    rows = [{"prompt": row["prompt"] * (1 + index % 2)} for index, row in enumerate(PAIRS)]
+    trainers = trl_trainers(tmp_path, name, rows, config, reward_funcs=reward)
+    assert_same_outcome(*trainers, ["grad_norm", "entropy", "reward"], tolerance=1e-3)
+
+
+def test_a_call_that_mlkit_does_not_fully_know_goes_to_the_models_own_forward(tmp_path):
+    ours, plain = trl_trainers(tmp_path, "DPO", PAIRS, {"use_weighting": True})
+    with pytest.warns(UserWarning, match="asks for log_sum_sq_probs"):
+        change, _ = outcome(ours, [])
+    assert relative_error(change, outcome(plain, [])[0]) < 1e-4
+
+
+def test_neftune_adds_the_stock_noise(tmp_path):
+    def trainer(model):
+        settings = TrainingArguments(**arguments(tmp_path, 4), neftune_noise_alpha=5)
+        return Trainer(model, settings, DataCollatorForSeq2Seq(byte_tokenizer()), ROWS, ROWS)
+
+    assert_same_outcome(trainer(optimize_model(tiny_peft())), trainer(tiny_peft()), ["loss", "eval_loss"])
+
+
+def test_a_pickled_model_keeps_its_engine(tmp_path):
+    model, batch = optimize_model(tiny_peft()), padded_batch([9, 5])
+    torch.save(model, tmp_path / "model.pt")
+    output = torch.load(tmp_path / "model.pt", weights_only=False)(**batch)
+    assert output.logits is None
+    assert torch.equal(output.loss, model(**batch).loss)

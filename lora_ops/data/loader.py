@@ -1,0 +1,59 @@
+"""Loads data files as a dataset."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from lora_ops.choices import ObjectiveChoice
+from lora_ops.data.dataset import DataConfig, Dataset
+from lora_ops.data.folders import data_files
+from lora_ops.data.formats import FormatFinder
+from lora_ops.data.limits import DEFAULT_MAX_LENGTH
+from lora_ops.data.notes import Notes
+from lora_ops.data.pairs import Pair
+from lora_ops.data.rows import Row, RowReader
+from lora_ops.data.sources import as_list, display_name
+from lora_ops.data.tokenizing import Tokenizing
+from mlkit_core.errors import BadInput
+from mlkit_core.progress import Progress
+
+
+def load_dataset(located: str | Sequence[str], config: DataConfig, tokenizer: Any, progress: Progress) -> Dataset:
+    """The tokenizer is left with the chat template that was used."""
+    sources = as_list(located)
+    notes = Notes(" + ".join(map(display_name, sources)), config.skip_invalid, progress)
+    dataset = Dataset(max_length=_max_length(config.max_length, config.max_positions), notes=notes)
+    finder = FormatFinder(config.prompt_column, config.response_column, config.trained_columns)
+    reader = RowReader(finder, config.encoding, notes)
+    rows = list(reader.read(data_files(sources, notes.warn)))
+    dataset.container, dataset.format = ("+".join(dict.fromkeys(each)) for each in (reader.containers, reader.formats))
+    if config.max_rows and len(rows) > config.max_rows:
+        progress.note(f"Using a sample of {config.max_rows:,} of the {len(rows):,} rows")
+        generator = random.Random(config.seed)  # only random() keeps its stream from one Python to the next
+        chosen = sorted(range(len(rows)), key=lambda _: generator.random())[: config.max_rows]
+        rows = [rows[index] for index in sorted(chosen)]
+    rows = _for_objective(rows, config.objective, notes)
+    dataset.has_pairs = any(isinstance(row.content, Pair) for row in rows)
+    Tokenizing(dataset, config, tokenizer, rows).run()
+    return dataset
+
+
+def _for_objective(rows: list[Row], objective: ObjectiveChoice, notes: Notes) -> list[Row]:
+    single = next((row for row in rows if not isinstance(row.content, Pair)), None)
+    has_pairs = any(isinstance(row.content, Pair) for row in rows)
+    if objective == "sft" and has_pairs:
+        notes.warn(f"{notes.name}: the objective is sft, so only the chosen replies are used.")
+        return [row._replace(content=row.content.chosen) if isinstance(row.content, Pair) else row for row in rows]
+    if single and objective != "sft" and (has_pairs or objective != "auto"):
+        message = (
+            f"{single.where} is not a preference pair, and {'DPO' if objective == 'auto' else objective} needs those."
+        )
+        raise BadInput("unknown_format", message, "Give rows with chosen and rejected, or use --objective sft.")
+    return rows
+
+
+def _max_length(wanted: int | None, limit: int | None) -> int:
+    if wanted and limit and wanted > limit:
+        message = f"--max-length is {wanted:,}, and the model takes at most {limit:,} tokens."
+        raise BadInput("invalid_argument", message, f"Use --max-length {limit} or less.")
+    return wanted or min(DEFAULT_MAX_LENGTH, limit or DEFAULT_MAX_LENGTH)

@@ -1,0 +1,160 @@
+"""Turns rows into examples, and notes each one that is not used as it stands."""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from lora_ops.data.dataset import DataConfig, Dataset
+from lora_ops.data.encoder import ChatEncoder, RenderedChat, encode_texts, text_sequences
+from lora_ops.data.examples import Example, TokenSequence
+from lora_ops.data.messages import Conversation, one_turn, split_reasoning
+from lora_ops.data.pairs import Pair
+from lora_ops.data.records import InvalidRow, list_columns
+from lora_ops.data.rows import Row
+from lora_ops.data.template import ChatTemplate, features_of
+
+ROWS_AT_ONCE = 256
+
+
+class Tokenizing:
+    def __init__(self, dataset: Dataset, config: DataConfig, tokenizer: Any, rows: list[Row]) -> None:
+        self._dataset, self._notes, self._config, self._tokenizer = dataset, dataset.notes, config, tokenizer
+        self._rows = [self._with_system(row, config.system) for row in rows] if config.system else rows
+        self._chats = [chat for row in self._rows for chat in row.chats]
+        self._seen: set[int] = set()
+
+    def run(self) -> None:
+        dataset, notes = self._dataset, self._notes
+        if unread := sorted({key for chat in self._chats for key in chat.unread_keys}):
+            notes.warn(f"{notes.name}: these keys of its messages were not used: {list_columns(unread)}.")
+        for start in range(0, len(self._rows), ROWS_AT_ONCE):
+            self._add_rows(self._rows[start : start + ROWS_AT_ONCE])
+        if not dataset.examples:
+            raise notes.nothing_left()
+        if self._chats:
+            dataset.stop_token_ids = self._encoder.stop_token_ids
+            dataset.is_plain &= self._encoder.replies.continue_each_other and all(each.is_plain for each in self._chats)
+        splitting = "" if self._chats else " (--split-text trains on all of their text)"
+        notes.summarize(
+            {
+                "invalid": "skipped as invalid",
+                "nothing_to_learn": "skipped with nothing to learn",
+                "truncated": f"cut to {dataset.max_length:,} tokens{splitting}",
+            }
+        )
+
+    @cached_property
+    def _encoder(self) -> ChatEncoder:
+        replies = (each for chat in self._chats for each in chat.messages if each["role"] == "assistant")
+        thinking = self._config.thinking
+        if thinking == "auto":
+            thinking = "on" if any(split_reasoning(reply)[0] for reply in replies) else "off"
+        features = set().union(*map(features_of, self._chats)) - ({"reasoning"} if thinking == "off" else set())
+        template = ChatTemplate(self._tokenizer, features, self._notes.warn, thinking == "on", self._config.now)
+        template.install()
+        self._dataset.thinking = thinking
+        self._dataset.is_plain &= not template.is_extended
+        return ChatEncoder(self._tokenizer, template, self._dataset.max_length, self._notes.warn)
+
+    def _with_system(self, row: Row, system: str) -> Row:
+        if isinstance(row.content, str):
+            self._notes.warn("Plain text has no system prompt, so --system was not used for it.")
+        elif "system" in features_of(row.chats[0]):
+            self._notes.remark(row.place, "with a system prompt of their own, which --system does not replace")
+        else:
+            first, *second = (one_turn("system", system) + chat for chat in row.chats)
+            return row._replace(content=Pair(first, *second) if second else first)
+        return row
+
+    def _add_rows(self, rows: list[Row]) -> None:
+        usable = [(row, chats) for row in rows if (chats := self._render(row)) is not None]
+        all_chats = [chat for _, chats in usable for chat in chats]
+        encoded_chats = iter(self._encoder.encode(all_chats) if all_chats else ())
+        encoded_texts = encode_texts(
+            self._tokenizer, [row.content for row, _ in usable if isinstance(row.content, str)]
+        )
+        for row, chats in usable:
+            if isinstance(row.content, str):
+                ids = next(encoded_texts)
+                self._add_text(row, ids if row.content.strip() else [])
+            else:
+                self._add_chats(row, chats, [next(encoded_chats) for _ in chats])
+
+    def _render(self, row: Row) -> list[RenderedChat] | None:
+        try:
+            chats = [self._encoder.render(chat) for chat in row.chats]
+            texts = [row.content] if isinstance(row.content, str) else [b.text for each in chats for b in each.branches]
+            "".join(texts).encode()
+        except (InvalidRow, UnicodeEncodeError) as error:
+            half = "the text holds half of a surrogate pair, as when an emoji is cut in two"
+            problem = str(error) if isinstance(error, InvalidRow) else half
+            self._notes.reject(row.where, row.place, problem, list(row.columns))
+            return None
+        return chats
+
+    def _add_text(self, row: Row, ids: list[int]) -> None:
+        pieces = list(text_sequences(ids, self._dataset.max_length, self._tokenizer.bos_token_id))
+        if not pieces:
+            self._notes.add(row.place, "nothing_to_learn", "it has no text")
+        elif len(pieces) > 1 and (row.is_document or self._config.split_text):
+            for number, piece in enumerate(pieces, start=1):
+                self._add(f"{row.place} (part {number})", [piece], piece.token_ids.tobytes())
+        else:
+            self._add(row.place, pieces[:1], pieces[0].token_ids.tobytes())
+            if len(pieces) > 1:
+                self._notes.add(row.place, "truncated", f"it has {len(ids):,} tokens")
+
+    def _add_chats(self, row: Row, rendered: list[RenderedChat], sides: list[list[TokenSequence]]) -> None:
+        """A chat has one side, and a pair two."""
+        limit = self._dataset.max_length
+        kept = [[cut for each in side if (cut := each.truncated(limit)).supervised.any()] for side in sides]
+        if reason := self._nothing_to_learn(row, sides, kept):
+            self._notes.add(row.place, "nothing_to_learn", reason)
+            return
+        self._add(row.place, [*chain(*kept)], _prompt_of(row.chats[0]), sum(map(len, kept[1:])))
+        is_cut_short = any(chat.is_cut_short for chat in rendered)
+        if (longest := max(map(len, chain(*sides)))) > limit or is_cut_short:
+            length = f"more than {limit:,}" if is_cut_short else f"{longest:,}"
+            self._notes.add(row.place, "truncated", f"it has {length} tokens")
+        for remark in dict.fromkeys(chain(*map(_remarks_on, rendered))):
+            self._notes.remark(row.place, remark)
+
+    def _nothing_to_learn(
+        self, row: Row, sides: list[list[TokenSequence]], kept: list[list[TokenSequence]]
+    ) -> str | None:
+        limit, flags = f"--max-length {self._dataset.max_length}", row.chats[0].flags
+        if not all(sides):
+            if flags - {"weight"}:
+                self._dataset.marked_bad.append(len(self._dataset.examples))
+            return f"{min(flags)} marks it as not to be learned" if flags else "it has no reply, or an empty one"
+        if not all(kept):
+            return f"its first reply begins past {limit}"
+        if len(kept) == 2 and _key(kept[0]) == _key(kept[1]):
+            return "its two replies are equal" + ("" if _key(sides[0]) == _key(sides[1]) else f" within {limit}")
+        return None
+
+    def _add(self, place: str, sequences: list[TokenSequence], prompt: bytes, rejected: int = 0) -> None:
+        if (key := hash(_key(sequences))) in self._seen:
+            self._dataset.duplicates += 1
+            self._notes.remark(place, "kept as duplicates of earlier ones")
+        self._seen.add(key)
+        prompt_key = hashlib.sha256(prompt).hexdigest()[:16]
+        self._dataset.examples.append(Example(place, tuple(sequences), prompt_key, rejected))
+
+
+def _key(sequences: list[TokenSequence]) -> tuple[bytes, ...]:
+    return tuple(each.token_ids.tobytes() + each.supervised.tobytes() for each in sequences)
+
+
+def _prompt_of(chat: Conversation) -> bytes:
+    """All that is not the assistant's, whatever its spacing."""
+    asked = " \0 ".join(message["content"] for message in chat.messages if message["role"] != "assistant")
+    return " ".join(asked.split()).encode(errors="replace")
+
+
+def _remarks_on(chat: RenderedChat) -> Iterator[str]:
+    yield from (f"in which the chat template leaves out or alters {part}" for part in sorted(chat.lost))
+    if chat.special_tokens:
+        yield f"whose text spells {chat.special_tokens[0]}, which becomes that special token"
