@@ -18,6 +18,7 @@ from clearml_ops.commands.operations import OPERATIONS as QUERIES
 from lora_ops.architectures.presets import DEFAULT_MODEL
 from lora_ops.commands.operations import OPERATIONS as OPTIMIZING
 from session_ops.commands.operations import OPERATIONS as SESSIONS
+from tests.workspace import write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,7 +45,8 @@ def is_accepted(words):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands_in(page))], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
-    shutil.copy(data, "held-out.jsonl")
+    shutil.copy(data, "validation.jsonl")
+    write_jsonl(Path("pairs.jsonl"), [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "No"} for n in range(4)])
     stand_ins = {DEFAULT_MODEL: str(model), "loss/val<0.9": "loss/val<99", "baseline+2%": "baseline+99"}
     for example_id in ("4bed24f3", "3b70fc36"):
         stand_ins[example_id] = train(output=example_id, project="LLM", eval_fraction=0.2, max_steps=1).result[
