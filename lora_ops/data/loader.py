@@ -32,6 +32,7 @@ def load_dataset(located: str | Sequence[str], config: DataConfig, tokenizer: An
         generator = random.Random(config.seed)  # only random() keeps its stream from one Python to the next
         chosen = sorted(range(len(rows)), key=lambda _: generator.random())[: config.max_rows]
         rows = [rows[index] for index in sorted(chosen)]
+    dataset.is_plain = "preference" not in reader.formats
     rows = _for_objective(rows, config.objective, notes)
     dataset.has_pairs = any(isinstance(row.content, Pair) for row in rows)
     Tokenizing(dataset, config, tokenizer, rows).run()

@@ -71,12 +71,9 @@ def given_settings(request: TrainRequest) -> dict[str, Any]:
 
 
 def resumed_settings(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    saved = _BEFORE_RECORDED | saved
     for key, value in given.items():
-        if (
-            key not in _FREE_ON_RESUME
-            and value != "auto"
-            and not _same(value, saved.get(key, _BEFORE_RECORDED.get(key)))
-        ):
+        if key not in _FREE_ON_RESUME and value != "auto" and not _same(value, saved.get(key)):
             message = f"The run began with {flag_name(key)} {saved.get(key)}, and cannot resume with {value}."
             raise BadInput("settings_changed", message, "Drop that setting, or begin again with --overwrite.")
     return saved | {key: value for key, value in given.items() if key in _FREE_ON_RESUME}

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.released.surface import surface
+from tests.workspace import write_jsonl
 
 HERE = Path(__file__).parent
 WRITTEN_IN = "/srv/project"
@@ -90,6 +91,15 @@ def test_rows_that_now_tokenize_differently_resume_with_a_warning(project, mlkit
     result = mlkit("optimize train", output="stopped", resume=True).result
     assert any("now tokenize differently" in warning for warning in result["warnings"])
     assert (result["task_id"], result["skipped_rows"]) == (STOPPED, 1)
+
+
+def test_a_run_on_rows_that_are_now_pairs_goes_on_as_sft(project, mlkit):
+    chats = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
+    rows = [
+        {"messages": chat, "chosen": chat, "rejected": [*chat[:-1], chat[-1] | {"content": "No"}]} for chat in chats
+    ]
+    write_jsonl(Path("chats.jsonl"), rows)
+    assert mlkit("optimize train", output="stopped", resume=True).result["objective"] == "sft"
 
 
 def test_the_settings_file_repeats_its_run(project, mlkit):

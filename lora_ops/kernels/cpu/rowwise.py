@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
-from lora_ops.kernels.cpu.library import floats, library, matrix, pointer
+from lora_ops.kernels.cpu.library import DTYPES, floats, library, matrix, pointer
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, offset: float, eps: float, dtype: torch.dtype) -> Tensor:
-    y = x.new_empty(x.shape, dtype=dtype)
+    y = _result_like(x, dtype)
     library().rms_norm_forward(*_grid(x), *map(matrix, (x, weight[None], y)), *floats(offset, eps))
-    return y
+    return y.to(dtype)
 
 
 def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, offset: float, eps: float, skip: Tensor | None) -> Tensor:
-    dx = x.new_empty(x.shape, dtype=x.dtype if x.dtype == torch.bfloat16 else torch.float32)
+    dx = _result_like(x, x.dtype)
     library().rms_norm_backward(*_grid(x), *map(matrix, (dy, x, weight[None], skip, dx)), *floats(offset, eps))
     return dx.to(x.dtype)
 
@@ -53,6 +53,11 @@ def _glu(activation: Activation, gate: Tensor, *others: Tensor | None) -> None:
     terms = (activation.alpha, 0) if activation.name == "silu" else (_GELU_LINEAR, 0.044715 * _GELU_LINEAR)
     limit = math.inf if activation.limit is None else activation.limit
     library().glu(*_grid(gate), *map(matrix, (gate, *others)), *floats(*terms, limit, activation.up_offset))
+
+
+def _result_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under autocast the residual stream can have a dtype that C does not write."""
+    return x.new_empty(x.shape, dtype=dtype if dtype in DTYPES else torch.float32)
 
 
 def _grid(x: Tensor) -> tuple[int, int, int]:

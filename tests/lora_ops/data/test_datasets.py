@@ -150,6 +150,8 @@ def test_the_template_the_thinking_mode_and_the_system_prompt_stay_with_the_adap
     prompt = seen["samples"][0]["segments"][0]["text"]
     assert prompt.startswith("<|im_start|>system\nS")
     assert prompt.endswith("</think>\n\n")
+    mlkit("optimize merge", adapter="out", output="merged")
+    assert Path("merged/chat_template.jinja").read_text() == Path("out/chat_template.jinja").read_text()
     session = mlkit("session create", adapter="out").result["session_id"]
     reply = mlkit("session generate", session, "Q", max_tokens=1, no_worker=True).result
     assert reply["prompt_tokens"] == len(prompt.replace("<|im_start|>", "_").replace("<|im_end|>", "_"))

@@ -47,6 +47,10 @@ def test_bfloat16_is_as_good_as_pytorch(build, trial):
         assert our_error <= 2 * their_error + 1e-6
 
 
+def test_the_norm_takes_a_residual_stream_in_float16(build):
+    assert max(errors(NATIVE, trials.rms_norm, SMALL, torch.float16)) < 1e-3
+
+
 @pytest.mark.parametrize("trial", [trials.lora, trials.rms_norm, trials.rope, trials.glu], ids=lambda t: t.__name__)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs(build, trial, layout):
