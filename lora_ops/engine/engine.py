@@ -19,7 +19,7 @@ from lora_ops.engine.frozen import shard_count
 from lora_ops.engine.fused import fused_hidden_states
 from lora_ops.engine.general import checkpointable_layers, general_hidden_states, require_separable_head
 from lora_ops.engine.head import Head, Scores
-from lora_ops.engine.modules import Unsupported, has_embedding_hook
+from lora_ops.engine.modules import Unsupported, adds_neftune_noise
 from lora_ops.engine.packing import PackedBatch
 from lora_ops.engine.prefixes import share_prefixes
 from lora_ops.engine.reading import Decoder, adapter_ranks, read_decoder
@@ -95,11 +95,9 @@ class Engine:
             self._readings[self.model.training] = reading
         kernels, reason = self._select_kernels()
         compute = Compute(kernels, self.compute_dtype(), tiling_for(device.type), adds_to_grad=in_own_loop)
-        if (
-            has_embedding_hook(self.model) and not in_own_loop
-        ):  # such as NEFTune's noise, which goes by the batch's shape
+        if adds_neftune_noise(self.model):  # which is scaled by the padded length, and differs from row to row
             if not decoder:
-                raise Unsupported("the embeddings have a hook, and the fused path cannot run")
+                raise Unsupported("NEFTune needs the fused path")
             batch = replace(batch, embeds_padded=True)
         elif decoder and not decoder.drops_out:
             batch = share_prefixes(batch, self.spec.long_rope_from)

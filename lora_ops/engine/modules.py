@@ -34,10 +34,9 @@ def require_no_hooks(module: nn.Module, name: str) -> None:
         raise Unsupported(f"{name} has a hook")
 
 
-def has_embedding_hook(model: Any) -> bool:
-    """Other than the one with which trainers make the embeddings require a gradient."""
-    hooks = model.get_input_embeddings()._forward_hooks.values()
-    return any(getattr(hook, "__name__", "") != "make_inputs_require_grads" for hook in hooks)
+def adds_neftune_noise(model: Any) -> bool:
+    embeddings = model.get_input_embeddings()
+    return bool(embeddings.training and getattr(embeddings, "neftune_noise_alpha", None))
 
 
 def has_hooks(module: nn.Module) -> bool:

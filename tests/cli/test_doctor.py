@@ -12,7 +12,7 @@ def test_a_sound_installation(mlkit, home):
     outcome = mlkit("doctor")
     found = by_name(outcome)
     assert (outcome.code, found.keys()) == (0, {"device", "backend", "versions", "clearml", "state"})
-    assert found["backend"]["detail"].startswith(("torch (", "triton ("))
+    assert found["backend"]["detail"].startswith(("native (", "triton ("))
     assert str(home) in found["state"]["detail"]
 
 

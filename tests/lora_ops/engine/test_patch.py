@@ -95,7 +95,7 @@ def test_auto_keeps_as_many_layers_as_the_limit_allows(kept):
     [
         (tiny_model, {}, "get_peft_model"),
         (tiny_peft, {"memory": "low"}, "auto, keep, recompute"),
-        (tiny_peft, {"backend": "cuda"}, "auto, triton, torch"),
+        (tiny_peft, {"backend": "cuda"}, "auto, triton, native, torch"),
         (tiny_peft, {"memory_limit": "8GiB"}, "number of bytes"),
     ],
 )
