@@ -3,6 +3,7 @@
 A `path` is a module's or parameter's dotted name, counted from its decoder layer.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,6 +54,12 @@ class Activation(NamedTuple):
     """SiLU is x·sigmoid(alpha·x)."""
     limit: float | None = None
     up_offset: float = 0.0
+
+    @property
+    def polynomial(self) -> tuple[float, float]:
+        """SiLU and the tanh form of GELU are both x·sigmoid(linear·x + cubic·x³). These are linear and cubic."""
+        gelu = 2 * math.sqrt(2 / math.pi)
+        return (float(self.alpha), 0.0) if self.name == "silu" else (gelu, 0.044715 * gelu)
 
 
 class RopeSpec(NamedTuple):

@@ -9,8 +9,6 @@ from lora_ops.architectures.spec import Activation
 from lora_ops.kernels.cpu.library import DTYPES, floats, library, matrix, pointer
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-
 
 def rms_norm_forward(x: Tensor, weight: Tensor, offset: float, eps: float, dtype: torch.dtype) -> Tensor:
     y = _result_like(x, dtype)
@@ -50,9 +48,10 @@ def softmax_tile(logits: Tensor, targets: Tensor, scale: float, cap: float | Non
 
 
 def _glu(activation: Activation, gate: Tensor, *others: Tensor | None) -> None:
-    terms = (activation.alpha, 0) if activation.name == "silu" else (_GELU_LINEAR, 0.044715 * _GELU_LINEAR)
     limit = math.inf if activation.limit is None else activation.limit
-    library().glu(*_grid(gate), *map(matrix, (gate, *others)), *floats(*terms, limit, activation.up_offset))
+    library().glu(
+        *_grid(gate), *map(matrix, (gate, *others)), *floats(*activation.polynomial, limit, activation.up_offset)
+    )
 
 
 def _result_like(x: Tensor, dtype: torch.dtype) -> Tensor:

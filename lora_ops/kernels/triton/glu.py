@@ -1,7 +1,5 @@
 """The gated activations. SiLU and tanh-GELU are both x·sigmoid(t(x)), and differ only in the polynomial t."""
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +9,6 @@ from lora_ops.kernels.triton.tiles import adjacent_columns, block_range, load_ti
 
 ROW_TILE = 4
 COLUMN_TILE = 256
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 @triton.jit
@@ -74,7 +70,7 @@ def glu_backward(dh: Tensor, gate: Tensor, up: Tensor, activation: Activation) -
 
 
 def _arguments(activation: Activation) -> dict[str, float]:
-    linear, cubic = (float(activation.alpha), 0.0) if activation.name == "silu" else (_GELU_LINEAR, _GELU_CUBIC)
+    linear, cubic = activation.polynomial
     return {
         "linear": linear,
         "cubic": cubic,
