@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.timing import DEVICE, machine, seconds
 from lora_ops.kernels import trials
@@ -48,8 +49,7 @@ def least_traffic(run: Callable[[Kernels], object]) -> int:
         def call(*arguments: object) -> object:
             nonlocal total
             result = kernel(*arguments)
-            given = (*arguments, *(result if isinstance(result, tuple) else [result]))
-            total += sum(each.nbytes for each in given if isinstance(each, torch.Tensor))
+            total += sum(each.nbytes for each in tree_leaves((arguments, result)) if isinstance(each, torch.Tensor))
             return result
 
         return call

@@ -38,7 +38,8 @@ _COPIES = {aten._to_copy, aten.copy_}
 _NO_KERNEL = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view}
 _MATMULS = {aten.mm, aten.addmm, aten.addmm_}
 _ATTENTION = {aten._flash_attention_forward, aten._flash_attention_backward}
-_UPDATED_IN_PLACE = {"_forward_b": "y", "_backward_a": "dx"}
+_ADDED_TO = {"_forward_b": "y", "_backward_a": "dx"}
+"""What a kernel reads as well as writes, when it adds."""
 FROZEN_WIDTH = 512
 """A matmul with no side shorter than this is one with a frozen weight."""
 
@@ -50,6 +51,8 @@ class Kernel(NamedTuple):
     """A matmul with a frozen weight, or attention."""
     programs: int | None = None
     """Of a Triton kernel."""
+    added_to: int = 0
+    """The bytes that a frozen matmul reads because it adds to its output."""
 
 
 @dataclass
@@ -97,7 +100,8 @@ class _Tracing(TorchDispatchMode):
         if not function.is_view and operator not in _NO_KERNEL:
             is_frozen = operator in _MATMULS and min(min(each.shape) for each in inputs[-2:]) >= FROZEN_WIDTH
             moved = sum(each.nbytes for each in (*inputs, *outputs))
-            self.record(Kernel(operator.__name__, moved, is_frozen or operator in _ATTENTION))
+            added_to = args[0].nbytes if is_frozen and operator is aten.addmm_ else 0
+            self.record(Kernel(operator.__name__, moved, is_frozen or operator in _ATTENTION, added_to=added_to))
         return result
 
     def _allocate(self, outputs: list[Tensor], inputs: list[Tensor], workspace: int) -> None:
@@ -127,7 +131,7 @@ def tracing() -> Iterator[Trace]:
         tensors = [*{id(each): each for each in _tensors(args)}.values()]
         if not all(each.is_meta for each in tensors):
             mode.trace.faults.append(f"{kernel.__name__} is given a tensor on the host")
-        tensors += _tensors(named.get(_UPDATED_IN_PLACE.get(kernel.__name__)))
+        tensors += [named[_ADDED_TO[kernel.__name__]]] if named.get("adds") else []
         name = f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}"
         mode.record(Kernel(name, sum(each.nbytes for each in tensors), programs=math.prod(grid)))
 
@@ -183,6 +187,7 @@ def main(options: argparse.Namespace) -> None:
     print(f"One layer at Llama-8B's widths, {options.tokens} tokens, {options.memory}. Counted, not run on a GPU.")
     print(tabulate(table, ("kernel", "launches", "MB moved", "smallest grid")))
     print(f"{len(layer)} launches; {moved.total() / 1e9:.2f} GB outside the frozen matmuls and attention")
+    print(f"The frozen matmuls read {sum(kernel.added_to for kernel in layer) / 1e9:.2f} GB that they add to")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from lora_ops.engine.modules import Unsupported
-from lora_ops.kernels.matmul import add_linear, linear
+from lora_ops.kernels.matmul import add_linear
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,10 @@ class FrozenLinear:
     """Gives the dense (out, in) matrix. Called for each matmul and never saved, so the weight may have any form."""
     bias: Tensor | None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight().to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Added to `out`, if there is one."""
+        y = add_linear(out, x, self.weight().to(x.dtype))
+        return y if self.bias is None else y.add_(self.bias.to(x.dtype))
 
     def backward_input(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
         return add_linear(out, dy, self.weight().to(dy.dtype).T)

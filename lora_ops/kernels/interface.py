@@ -1,8 +1,8 @@
 """The one interface that every back end fills. The reference kernels document each function."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 from lora_ops.kernels.rows import AttentionOptions, Rows
 
 GROUPS = {
-    "lora": ("lora_forward", "lora_backward_b", "lora_backward_a"),
+    "lora": ("lora_forward", "lora_backward_b", "lora_backward_a", "lora_glu_backward"),
     "rms_norm": ("rms_norm_forward", "rms_norm_backward"),
     "rope": ("rope",),
     "glu": ("glu_forward", "glu_backward"),
@@ -33,9 +33,12 @@ class Kernels:
     """Inputs may have any strides and are left unchanged. Outputs passed in must have adjacent columns."""
 
     name: BackendName
-    lora_forward: Callable[[Tensor, Tensor, Tensor, float, Dropout, Tensor | None], Tensor]
-    lora_backward_b: Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor]
-    lora_backward_a: Callable[[Tensor, Tensor, Tensor, Dropout, Tensor, Tensor | None], None]
+    lora_forward: Callable[[Tensor, Tensor, Sequence[Tensor], float, Dropout], tuple[Tensor, list[Tensor]]]
+    lora_backward_b: Callable[[Sequence[Tensor], Tensor, Sequence[Tensor], float, Sequence[Tensor]], Tensor]
+    lora_backward_a: Callable[[Tensor, Tensor, Tensor, Dropout, Tensor, Tensor | None, bool], Tensor | None]
+    lora_glu_backward: Callable[
+        [Tensor, Tensor, Tensor, Activation, Tensor, Dropout, Tensor, Tensor], tuple[Tensor, Tensor]
+    ]
     rms_norm_forward: Callable[[Tensor, Tensor, float, float, torch.dtype], Tensor]
     rms_norm_backward: Callable[[Tensor, Tensor, Tensor, float, float, Tensor | None], Tensor]
     rope: Callable[[Tensor, Tensor, Tensor, bool], Tensor]
@@ -51,7 +54,17 @@ class Kernels:
         return replace(self, **{name: wrap(getattr(self, name)) for group in GROUPS.values() for name in group})
 
     def with_reference(self, groups: Iterable[str]) -> "Kernels":
-        return replace(self, **{name: getattr(REFERENCE, name) for group in groups for name in GROUPS[group]})
+        return _with_own_glu(
+            replace(self, **{name: getattr(REFERENCE, name) for each in groups for name in GROUPS[each]})
+        )
+
+
+def _with_own_glu(kernels: Kernels) -> Kernels:
+    """The reference's LoRA kernels call the gated activation, and should call the back end's."""
+    if kernels.lora_glu_backward is not lora.lora_glu_backward or kernels.glu_forward is glu.glu_forward:
+        return kernels
+    composed = partial(lora.lora_glu_backward, glu_forward=kernels.glu_forward, glu_backward=kernels.glu_backward)
+    return replace(kernels, lora_glu_backward=composed)
 
 
 def _collect(name: BackendName, *modules: ModuleType) -> Kernels:
@@ -67,7 +80,7 @@ REFERENCE = _collect("torch", lora, rms_norm, rope, glu, cross_entropy, attentio
 def native_kernels() -> Kernels:
     from lora_ops.kernels.cpu import attention, rowwise
 
-    return _collect("native", lora, rowwise, rowwise, rowwise, rowwise, attention)
+    return _with_own_glu(_collect("native", lora, rowwise, rowwise, rowwise, rowwise, attention))
 
 
 @cache

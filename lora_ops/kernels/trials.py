@@ -45,16 +45,21 @@ def seeded_draw(device: torch.device, dtype: torch.dtype, rounded_to: torch.dtyp
 
 
 def lora(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
-    x, dy = draw(case.tokens, case.inputs), draw(case.tokens, case.outputs)
-    a, b = draw(case.rank, case.inputs), draw(case.outputs, case.rank)
-    y, dx = (_output(draw(*like.shape)) for like in (dy, x))
-    da, db = (like.new_ones(like.shape, dtype=accumulation_dtype(like.dtype)) for like in (a, b))
+    """Two adapters on one input, the second with a narrower output."""
+    x, up, a = draw(case.tokens, case.inputs), draw(case.tokens, case.inputs), draw(2 * case.rank, case.inputs)
+    widths = (case.outputs, -(-case.outputs // 4))
+    dys, bs = [draw(case.tokens, width) for width in widths], [draw(width, case.rank) for width in widths]
+    da, *dbs = (like.new_ones(like.shape, dtype=accumulation_dtype(like.dtype)) for like in (a, *bs))
     dropout, scale = Dropout(case.dropout, seed=2**31 - 5, first_row=7), 1 / 32
-    u = kernels.lora_forward(x, a, b, scale, dropout, y)
-    du = kernels.lora_backward_b(dy, u, b, scale, db)
-    kernels.lora_backward_a(du, x, a, dropout, da, dx)
-    kernels.lora_backward_a(du, x, a, dropout, da, None)
-    return [u, y, du, db, da, dx, kernels.lora_forward(x, a, b, scale, dropout, None)]
+    u, ys = kernels.lora_forward(x, a, bs, scale, dropout)
+    du = kernels.lora_backward_b(dys, u, bs, scale, dbs)
+    dx = kernels.lora_backward_a(du, x, a, dropout, da, None, True)
+    assert dx is not None
+    first = slice(case.rank)
+    kernels.lora_backward_a(du[:, first], x, a[first], dropout, da[first], dx, True)
+    kernels.lora_backward_a(du, x, a, dropout, da, None, False)
+    gated = kernels.lora_glu_backward(du[:, first], x, up, case.activation, a[first], dropout, da[first], dx.clone())
+    return [u, *ys, du, *dbs, da, dx, *gated, kernels.lora_forward(x, a[first], [], scale, dropout)[0]]
 
 
 def rms_norm(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:

@@ -36,15 +36,14 @@ class MlpBlock:
         spec, kernels, n = self.spec, batch.compute.kernels, x()
         projected, input_us, output_u = saved or MlpSaved(*self.inputs.forward(n, batch))
         gate, up = self._gate_and_up(projected, batch)
-        h, doutput_gate = kernels.glu_forward(gate, up, spec.activation), []
+        doutput_gate = []
         if spec.output_gate:
-            sigmoid = projected[-1].sigmoid()
-            dsigmoid = (dy * self.output.forward(h, batch)[0]).sum(dim=1, keepdim=True)
+            y, output_u = self.output.forward(kernels.glu_forward(gate, up, spec.activation), batch)
+            sigmoid, dsigmoid = projected[-1].sigmoid(), y.mul_(dy).sum(dim=1, keepdim=True)
             dy, doutput_gate = dy * sigmoid, [dsigmoid * sigmoid * (1 - sigmoid)]
-        dh = self.output.backward_input(dy, h, output_u, batch)
-        del h
-        gradients = list(kernels.glu_backward(dh, gate, up, spec.activation))
-        del dh, gate, up, projected
+            del y
+        gradients = list(self.output.backward_gated(dy, gate, up, spec.activation, output_u, batch))
+        del gate, up, projected
         if spec.gates_per_layer_input:
             batch.shared_gradients[PER_LAYER_INPUT][batch.chunk] = gradients.pop()
         elif len(spec.inputs) == 1:

@@ -1,11 +1,13 @@
-"""Forward and backward of one projection, y = x·Wᵀ + bias + s·(drop(x)·Aᵀ)·Bᵀ."""
+"""Forward and backward of a projection, y = x·Wᵀ + bias + s·(drop(x)·Aᵀ)·Bᵀ."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from lora_ops.architectures.spec import Activation
 from lora_ops.engine.blocks.interface import Batch, Compute
 from lora_ops.engine.frozen import FrozenLinear
 from lora_ops.kernels.dropout import Dropout
@@ -89,30 +91,33 @@ class Projection:
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Return y, and u = drop(x)·Aᵀ if there is an adapter."""
-        y = self.frozen.forward(x)
-        return y, self._lora_forward(self.lora, x, y, batch) if self.lora else None
+        (y,), u = _forward([self], x, batch)
+        return y, u
 
     def backward(
         self, dy: Tensor, x: Tensor, u: Tensor | None, batch: Batch, dx: Tensor | None = None, needs_dx: bool = True
     ) -> Tensor | None:
         """Add to the adapter's gradients, and return the input's, added to `dx`. A missing u is recomputed."""
-        kernels, lora, dy = batch.compute.kernels, self.lora, dy.to(x.dtype)
-        dx = self.frozen.backward_input(dy, dx) if needs_dx else None
-        if lora:
-            (a, b), (da, db) = lora.matrices(self.expert), lora.gradient_sums(self.expert)
-            u = self._lora_forward(lora, x, None, batch) if u is None else u
-            du = kernels.lora_backward_b(dy, u, b, lora.scale, db)
-            kernels.lora_backward_a(du, x, a, lora.dropout.from_row(batch.chunk.start), da, dx)
-        return dx
+        return _backward([self], [dy], x, u, batch, dx, needs_dx)
 
     def backward_input(self, dy: Tensor, x: Tensor, u: Tensor | None, batch: Batch) -> Tensor:
         dx = self.backward(dy, x, u, batch)
         assert dx is not None
         return dx
 
-    def _lora_forward(self, lora: Lora, x: Tensor, y: Tensor | None, batch: Batch) -> Tensor:
-        a, b = lora.matrices(self.expert)
-        return batch.compute.kernels.lora_forward(x, a, b, lora.scale, lora.dropout.from_row(batch.chunk.start), y)
+    def backward_gated(
+        self, dy: Tensor, gate: Tensor, up: Tensor, activation: Activation, u: Tensor | None, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """For x = act(gate)·up: the gradients of gate and up."""
+        kernels, dy = batch.compute.kernels, dy.to(gate.dtype)
+        if not self.lora:
+            return kernels.glu_backward(self.frozen.backward_input(dy), gate, up, activation)
+        (a, b), (da, db) = self.lora.matrices(self.expert), self.lora.gradient_sums(self.expert)
+        scale, dropout = self.lora.scale, self.lora.dropout.from_row(batch.chunk.start)
+        if u is None:
+            u, _ = kernels.lora_forward(kernels.glu_forward(gate, up, activation), a, [], scale, dropout)
+        du = kernels.lora_backward_b([dy], u, [b], scale, [db])
+        return kernels.lora_glu_backward(du, gate, up, activation, a, dropout, da, self.frozen.backward_input(dy))
 
 
 @dataclass(frozen=True)
@@ -122,13 +127,54 @@ class ProjectionGroup:
     members: Sequence[Projection]
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[list[Tensor], list[Tensor | None]]:
-        ys, us = zip(*(member.forward(x, batch) for member in self.members), strict=True)
-        return list(ys), list(us)
+        ys, us = zip(*(_forward(self.members[call], x, batch) for call in self._calls), strict=True)
+        return [y for some in ys for y in some], list(us)
 
     def backward(
         self, dys: Sequence[Tensor], x: Tensor, us: Sequence[Tensor | None], batch: Batch, needs_dx: bool
     ) -> Tensor | None:
         dx = None
-        for member, dy, u in zip(self.members, dys, us, strict=True):
-            dx = member.backward(dy, x, u, batch, dx, needs_dx)
+        for call, u in zip(self._calls, us, strict=True):
+            dx = _backward(self.members[call], dys[call], x, u, batch, dx, needs_dx)
         return dx
+
+    @cached_property
+    def _calls(self) -> list[slice]:
+        """The members that share a LoRA call: all of them, unless they differ in scale or each has a dropout mask."""
+        scales = {each.lora.scale if each.lora and not each.lora.dropout else None for each in self.members}
+        together = len(scales) == 1 and None not in scales
+        return [slice(None)] if together else [slice(index, index + 1) for index in range(len(self.members))]
+
+
+def _forward(members: Sequence[Projection], x: Tensor, batch: Batch) -> tuple[list[Tensor], Tensor | None]:
+    if not (lora := members[0].lora):
+        return [member.frozen.forward(x) for member in members], None
+    a, bs = _stacked(members)
+    u, ys = batch.compute.kernels.lora_forward(x, a, bs, lora.scale, lora.dropout.from_row(batch.chunk.start))
+    return [member.frozen.forward(x, y) for member, y in zip(members, ys, strict=True)], u
+
+
+def _backward(
+    members: Sequence[Projection], dys: Sequence[Tensor], x: Tensor, u: Tensor | None, batch: Batch,
+    dx: Tensor | None, needs_dx: bool,
+) -> Tensor | None:  # fmt: skip
+    kernels, dys = batch.compute.kernels, [dy.to(x.dtype) for dy in dys]
+    if lora := members[0].lora:
+        (a, bs), dropout = _stacked(members), lora.dropout.from_row(batch.chunk.start)
+        das, dbs = zip(*(each.lora.gradient_sums(each.expert) for each in members if each.lora), strict=True)
+        u = kernels.lora_forward(x, a, [], lora.scale, dropout)[0] if u is None else u
+        da = das[0] if len(das) == 1 else torch.zeros(a.shape, dtype=das[0].dtype, device=a.device)
+        dx = kernels.lora_backward_a(
+            kernels.lora_backward_b(dys, u, bs, lora.scale, dbs), x, a, dropout, da, dx, needs_dx
+        )
+        if len(das) > 1:
+            torch._foreach_add_(das, da.split(list(map(len, das))))
+    for member, dy in zip(members, dys, strict=True) if needs_dx else ():
+        dx = member.frozen.backward_input(dy, dx)
+    return dx
+
+
+def _stacked(members: Sequence[Projection]) -> tuple[Tensor, Sequence[Tensor]]:
+    """The adapters' A as one matrix, and each one's B."""
+    matrices_a, matrices_b = zip(*(each.lora.matrices(each.expert) for each in members if each.lora), strict=True)
+    return matrices_a[0] if len(members) == 1 else torch.cat(matrices_a), matrices_b

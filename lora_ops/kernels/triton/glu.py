@@ -19,6 +19,22 @@ def _clamped(g: tl.tensor, u: tl.tensor, limit: float, CLAMPS: tl.constexpr) -> 
     return g, u
 
 
+@triton.jit
+def glu_tile(
+    g: tl.tensor, u: tl.tensor, linear: float, cubic: float, limit: float, up_offset: float, CLAMPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """h in float32, and its derivatives by gate and by up. The compiler drops what the caller does not use."""
+    raw_g, raw_u = g.to(tl.float32), u.to(tl.float32)
+    g, u = _clamped(raw_g, raw_u, limit, CLAMPS)
+    sigmoid = tl.sigmoid(g * (linear + cubic * g * g))
+    activated = g * sigmoid
+    by_gate = sigmoid * (u + up_offset) * (1 + g * (1 - sigmoid) * (linear + 3 * cubic * g * g))
+    by_up = activated
+    if CLAMPS:
+        by_gate, by_up = tl.where(raw_g > limit, 0.0, by_gate), tl.where(tl.abs(raw_u) > limit, 0.0, by_up)
+    return activated * (u + up_offset), by_gate, by_up
+
+
 @triton.jit(do_not_specialize=["height"])
 def _forward(
     gate: tl.tensor, gate_stride: int, up: tl.tensor, up_stride: int, h: tl.tensor, height: int, width: int,
@@ -26,11 +42,11 @@ def _forward(
     CLAMPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = block_range(tl.program_id(0), ROWS), block_range(tl.program_id(1), COLUMNS)
-    g = load_tile(gate, gate_stride, rows, columns, height, width).to(tl.float32)
-    u = load_tile(up, up_stride, rows, columns, height, width).to(tl.float32)
-    g, u = _clamped(g, u, limit, CLAMPS)
+    g = load_tile(gate, gate_stride, rows, columns, height, width)
+    u = load_tile(up, up_stride, rows, columns, height, width)
+    h_tile, _, _ = glu_tile(g, u, linear, cubic, limit, up_offset, CLAMPS)
     h_at, inside = tile(h, width, rows, columns, height, width)
-    tl.store(h_at, g * tl.sigmoid(g * (linear + cubic * g * g)) * (u + up_offset), mask=inside)
+    tl.store(h_at, h_tile, mask=inside)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -41,35 +57,39 @@ def _backward(
     CLAMPS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = block_range(tl.program_id(0), ROWS), block_range(tl.program_id(1), COLUMNS)
-    raw_g = load_tile(gate, gate_stride, rows, columns, height, width).to(tl.float32)
-    raw_u = load_tile(up, up_stride, rows, columns, height, width).to(tl.float32)
-    g, u = _clamped(raw_g, raw_u, limit, CLAMPS)
-    sigmoid = tl.sigmoid(g * (linear + cubic * g * g))
-    shared = sigmoid * load_tile(dh, dh_stride, rows, columns, height, width)
-    dg = shared * (u + up_offset) * (1 + g * (1 - sigmoid) * (linear + 3 * cubic * g * g))
-    du = shared * g
-    if CLAMPS:
-        dg, du = tl.where(raw_g > limit, 0.0, dg), tl.where(tl.abs(raw_u) > limit, 0.0, du)
+    g = load_tile(gate, gate_stride, rows, columns, height, width)
+    u = load_tile(up, up_stride, rows, columns, height, width)
+    _, by_gate, by_up = glu_tile(g, u, linear, cubic, limit, up_offset, CLAMPS)
+    dh_tile = load_tile(dh, dh_stride, rows, columns, height, width)
     dgate_at, inside = tile(dgate, width, rows, columns, height, width)
     dup_at, _ = tile(dup, width, rows, columns, height, width)
-    tl.store(dgate_at, dg, mask=inside)
-    tl.store(dup_at, du, mask=inside)
+    tl.store(dgate_at, dh_tile * by_gate, mask=inside)
+    tl.store(dup_at, dh_tile * by_up, mask=inside)
 
 
 def glu_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     h = gate.new_empty(gate.shape)
-    _forward[_grid(h)](*strided(*map(adjacent_columns, (gate, up))), h, *h.shape, **_arguments(activation))
+    _forward[_grid(h)](
+        *strided(*map(adjacent_columns, (gate, up))),
+        h,
+        *h.shape,
+        **glu_arguments(activation),
+        ROWS=ROW_TILE,
+        COLUMNS=COLUMN_TILE,
+    )
     return h
 
 
 def glu_backward(dh: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
     dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
     inputs = strided(*map(adjacent_columns, (dh, gate, up)))
-    _backward[_grid(dh)](*inputs, dgate, dup, *dh.shape, **_arguments(activation))
+    _backward[_grid(dh)](
+        *inputs, dgate, dup, *dh.shape, **glu_arguments(activation), ROWS=ROW_TILE, COLUMNS=COLUMN_TILE
+    )
     return dgate, dup
 
 
-def _arguments(activation: Activation) -> dict[str, float]:
+def glu_arguments(activation: Activation) -> dict[str, float]:
     linear, cubic = activation.polynomial
     return {
         "linear": linear,
@@ -77,8 +97,6 @@ def _arguments(activation: Activation) -> dict[str, float]:
         "limit": float(activation.limit or 0),
         "up_offset": float(activation.up_offset),
         "CLAMPS": activation.limit is not None,
-        "ROWS": ROW_TILE,
-        "COLUMNS": COLUMN_TILE,
     }
 
 

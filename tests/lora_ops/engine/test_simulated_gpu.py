@@ -74,7 +74,7 @@ def test_a_layers_launches_and_traffic(llama):
     layer = trace_step(llama, random_rows(1, 4097), "keep").middle_layer
     assert sum(kernel.is_compute_bound for kernel in layer) == 2 * 7 + 2
     assert len(layer) <= 70
-    assert 2e9 < sum(kernel.bytes for kernel in layer if not kernel.is_compute_bound) <= 4.8e9
+    assert 2e9 < sum(kernel.bytes for kernel in layer if not kernel.is_compute_bound) <= 3.3e9
 
 
 def test_the_simulation_notices_what_it_is_there_for(llama):

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 # The least that a GPU of each family has: 99 KiB on sm_86 and sm_89, which run sm_80's configurations.
 SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-LORA = {"lora._backward_a", "lora._backward_b", "lora._forward_a", "lora._forward_b"}
+LORA = {"lora._backward_a", "lora._backward_b", "lora._forward_a", "lora._forward_b", "lora._glu_backward_a"}
 OTHERS = {
     "cross_entropy._softmax_tile",
     "glu._backward",

@@ -34,12 +34,15 @@ def differentiate(function, inputs, dy):
 
 @pytest.mark.parametrize("dropout", [Dropout(), Dropout(0.3, seed=5)])
 def test_lora(draw, dropout):
-    x, a, b, dy = draw(9, 7), draw(3, 7), draw(5, 3), draw(9, 5)
-    expected = differentiate(lambda x, a, b: 1.5 * (x * dropout.mask(x)) @ a.T @ b.T, (x, a, b), dy)
-    y, dx, da, db = map(torch.zeros_like, expected)
-    u = REFERENCE.lora_forward(x, a, b, 1.5, dropout, y)
-    REFERENCE.lora_backward_a(REFERENCE.lora_backward_b(dy, u, b, 1.5, db), x, a, dropout, da, dx)
-    assert_close([y, dx, da, db], expected)
+    x, a, b, dy = draw(9, 7), draw(6, 7), draw(10, 6), draw(9, 10)
+    b[:5, 2:] = b[5:, :2] = 0  # two adapters, of ranks 2 and 4, are one whose B is block-diagonal
+    y, dx, da, db = differentiate(lambda x, a, b: 1.5 * (x * dropout.mask(x)) @ a.T @ b.T, (x, a, b), dy)
+    bs, our_da = [b[:5, :2], b[5:, 2:]], torch.zeros_like(a)
+    dbs = list(map(torch.zeros_like, bs))
+    u, ys = REFERENCE.lora_forward(x, a, bs, 1.5, dropout)
+    du = REFERENCE.lora_backward_b(dy.chunk(2, dim=1), u, bs, 1.5, dbs)
+    new, added = (REFERENCE.lora_backward_a(du, x, a, dropout, our_da, given, True) for given in (None, x.clone()))
+    assert_close([torch.cat(ys, dim=1), new, added, our_da, *dbs], [y, dx, x + dx, 2 * da, db[:5, :2], db[5:, 2:]])
 
 
 @pytest.mark.parametrize("offset", [0.0, 1.0])

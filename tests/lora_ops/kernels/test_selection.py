@@ -69,7 +69,12 @@ def test_a_faulty_kernel_alone_is_replaced(gpu, group, faulty, reason):
 def test_before_ampere_lora_uses_cublas(gpu):
     gpu.capability = (7, 5)
     kernels, reason = select_kernels("auto", GPU, torch.float32)
-    assert (kernels, "cuBLAS" in reason) == (triton_kernels().with_reference(["lora"]), True)
+    assert (kernels.lora_forward, kernels.rope, "cuBLAS" in reason) == (
+        REFERENCE.lora_forward,
+        triton_kernels().rope,
+        True,
+    )
+    assert kernels.lora_glu_backward.keywords["glu_backward"] is triton_kernels().glu_backward
 
 
 def test_the_interpreter_refuses_bfloat16():

@@ -106,10 +106,11 @@ def run_all_on(kernels, x, y):
         yield kernels.rope(x.unflatten(1, (2, -1)), angles.cos(), angles.sin(), False)
         yield kernels.glu_forward(x, y, trials.SWIGLU)
         yield from kernels.glu_backward(y, x, y, trials.SWIGLU)
-        yield (u := kernels.lora_forward(x, a, b, 1.0, dropout, y))
-        yield (du := kernels.lora_backward_b(y, u, b, 1.0, db))
-        kernels.lora_backward_a(du, x, a, dropout, da, y)
-        yield y
+        u, ys = kernels.lora_forward(x, a, [b], 1.0, dropout)
+        yield from (u, ys.pop())
+        yield (du := kernels.lora_backward_b([y], u, [b], 1.0, [db]))
+        yield kernels.lora_backward_a(du, x, a, dropout, da, y, True)
+        yield from kernels.lora_glu_backward(du, x, x, trials.SWIGLU, a, dropout, da, y)
         kernels.softmax_tile(x, torch.ones(tokens, dtype=torch.long, device=DEVICE), 1.0, None, state)
         yield from (x, state.sum_exp)
 
