@@ -14,7 +14,7 @@ from mlkit_core.text import decode_text, printable
 from .options import parameters_of
 from .output import echo
 from .progress import terminal_progress
-from .views import render_as
+from .views import render_as, render_rest
 
 MAX_PIPED_BYTES = 2**23
 """More than any argument may hold, so that what is cut off here is refused."""
@@ -35,7 +35,8 @@ class OperationCommand(click.Command):
             if name in operation.request.model_fields and ctx.get_parameter_source(name) is not ParameterSource.DEFAULT
         }
         for name in operation.positional:
-            if operation.request.flag_of(name).from_stdin and given.get(name, "-") == "-":
+            flag = operation.request.flag_of(name)
+            if flag.from_stdin and given.get(name, None if flag.unless in given else "-") == "-":
                 given[name] = _piped_text(name)
         request = operation.request.parse(given, self._label)
         if ctx.obj and not operation.needs_torch(request):
@@ -59,7 +60,9 @@ class OperationCommand(click.Command):
             finally:
                 if streamed:
                     echo("")
-        if not (streamed or options.get("follow")) and (text := _text(result, options, indent=2)):
+        if not options.get("follow") and (
+            text := render_rest(result) if streamed else _text(result, options, indent=2)
+        ):
             echo(text)
         return result.exit_code()
 
@@ -97,7 +100,7 @@ def _text(result: Result, options: dict[str, Any], indent: int | None) -> str:
         return ""
     if options["as_json"]:
         return result.model_dump_json(indent=indent, ensure_ascii=True)
-    return render_as(result, options.get("format"))
+    return render_as(result, options.get("table_format"))
 
 
 def hide_torch() -> None:

@@ -15,6 +15,7 @@ ENVIRONMENT = {
     "MLKIT_HOME": "The folder for mlkit's database and logs. By default the platform's user data folder.",
     "HF_TOKEN": "A Hugging Face token, for private and gated models.",
     "CLEARML_CONFIG_FILE, CLEARML_API_HOST, ...": "A ClearML server and its credentials, as for ClearML's SDK.",
+    "LLAMA_CPP_DIR": "A checkout of llama.cpp, whose converters optimize export runs.",
     "MLKIT_SERVE_TOKEN": "The bearer token that mlkit serve --http requires.",
     "MLKIT_WORKER_IDLE_SECONDS": "How long the worker keeps models warm without a call. By default 600.",
     "NO_COLOR": "Turns colour off.",
@@ -58,7 +59,9 @@ def _lines(ctx: click.Context) -> Iterator[str]:
         for heading, options in command.option_sections(ctx).items():
             yield from _list(heading.upper(), options)
         keys = command.operation.result.model_fields | command.operation.result.model_computed_fields
-        yield from _list("JSON KEYS", {key: field.description for key, field in keys.items()})
+        yield from _list(
+            "JSON KEYS", {key: field.description for key, field in keys.items() if not getattr(field, "exclude", False)}
+        )
     else:
         yield from _list("OPTIONS", dict(filter(None, (each.get_help_record(ctx) for each in command.get_params(ctx)))))
 

@@ -26,7 +26,9 @@ def parameters_of(operation: Operation[Any, Any]) -> Iterator[click.Parameter]:
             schema = next((kind for kind in kinds if kind.get("type") == "array"), kinds[0])
             yield _option(name, field, schema, operation.request.flag_of(name))
     if formats := formats_of(operation.result):
-        yield click.Option(["--format"], type=click.Choice(["table", *formats]), help="How to print the rows.")
+        yield click.Option(
+            ["--format", "table_format"], type=click.Choice(["table", *formats]), help="How to print the rows."
+        )
     yield click.Option(["--json", "as_json"], is_flag=True, help="Print the result, or the error, as JSON.")
     yield click.Option(["--quiet", "-q"], is_flag=True, help="Print no progress or warnings.")
     yield click.Option(["--debug"], is_flag=True, expose_value=False, help="Print a traceback with an error.")

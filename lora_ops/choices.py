@@ -14,4 +14,8 @@ Quantization = Literal["none", "nf4"]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Thinking = Literal["auto", "on", "off"]
 ObjectiveName = Literal["sft", "dpo", "orpo", "simpo"]
+MetricName = Literal["exact_match", "last_number", "bleu", "chrf", "rouge_l", "valid_json", "tool_call"]
+GgufType = Literal["f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m"]
+CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")
+"""Those that llama.cpp's converters write. The others take its llama-quantize as well."""
 ObjectiveChoice = Literal["auto", ObjectiveName]

@@ -9,7 +9,7 @@ from mlkit_core.home import home_folder
 from mlkit_core.store.registry import all_registered
 
 _VARIABLE = "MLKIT_CONFINED_TO"
-_STATE_FOLDERS = ("fetched", "kernel-checks", "locks", "logs", "scratch", "worker")
+_STATE_FOLDERS = ("fetched", "jobs", "kernel-checks", "locks", "logs", "scratch", "worker")
 
 
 def confine_to(root: Path) -> None:

@@ -29,7 +29,7 @@ def _default_home() -> str:
 def move_to(folder: Path) -> None:
     """Change the working folder, without changing what the environment's relative paths mean."""
     os.environ["MLKIT_HOME"] = str(home_folder())
-    for name in ("CLEARML_CONFIG_FILE", "HF_HOME", "HF_HUB_CACHE"):
+    for name in ("CLEARML_CONFIG_FILE", "HF_HOME", "HF_HUB_CACHE", "LLAMA_CPP_DIR"):
         if path := os.environ.get(name):
             os.environ[name] = str(Path(os.path.expandvars(path)).expanduser().absolute())
     os.chdir(folder)

@@ -43,8 +43,12 @@ class Flag:
     negatable: bool = False
     name: str | None = None
     from_stdin: bool = False
+    unless: str | None = None
+    """A field whose presence leaves standard input unread."""
     for_commands: bool = True
     for_tools: bool = True
+    toolset: str | None = None
+    """Offered to tools only with this toolset."""
 
 
 ConfigT = TypeVar("ConfigT")
@@ -103,6 +107,10 @@ class Repeatable(Request):
         """Of what is asked for, and not of how it is to be run."""
         return digest_of(self.model_dump_json(exclude_defaults=True, exclude={"queue", "no_worker", "session_id"}))
 
+    def request_key(self) -> str | None:
+        """The same for a retry, and for no other request."""
+        return self.request_id and f"{type(self).__name__} {self.arguments_digest()}"
+
     def id_was_used(self) -> BadInput:
         message = f"The request id {self.request_id} was already used with other arguments."
         return BadInput("request_id_reused", message, "Give each new request an id of its own.")
@@ -159,10 +167,14 @@ class Operation(Generic[RequestT, ResultT]):
     headings: Mapping[str, str] = field(default_factory=dict)
     """For a command with many options: each heading of its help, and the fields under it, separated by spaces."""
     needs_torch: Callable[[RequestT], bool] = lambda request: False
-    is_heavy: bool = False
+    is_heavy: Callable[[RequestT], bool] = lambda request: False
     """Whether a server should run it in a process of its own even without torch."""
     tool_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The arguments that a tool has, unless it is given others, where a command's differ."""
+    toolset: str | None = None
+    """By default the noun of its command."""
+    main_arguments: tuple[str, ...] = ()
+    """The few that a tool lists first."""
     tool_requires: tuple[str, ...] = ()
     """Arguments that the request leaves optional, and that a tool cannot do without."""
 

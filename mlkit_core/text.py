@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -19,6 +20,11 @@ def shortened(text: str, limit: int = 60) -> str:
 def decode_text(content: bytes, errors: str = "strict") -> str:
     """A small file in any Unicode encoding, with or without a byte-order mark."""
     return content.decode(json.detect_encoding(content), errors)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest_of(text: str) -> str:

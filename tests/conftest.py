@@ -31,6 +31,6 @@ def home(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_clearml(monkeypatch):
     """The developer's own ClearML is out of reach, unless a test configures one."""
-    for name in [name for name in os.environ if name.startswith(("CLEARML_", "TRAINS_"))]:
+    for name in [name for name in os.environ if name.startswith(("CLEARML_", "TRAINS_", "LLAMA_CPP_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("CLEARML_CONFIG_FILE", os.devnull)

@@ -17,7 +17,7 @@ from benchmarks.models import llama_8b
 from benchmarks.step import CHATS
 from benchmarks.timing import DEVICE
 from cli.main import run  # by its folder's name, which needs no install
-from mlkit_core.store.runs import RunRecorder
+from mlkit_core.store.recorder import RunRecorder
 from tests.tokenizer import CHATML
 
 

@@ -1,26 +1,28 @@
 """Downloading artifacts and models: all of the files or none, and only inside the target folder."""
 
-import hashlib
 import re
 import shutil
-import zipfile
 from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from clearml_ops.commands.lookup import find_task, near_names, suggestion
+from clearml_ops.commands.lookup import find_task, near_names, server_source, suggestion
 from clearml_ops.commands.models import find_models
-from clearml_ops.commands.requests import DownloadArtifactRequest, DownloadModelRequest
+from clearml_ops.commands.requests import DownloadArtifactRequest, DownloadModelRequest, ModelRequest
 from clearml_ops.commands.results import Download, DownloadedFile
-from clearml_ops.domain.entities import Artifact, Model
+from clearml_ops.domain.entities import SUCCEEDED, Artifact, Model
+from clearml_ops.sources.datasets import fetch_dataset
 from clearml_ops.sources.interface import Source
-from clearml_ops.sources.transfer import fetch
+from clearml_ops.sources.transfer import fetch_checked, unpack
 from mlkit_core.confinement import permitted
-from mlkit_core.errors import BadInput, Failed, NotFound, Unavailable
-from mlkit_core.files import sole_writer, staged
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.files import STAGING, sole_writer, staged
+from mlkit_core.home import home_folder
 from mlkit_core.idempotency import idempotent
+from mlkit_core.locks import waiting_for
 from mlkit_core.progress import Progress
+from mlkit_core.text import digest_of
 
 
 class Destination(NamedTuple):
@@ -39,6 +41,10 @@ class Destination(NamedTuple):
 @idempotent(Download)
 def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> Download:
     source, task = find_task(request.source, request.task_id)
+    if task.is_dataset and request.artifact is None:
+        return _download_dataset(task.details.id, Destination.of(request), progress)
+    if task.is_dataset:
+        progress.warn("A dataset's artifact lacks its parents' files. Name no artifact to get all of the dataset.")
     chosen = [each for each in task.artifacts if each.uri and request.artifact in (None, each.key)]
     if not chosen:
         near = near_names(request.artifact or "", [each.key for each in task.artifacts])
@@ -50,10 +56,26 @@ def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> D
 @idempotent(Download)
 def download_model(request: DownloadModelRequest, progress: Progress) -> Download:
     source, found = find_models(request)
-    return save_model(source, found.model or next(reversed(found.output), None), Destination.of(request), progress)
+    return _save_model(source, found.model or next(reversed(found.output), None), Destination.of(request), progress)
 
 
-def save_model(source: Source, model: Model | None, destination: Destination, progress: Progress) -> Download:
+def fetch_model(reference: str, progress: Progress) -> Path:
+    """A folder with a ClearML model, or a task's last one. It is downloaded once for each upload."""
+    source, found = find_models(ModelRequest(model_id=reference, source="clearml"))
+    if not (model := found.model or next(reversed(found.output), None)):
+        task = find_task("clearml", reference)[1].details
+        if task.status not in SUCCEEDED:
+            message = f"The task {task.id} has no adapter: its status is {task.status}."
+            raise BadInput("run_unfinished", message, f"Wait for it with: mlkit tasks wait {task.id}")
+        raise NotFound("adapter_not_found", f"The task {reference} has made no model.", "See: mlkit models list")
+    folder = home_folder("fetched", digest_of(model.model_dump_json(include={"id", "url", "created", "metadata"})))
+    with waiting_for(f"adapter {folder}", progress):
+        if not any(folder.rglob("*.safetensors")) or (folder / STAGING).exists():
+            _save_model(source, model, Destination(folder, extract=True, overwrite=True), progress)
+    return folder
+
+
+def _save_model(source: Source, model: Model | None, destination: Destination, progress: Progress) -> Download:
     if not (files := source.model_files(model) if model else []):
         raise NotFound("model_not_found", "There are no weights under that id.", "See: mlkit models list")
     return _download(source, files, destination, progress)
@@ -72,11 +94,25 @@ def _download(source: Source, artifacts: list[Artifact], destination: Destinatio
                 _require_free(folder, path.relative_to(staging), overwrite)
             path.parent.mkdir(exist_ok=True)
             progress.note(f"Downloading {artifact.key}")
-            fetch(source, artifact.uri or "", path, progress)
-            _verify(artifact, path)
-            for file in _unpack(path, alone=len(artifacts) == 1) if unpacks else [path]:
+            fetch_checked(source, artifact, path, progress)
+            for file in unpack(path, alone=len(artifacts) == 1) if unpacks else [path]:
                 _require_free(folder, file.relative_to(staging), overwrite)
                 verified[folder / file.relative_to(staging)] = bool(artifact.sha256)
+    return _report(source, verified)
+
+
+def _download_dataset(dataset_id: str, destination: Destination, progress: Progress) -> Download:
+    source, folder = server_source(), destination.folder
+    fetched = fetch_dataset(source, dataset_id, progress)
+    names = sorted(path.relative_to(fetched) for path in fetched.rglob("*") if path.is_file())
+    with sole_writer(folder), staged(folder) as staging:
+        for name in names:
+            _require_free(folder, name, destination.overwrite)
+        shutil.copytree(fetched, staging, dirs_exist_ok=True)
+    return _report(source, {folder / name: True for name in names})
+
+
+def _report(source: Source, verified: dict[Path, bool]) -> Download:
     files = [
         DownloadedFile(path=str(path), size_bytes=path.stat().st_size, verified=ok) for path, ok in verified.items()
     ]
@@ -98,28 +134,3 @@ def _require_free(folder: Path, name: Path, overwrite: bool) -> None:
         raise BadInput("bad_path", f"{target} leads out of {folder} through a link.", "Choose another --output.")
     if target.is_dir() or (not overwrite and (target.exists() or target.is_symlink())):
         raise BadInput("output_exists", f"{target} exists.", "Choose another --output, or pass --overwrite.")
-
-
-def _verify(artifact: Artifact, path: Path) -> None:
-    if artifact.sha256:
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != artifact.sha256.lower():
-                message = f"{artifact.key} does not match its stored hash, and was not kept."
-                raise Unavailable(
-                    "hash_mismatch", message, "Try again. If that fails too, the stored file has changed."
-                )
-
-
-def _unpack(archive: Path, alone: bool) -> list[Path]:
-    """Replace the archive by its files. zipfile keeps them inside the folder, and makes no links."""
-    folder = archive.parent if alone else archive.with_suffix("")
-    packed = archive.rename(archive.with_name(".mlkit-archive"))
-    try:
-        with zipfile.ZipFile(packed) as files:
-            if sum(member.file_size for member in files.infolist()) > shutil.disk_usage(packed).free:
-                raise Failed("disk_full", f"There is no room to unpack {archive.name}.", "Free some space.")
-            return [Path(files.extract(member, folder)) for member in files.infolist() if not member.is_dir()]
-    except zipfile.BadZipFile as error:
-        raise BadInput("bad_archive", f"{archive.name} is not a whole zip file.", "Leave out --extract.") from error
-    finally:
-        packed.unlink()

@@ -1,23 +1,25 @@
-"""The operations that list tasks and projects."""
+"""The operations that list tasks, projects, queues and datasets."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, get_args
 
-from clearml_ops.commands.lookup import base_query, open_source, project_ids
+from clearml_ops.commands.lookup import base_query, open_source, project_ids, server_source
 from clearml_ops.commands.metrics import zero_warnings
 from clearml_ops.commands.requests import (
+    DatasetsRequest,
     FindExperimentRequest,
     ListTasksRequest,
     ProjectsRequest,
     SearchTasksRequest,
     StatsRequest,
 )
-from clearml_ops.commands.results import ProjectPage, ProjectStats, TaskPage
+from clearml_ops.commands.results import DatasetPage, ProjectPage, ProjectStats, QueuePage, TaskPage
 from clearml_ops.domain.conditions import Condition, Figure
 from clearml_ops.domain.entities import Status, TaskType
 from clearml_ops.sources.interface import Query
 from mlkit_core.errors import BadInput
+from mlkit_core.page import PageRequest
 from mlkit_core.progress import Progress
 
 
@@ -59,6 +61,25 @@ def list_projects(request: ProjectsRequest, progress: Progress) -> ProjectPage:
     source, wanted = open_source(request.source), (request.pattern or "").casefold()
     projects = [each for each in source.projects() if wanted in each.name.casefold() and not each.is_internal]
     return ProjectPage(**request.page(request.window().of(projects), len(projects)), source=source.name)
+
+
+def list_queues(request: PageRequest, progress: Progress) -> QueuePage:
+    from clearml_ops.sources import queues
+
+    found = queues.list_queues(server_source().client)
+    return QueuePage(**request.page(request.window().of(found), len(found)), source="clearml")
+
+
+def list_datasets(request: DatasetsRequest, progress: Progress) -> DatasetPage:
+    source = server_source()
+    query = Query(
+        project_ids=project_ids(source, request.project_name) if request.project_name else (),
+        name=request.name,
+        tags=request.tags,
+    )
+    return DatasetPage(
+        **request.page(source.datasets(query, request.window()), source.count_datasets(query)), source="clearml"
+    )
 
 
 def project_stats(request: StatsRequest, progress: Progress) -> ProjectStats:

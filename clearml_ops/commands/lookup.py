@@ -4,14 +4,18 @@ import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, date, datetime, time, timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from clearml_ops.commands.requests import Filters
-from clearml_ops.domain.entities import ModelDetails, Task
-from clearml_ops.server.settings import ServerSettings, find_settings, require_settings
+from clearml_ops.domain.entities import FROZEN, ModelDetails, Task
+from clearml_ops.server.settings import find_settings, require_settings
 from clearml_ops.sources.interface import Query, Source, TaskRecord
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.page import Window
+from mlkit_core.store.runs import runs_starting_with
+
+if TYPE_CHECKING:
+    from clearml_ops.sources.server import ServerSource
 
 NEAR_MATCHES = 3
 _AGE_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -20,27 +24,71 @@ Found = TypeVar("Found")
 
 
 def open_source(choice: str, reference: str | None = None) -> Source:
-    """A configured server is never replaced by the local store, whatever state it is in."""
-    if choice == "clearml":
-        settings: ServerSettings | None = require_settings()
-    else:
-        settings = None if choice == "local" or (reference or "").startswith("local-") else find_settings()
-    if settings is None:
-        from clearml_ops.sources.local import LocalSource
+    """A configured server is never replaced by the local store, whatever state it is in.
 
-        return LocalSource()
+    A whole local id that this store lacks is that of a run on another machine, which the server may know.
+    """
+    is_here = (reference or "").startswith("local-") and bool(
+        not re.fullmatch(r"local-[0-9a-f]{12}", str(reference)) or runs_starting_with(str(reference))
+    )
+    if choice == "clearml" or (choice == "auto" and not is_here and find_settings()):
+        return server_source()
+    from clearml_ops.sources.local import LocalSource
+
+    return LocalSource()
+
+
+def server_source() -> "ServerSource":
     from clearml_ops.server.client import Client
     from clearml_ops.sources.server import ServerSource
 
-    return ServerSource(Client(settings))
+    return ServerSource(Client(require_settings()))
+
+
+def about(source: Source, task: TaskRecord) -> dict[str, Any]:
+    """The fields that say which task a result is about."""
+    details = task.details
+    return {
+        "source": source.name,
+        "task_id": details.id,
+        "local_id": details.local_id,
+        "clearml_id": details.clearml_id,
+    }
+
+
+def failure_of(source: Source, task: TaskRecord) -> str | None:
+    """failed or stopped, if that is how the task ended. Once it is published, only a mark or its log tells."""
+    status = task.details.status
+    if status in FROZEN and task.run_status:
+        status = (
+            "completed" if task.run_status == "completed" else "failed" if task.run_status == "failed" else "stopped"
+        )
+    elif status in FROZEN:
+        lines = source.log(task.details.id, at_least=1)
+        last = "\n".join(line.text for line in lines if line.time == lines[-1].time)
+        status = (
+            "failed"
+            if re.search(r"^(Process failed, exit code|Traceback \(most recent)", last, re.MULTILINE)
+            else status
+        )
+    return status if status in ("failed", "stopped") else None
 
 
 def find_tasks(source: Source, references: Sequence[str]) -> list[TaskRecord]:
     prefixes = [_id_in(reference, "experiments|tasks") for reference in references]
+    if source.name == "clearml":  # a task from before mlkit marked them is known only to this store
+        linked = {each: runs_starting_with(each) for each in prefixes if each.startswith("local-")}
+        prefixes = [
+            (runs[0].clearml_id if len(runs := linked.get(each, [])) == 1 else None) or each for each in prefixes
+        ]
     records = source.tasks_starting_with(prefixes)
     found = []
     for prefix in prefixes:
-        record = _only_match(prefix, records, lambda each: (each.details.id, each.details.name))
+        record = _only_match(
+            prefix,
+            records,
+            lambda each: (each.details.id, each.details.name, each.details.local_id, each.details.clearml_id),
+        )
         if record is None:
             near = source.list_tasks(Query(name=prefix, archived="include"), Window(0, NEAR_MATCHES))
             alike: Sequence[Task] = near or [each.details for each in source.tasks_starting_with([_stem(prefix)])]
@@ -132,8 +180,17 @@ def _id_in(reference: str, sections: str) -> str:
     )
 
 
-def _only_match(prefix: str, candidates: Iterable[Found], describe: Callable[[Found], tuple[str, str]]) -> Found | None:
-    matches = [each for each in candidates if describe(each)[0].startswith((prefix, f"local-{prefix}"))]
+def _only_match(
+    prefix: str, candidates: Iterable[Found], describe: Callable[[Found], tuple[str | None, ...]]
+) -> Found | None:
+    """`describe` gives an id, a name, and any other ids."""
+
+    def is_match(own: str | None, name: str | None, *others: str | None) -> bool:
+        return str(own).startswith((prefix, f"local-{prefix}")) or any(
+            each and each.startswith(prefix) for each in others
+        )
+
+    matches = [each for each in candidates if is_match(*describe(each))]
     if len(matches) > 1:
         listed = ", ".join("{} ({})".format(*describe(each)) for each in matches[:NEAR_MATCHES])
         raise BadInput("ambiguous_id", f"Several ids begin with {prefix}, such as {listed}.", "Give more of the id.")

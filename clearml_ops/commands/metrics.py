@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from clearml_ops.commands.lookup import find_task, find_tasks, near_names, open_source, suggestion
+from clearml_ops.commands.lookup import about, failure_of, find_task, find_tasks, near_names, open_source, suggestion
 from clearml_ops.commands.png import write_png
 from clearml_ops.commands.requests import CheckRequest, CompareRequest, MetricsRequest
-from clearml_ops.commands.results import Check, ComparedTask, Comparison, Metrics, Verdict, short_id
-from clearml_ops.domain.conditions import Condition, Figure
+from clearml_ops.commands.results import Check, ComparedTask, Comparison, Metrics, short_id
+from clearml_ops.domain.conditions import Condition, Figure, Verdict
 from clearml_ops.domain.curves import downsample, summarise
-from clearml_ops.domain.entities import SINGLE_VALUES, Metric
+from clearml_ops.domain.entities import Ids, Metric
 from clearml_ops.sources.interface import Source, TaskRecord
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.progress import Progress
+from mlkit_core.store.history import SINGLE_VALUES
 
 PLOT_POINTS = 400
 
@@ -25,21 +26,18 @@ def task_metrics(request: MetricsRequest, progress: Progress) -> Metrics:
     metrics = _exact(source, task.details.id, request.window().of(chosen), most)
     counts = request.counts(len(metrics), len(chosen))
     warnings = progress.warn_all(_doubts(source, task, metrics))
-    result = Metrics(
-        source=source.name, task_id=task.details.id, metrics=metrics, png=None, warnings=warnings, **counts
-    )
+    result = Metrics(**about(source, task), metrics=metrics, png=None, plot=request.plot, warnings=warnings, **counts)
     result.png = request.png and write_png(result.charts(), request.png)
     return result
 
 
 def compare_tasks(request: CompareRequest, progress: Progress) -> Comparison:
     found: dict[str, tuple[Source, TaskRecord]] = {}
-    for is_local in (False, True):
-        if references := [each for each in request.task_ids if each.startswith("local-") == is_local]:
-            source = open_source(request.source, references[0])
-            found |= {
-                name: (source, task) for name, task in zip(references, find_tasks(source, references), strict=True)
-            }
+    sources = {name: open_source(request.source, name) for name in request.task_ids if name.startswith("local-")}
+    if others := [name for name in request.task_ids if name not in sources]:
+        source = open_source(request.source)
+        found = {name: (source, task) for name, task in zip(others, find_tasks(source, others), strict=True)}
+    found |= {name: (source, find_tasks(source, [name])[0]) for name, source in sources.items()}
     pairs = list({found[name][1].details.id: found[name] for name in request.task_ids}.values())
     _require_known(request.metrics, [task for _, task in pairs])
 
@@ -51,11 +49,17 @@ def compare_tasks(request: CompareRequest, progress: Progress) -> Comparison:
             metrics = _exact(source, details.id, metrics, most)
         differing = {k: value for k, value in own.items() if any(k not in p or p[k] != value for p in parameters)}
         compared.append(
-            ComparedTask(id=details.id, name=details.name, status=details.status, parameters=differing, metrics=metrics)
+            ComparedTask(
+                **details.model_dump(include={"id", "name", "status", *Ids.model_fields}),
+                parameters=differing,
+                metrics=metrics,
+            )
         )
         warnings += _doubts(source, task, metrics)
-    sources = "+".join(sorted({source.name for source, _ in pairs}))
-    result = Comparison(source=sources, tasks=compared, png=None, warnings=progress.warn_all(warnings))
+    answered = "+".join(sorted({source.name for source, _ in pairs}))
+    result = Comparison(
+        source=answered, tasks=compared, png=None, plot=request.plot, warnings=progress.warn_all(warnings)
+    )
     result.png = request.png and write_png(result.charts(), request.png)
     return result
 
@@ -81,9 +85,9 @@ def check_task(request: CheckRequest, progress: Progress) -> Check:
     for details in (task.details, *([baseline[1].details] if baseline else [])):
         if details.status in ("in_progress", "stopped"):
             warnings.append(f"{short_id(details.id)} is {details.status}, so its figures are not those of a whole run.")
+    warnings += task.doubts()
     return Check(
-        source=source.name,
-        task_id=task.details.id,
+        **about(source, task),
         passed=all(verdict.passed for verdict in verdicts),
         checks=verdicts,
         warnings=progress.warn_all(warnings),
@@ -115,7 +119,7 @@ def _judged_value(source: Source, task: TaskRecord, figure: Figure) -> tuple[flo
         return None, f"there is no metric {figure.name}" + (f"; did you mean {' or '.join(names)}?" if names else "")
     (series,) = matches if figure.aggregate == "last" else _exact(source, task.details.id, matches, 0)
     value = figure.value_in(series)
-    if task.details.status == "failed":
+    if failure_of(source, task) == "failed":
         return value, "the task failed"
     if value is None:
         return None, "the value is not finite"
@@ -149,6 +153,8 @@ def _exact(source: Source, task_id: str, metrics: list[Metric], most: int | None
 
     A server's own summaries lack the last step, and still count a value whose step was reported again.
     """
+    if source.name == "local" and most == 0:
+        return metrics
     points = {
         name: source.points(task_id, name) for name in sorted({each.metric for each in metrics} - {SINGLE_VALUES})
     }

@@ -5,9 +5,13 @@ from typing import Any
 
 from clearml_ops.commands import requests, results
 from mlkit_core.operation import Operation, Safety
+from mlkit_core.page import PageRequest
 
 _read = partial(Operation, safety=Safety(read_only=True, destructive=False, idempotent=True, open_world=True))
 _write = partial(Operation, safety=Safety(read_only=False, destructive=True, idempotent=True, open_world=True))
+_manage = partial(
+    Operation, toolset="manage", safety=Safety(read_only=False, destructive=True, idempotent=True, open_world=True)
+)
 _ID = "4bed24f3"
 
 OPERATIONS: tuple[Operation[Any, Any], ...] = (
@@ -20,7 +24,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         request=requests.ListTasksRequest,
         result=results.TaskPage,
         handler="clearml_ops.commands.listing:list_tasks",
-        examples=("--project LLM --status failed --since 7d", "--sort loss/val --limit 5", "--all --format csv"),
+        examples=("--project LLM --status failed --since 7d", "--sort eval_loss --limit 5", "--all --format csv"),
     ),
     _read(
         command="tasks search",
@@ -179,13 +183,13 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="tasks check",
         tool="check_task_metrics",
         description="Hold a task's metrics to conditions. Exit code 6 if one fails, as a missing metric does.",
-        guidance="Judge a finished task against conditions such as loss/val<0.9, or against a baseline task; "
+        guidance="Judge a finished task against conditions such as eval_loss<0.9, or against a baseline task; "
         "get_task_metrics names the metrics. Returns passed, and each verdict.",
         request=requests.CheckRequest,
         result=results.Check,
         handler="clearml_ops.commands.metrics:check_task",
         positional=("task_id", "conditions"),
-        examples=(f'{_ID} "loss/val<0.9"', f'{_ID} "min(loss/val)<=baseline+2%" --baseline 90d6d436'),
+        examples=(f'{_ID} "eval_loss<0.9"', f'{_ID} "eval_loss<=baseline+2%" --baseline 90d6d436'),
     ),
     Operation(
         command="tasks push",
@@ -199,6 +203,75 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         handler="clearml_ops.commands.push:push_task",
         positional=("task_id",),
         examples=("local-3f9c2a71d0be",),
+    ),
+    _manage(
+        command="tasks update",
+        tool="update_task",
+        description="Rename, tag, archive or enqueue a task. A tracked run changes both here and in ClearML.",
+        guidance="Rename, tag or archive a task from list_tasks, or enqueue a stopped job again. Safe to repeat. "
+        "Returns the task.",
+        request=requests.UpdateTaskRequest,
+        result=results.TaskInfo,
+        handler="clearml_ops.commands.updates:update_task",
+        positional=("task_id",),
+        examples=(f"{_ID} --add-tag candidate --name best-so-far", f"{_ID} --clearml-queue gpu"),
+    ),
+    _manage(
+        command="tasks clone",
+        tool="clone_task",
+        description="Copy a ClearML task with other parameters, and enqueue the copy.",
+        guidance="Copy a ClearML task with the parameters in set changed, and run it on a queue from list_queues. "
+        "Give a request_id, so that a retry makes no second copy. Returns the copy.",
+        request=requests.CloneRequest,
+        result=results.TaskInfo,
+        safety=Safety(read_only=False, destructive=False, idempotent=False, open_world=True),
+        handler="clearml_ops.commands.clone:clone_task",
+        positional=("task_id",),
+        examples=(f"{_ID} --set lr=1e-3 --clearml-queue gpu",),
+    ),
+    Operation(
+        command="tasks delete",
+        tool=None,
+        description="Forget a local run. Its files stay unless --files is given, and so does its ClearML task.",
+        request=requests.DeleteRequest,
+        result=results.Deleted,
+        safety=Safety(read_only=False, destructive=True, idempotent=False, open_world=False),
+        handler="clearml_ops.commands.delete:delete_task",
+        positional=("task_id",),
+        examples=("local-3f9c2a71d0be --files",),
+    ),
+    _read(
+        command="tasks queues",
+        tool="list_queues",
+        description="List ClearML's queues. Gives each one's workers and waiting tasks.",
+        guidance="List ClearML's queues; get_task_info says where one task is. Returns a page of them, with their "
+        "workers and waiting tasks.",
+        request=PageRequest,
+        result=results.QueuePage,
+        handler="clearml_ops.commands.listing:list_queues",
+        examples=("--json",),
+    ),
+    _read(
+        command="tasks datasets",
+        tool="list_datasets",
+        description="List ClearML's datasets, newest first. One is read as --data clearml://ID.",
+        guidance="List ClearML's datasets; inspect_training_data reads one as clearml://ID. Returns a page of their "
+        "versions.",
+        request=requests.DatasetsRequest,
+        result=results.DatasetPage,
+        handler="clearml_ops.commands.listing:list_datasets",
+        examples=("--project LLM",),
+    ),
+    _manage(
+        command="models update",
+        tool="update_model",
+        description="Rename, tag, archive or publish a model. A local model shares its name and tags with its run.",
+        guidance="Rename, tag, archive or publish a model from list_models. Safe to repeat. Returns the model.",
+        request=requests.UpdateModelRequest,
+        result=results.ModelInfo,
+        handler="clearml_ops.commands.updates:update_model",
+        positional=("model_id",),
+        examples=("47d9fe1a --add-tag production --publish",),
     ),
     _read(
         command="models list",

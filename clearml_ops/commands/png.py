@@ -14,16 +14,21 @@ _SIGNATURE = b"\x89PNG"
 
 
 def write_png(charts: Charts, name: str) -> str:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     path = Path(name).expanduser().absolute()
-    if not charts:
-        raise BadInput("nothing_to_plot", "There is no curve to plot.", "Leave out --png to see the metrics.")
     if not path.parent.is_dir():
         raise BadInput("bad_path", f"There is no folder {path.parent}.", "Choose another --png.")
     if path.exists() and not path.read_bytes().startswith(_SIGNATURE):
         raise BadInput("output_exists", f"{path} exists and is not a PNG.", "Choose another --png.")
+    path.write_bytes(draw_png(charts))
+    return str(path)
+
+
+def draw_png(charts: Charts) -> bytes:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    if not charts:
+        raise BadInput("nothing_to_plot", "There is no curve to plot.", "Ask for the metrics without a picture.")
     picture = io.BytesIO()
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(9, min(3.2 * len(charts), 300)), layout="constrained")
@@ -35,5 +40,4 @@ def write_png(charts: Charts, name: str) -> str:
             axes.grid(alpha=0.3)
             axes.legend()
         figure.savefig(picture, format="png", dpi=120)
-    path.write_bytes(picture.getvalue())
-    return str(path)
+    return picture.getvalue()

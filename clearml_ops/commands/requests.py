@@ -42,9 +42,9 @@ class ListTasksRequest(SourceOption, PageRequest, Filters):
     type: Annotated[list[TaskType], OneOrMany] = []
     """Only tasks of this type; may be repeated."""
     where: Annotated[list[Text], OneOrMany, Flag("CONDITION")] = []
-    """Only tasks that meet a condition such as "loss/val<0.9"; may be repeated."""
+    """Only tasks that meet a condition such as "eval_loss<0.9"; may be repeated."""
     sort: Annotated[Text, Flag("KEY")] = "created"
-    """created, updated, name, or a metric such as loss/val or min(loss/val), which leaves out tasks without it."""
+    """created, updated, name, or a metric such as eval_loss or min(loss/val), which leaves out tasks without it."""
     order: Literal["asc", "desc"] | None = None
     """By default the newest, the first in the alphabet or the lowest comes first."""
 
@@ -75,8 +75,8 @@ class _CurveOptions(Request):
     """Only this metric, such as loss or loss/val; may be repeated. Machine metrics are given only when named."""
     points: Annotated[int, Field(ge=4, le=1_000_000)] | None = None
     """Give each curve too, reduced to this many points. Spikes are kept."""
-    plot: Annotated[bool, Flag(for_tools=False)] = False
-    """Give the curves, drawn in the terminal."""
+    plot: bool = False
+    """Draw the curves."""
     png: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
     """Draw the curves to this file."""
 
@@ -126,7 +126,7 @@ class WaitRequest(TaskRequest):
 
 class CheckRequest(TaskRequest):
     conditions: Annotated[list[Text], OneOrMany, Field(min_length=1)]
-    """Conditions such as "loss/val<0.9", "max(accuracy/val)>=0.8" or "loss/val<=baseline+2%"."""
+    """Conditions such as "eval_loss<0.9", "max(accuracy/val)>=0.8" or "eval_loss<=baseline+2%"."""
     baseline: Annotated[Text | None, Flag("ID")] = None
     """The task that the word baseline stands for."""
 
@@ -147,7 +147,65 @@ class DownloadArtifactRequest(_DownloadOptions, TaskRequest):
 
 class PushRequest(Request):
     task_id: Text
-    """The local run to send."""
+    """The local run to send, by either of its ids."""
+
+
+class DeleteRequest(Request):
+    task_id: Text
+    """The local run to forget."""
+    files: bool = False
+    """Also delete its adapter and its checkpoint. Other files in its folder stay."""
+
+
+class DatasetsRequest(PageRequest):
+    project_name: ProjectName = None
+    """Only this project and its children."""
+    name: Text | None = None
+    """Only those whose name holds this text."""
+    tags: Tags = []
+    """Only those with all of these tags."""
+
+
+class Changes(SourceOption):
+    name: Annotated[str, Field(min_length=3)] | None = None
+    """A new name."""
+    add_tag: Annotated[list[Text], OneOrMany, Flag("TAG")] = []
+    """A tag to add; may be repeated."""
+    remove_tag: Annotated[list[Text], OneOrMany, Flag("TAG")] = []
+    """A tag to remove; may be repeated."""
+    archive: Annotated[bool | None, Flag(negatable=True)] = None
+    """Archive it, or take it out of the archive."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if not self.model_fields_set - {"source", "task_id", "model_id"}:
+            raise ValueError("Give something to change, such as --name or --add-tag")
+        if both := set(self.add_tag) & set(self.remove_tag):
+            raise ValueError(f"The tag {min(both)} cannot be both added and removed")
+        return self
+
+
+class UpdateTaskRequest(Changes, TaskRequest):
+    clearml_queue: Annotated[Text | None, Flag("NAME")] = None
+    """Put it in this queue. A job that was stopped or failed goes on from its checkpoint."""
+
+
+class UpdateModelRequest(Changes):
+    model_id: Text
+    """A model's id, or the id of the task that made it."""
+    publish: bool = False
+    """Publish it in ClearML, which cannot be undone."""
+
+
+class CloneRequest(Repeatable):
+    task_id: Text
+    """The task to copy, by either of its ids."""
+    set: Annotated[list[Text], OneOrMany, Flag("NAME=VALUE")] = []
+    """A parameter to change, such as lr=1e-3 or General/epochs=3; may be repeated."""
+    name: Annotated[str, Field(min_length=3)] | None = None
+    """The copy's name. By default the original's, with the changes."""
+    clearml_queue: Annotated[Text | None, Flag("NAME")] = None
+    """Put the copy in this queue. Otherwise it stays a draft."""
 
 
 class ListModelsRequest(SourceOption, PageRequest, Filters):

@@ -2,8 +2,13 @@
 
 from typing import Any
 
+from pydantic import Field
+
+from clearml_ops.domain.conditions import Verdict
 from clearml_ops.domain.entities import (
     Artifact,
+    Dataset,
+    Ids,
     ListedTask,
     LogLine,
     Metric,
@@ -11,6 +16,7 @@ from clearml_ops.domain.entities import (
     ModelDetails,
     Point,
     Project,
+    Queue,
     SourceName,
     TaskDetails,
 )
@@ -23,7 +29,7 @@ class Sourced(Result):
     """Who answered: a ClearML server or the local store."""
 
 
-class _AboutTask(Sourced):
+class _AboutTask(Ids, Sourced):
     task_id: str
     """The task's full id."""
 
@@ -45,6 +51,14 @@ class ModelPage(Sourced, Page[Model]):
     pass
 
 
+class QueuePage(Sourced, Page[Queue]):
+    pass
+
+
+class DatasetPage(Sourced, Page[Dataset]):
+    pass
+
+
 class TaskInfo(Sourced, TaskDetails):
     pass
 
@@ -61,6 +75,8 @@ class Metrics(Counted, _Cautious, _AboutTask):
     """Each series, from its exact points."""
     png: str | None
     """The picture that was written."""
+    plot: bool = Field(default=False, exclude=True)
+    """Whether the curves are to be drawn in the terminal too."""
 
     def charts(self) -> dict[str, dict[str, list[Point]]]:
         charts: dict[str, dict[str, list[Point]]] = {}
@@ -70,7 +86,7 @@ class Metrics(Counted, _Cautious, _AboutTask):
         return charts
 
 
-class ComparedTask(Result):
+class ComparedTask(Ids):
     id: str
     """The task's full id."""
     name: str
@@ -90,6 +106,8 @@ class Comparison(_Cautious, Result):
     """The tasks, in the order given."""
     png: str | None
     """The picture that was written."""
+    plot: bool = Field(default=False, exclude=True)
+    """Whether the curves are to be drawn in the terminal too."""
 
     def charts(self) -> dict[str, dict[str, list[Point]]]:
         charts: dict[str, dict[str, list[Point]]] = {}
@@ -129,19 +147,6 @@ class ProjectStats(Sourced):
     """The tasks of each type."""
 
 
-class Verdict(Result):
-    condition: str
-    """The condition as given."""
-    passed: bool
-    """Whether it holds."""
-    value: float | None
-    """The task's figure."""
-    bound: float | None
-    """What it was held against."""
-    reason: str | None
-    """Why it could not hold, whatever the bound."""
-
-
 class Check(_Cautious, _AboutTask):
     passed: bool
     """Whether every condition holds. The exit code is 6 if not."""
@@ -166,7 +171,16 @@ class Download(Sourced):
     """The files written."""
 
 
-class Push(Result):
+class Deleted(_Cautious):
+    task_id: str
+    """The run that was forgotten."""
+    deleted_files: list[str]
+    """The files that were deleted with it."""
+    folder: str | None
+    """Its output folder, if that is still there."""
+
+
+class Push(_Cautious):
     task_id: str
     """The local run."""
     clearml_task_id: str

@@ -2,15 +2,20 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import timedelta
 
-from clearml_ops.commands.lookup import find_task, find_tasks
+from clearml_ops.commands.lookup import about, failure_of, find_task, find_tasks
 from clearml_ops.commands.requests import ArtifactsRequest, LogsRequest, TaskRequest, WaitRequest
 from clearml_ops.commands.results import Artifacts, Log, Parameters, TaskInfo
-from clearml_ops.domain.entities import ENDED, SUCCEEDED, LogLine
-from clearml_ops.sources.interface import Source
-from mlkit_core.errors import Failed, Unavailable
+from clearml_ops.domain.entities import ENDED, LogLine, TaskDetails
+from clearml_ops.server.settings import find_settings
+from clearml_ops.sources.interface import Source, TaskRecord
+from clearml_ops.sources.local import LocalSource
+from mlkit_core.errors import Failed, MlkitError, Unavailable
 from mlkit_core.progress import Progress
+from mlkit_core.store.runs import runs_starting_with
+from mlkit_core.units import format_duration
 
 FOLLOW_SECONDS = 1.0
 LATE_LINES = timedelta(seconds=30)
@@ -18,23 +23,33 @@ LATE_LINES = timedelta(seconds=30)
 
 
 def show_task(request: TaskRequest, progress: Progress) -> TaskInfo:
-    source, task = find_task(request.source, request.task_id)
-    return TaskInfo(**dict(task.details), source=source.name)
+    return task_info(*find_task(request.source, request.task_id))
+
+
+def task_info(source: Source, task: TaskRecord) -> TaskInfo:
+    """With what only the other side knows: this store of a server's task, and the settings of a local run's page."""
+    info = TaskInfo(**dict(task.details), source=source.name)
+    if source.name == "clearml":
+        for run in runs_starting_with(info.id):
+            info.local_id, info.warnings = run.id, LocalSource().tasks_starting_with([run.id])[0].details.warnings
+    elif info.clearml_id:
+        with suppress(MlkitError):
+            if (settings := find_settings()) and settings.web:
+                info.url = f"{settings.web}/projects/*/experiments/{info.clearml_id}"
+    return info
 
 
 def task_parameters(request: TaskRequest, progress: Progress) -> Parameters:
     source, task = find_task(request.source, request.task_id)
     configurations = source.configurations(task.details.id)
-    return Parameters(
-        source=source.name, task_id=task.details.id, parameters=task.parameters, configurations=configurations
-    )
+    return Parameters(**about(source, task), parameters=task.parameters, configurations=configurations)
 
 
 def task_artifacts(request: ArtifactsRequest, progress: Progress) -> Artifacts:
     source, task = find_task(request.source, request.task_id)
     given = request.window().of(task.artifacts)
     counts = request.counts(len(given), len(task.artifacts))
-    return Artifacts(source=source.name, task_id=task.details.id, artifacts=given, **counts)
+    return Artifacts(**about(source, task), artifacts=given, **counts)
 
 
 def task_log(request: LogsRequest, progress: Progress) -> Log:
@@ -49,8 +64,7 @@ def task_log(request: LogsRequest, progress: Progress) -> Log:
             progress.emit(line)
         _follow(source, task.details.id, fetched, progress)
     return Log(
-        source=source.name,
-        task_id=task.details.id,
+        **about(source, task),
         lines=[] if request.follow else lines,
         truncated=start > 0,
         total=None if start else len(fetched),
@@ -82,22 +96,34 @@ def _follow(source: Source, task_id: str, known: list[LogLine], progress: Progre
 def wait_for_task(request: WaitRequest, progress: Progress) -> TaskInfo:
     deadline = time.monotonic() + (request.timeout or float("inf"))
     source, record = find_task(request.source, request.task_id)
-    task = record.details
-    while task.status not in ENDED:
+    while (task := record.details).status not in ENDED:
         if task.step and task.total_steps:
-            progress.advance(task.step, task.total_steps)
+            pace = {"tokens/s": task.tokens_per_second, "estimated seconds left": task.estimated_seconds_left}
+            progress.advance(
+                task.step, task.total_steps, "step", **{name: value for name, value in pace.items() if value}
+            )
         if (remaining := deadline - time.monotonic()) <= 0 or progress.stop_requested:
             raise Unavailable(
-                "timeout", f"The task {task.id} is still {task.status}.", "Wait again, or raise --timeout."
+                "timeout",
+                f"The task {task.id} is still {task.status}{_how_far(task)}.",
+                "Wait again, or raise --timeout.",
             )
         time.sleep(min(request.interval, remaining))
         try:
-            task = find_tasks(source, [task.id])[0].details
+            record = find_tasks(source, [task.id])[0]
         except Unavailable as outage:
             progress.warn(f"{outage.message} Still waiting.")
-    if task.status not in SUCCEEDED:
+    if failure := failure_of(source, record):
         reason = f": {task.status_reason.rstrip('.')}" if task.status_reason else ""
-        raise Failed(
-            f"task_{task.status}", f"The task {task.id} {task.status}{reason}.", f"See: mlkit tasks logs {task.id}"
-        )
-    return TaskInfo(**dict(task), source=source.name)
+        reason = f", and was then {task.status}" if task.status != failure else reason
+        raise Failed(f"task_{failure}", f"The task {task.id} {failure}{reason}.", f"See: mlkit tasks logs {task.id}")
+    info = task_info(source, record)
+    return info.model_copy(update={"warnings": info.warnings + progress.warn_all(record.doubts())})
+
+
+def _how_far(task: TaskDetails) -> str:
+    if not (task.step and task.total_steps and task.estimated_seconds_left):
+        return ""
+    left = format_duration(task.estimated_seconds_left)
+    pace = f"{task.tokens_per_second or 0:,.0f} tokens a second, an estimated {left} left"
+    return f", at step {task.step:,} of {task.total_steps:,} ({pace})"

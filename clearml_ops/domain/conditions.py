@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from clearml_ops.domain.entities import SINGLE_VALUES, Metric
+from clearml_ops.domain.entities import Metric
 from mlkit_core.errors import BadInput
+from mlkit_core.operation import Result
+from mlkit_core.store.history import SINGLE_VALUES
 
 Aggregate = Literal["last", "min", "max"]
 
@@ -17,6 +19,19 @@ _CONDITION = re.compile(
     rf"(?P<figure>.+?)\s*(?P<comparison>{'|'.join(_COMPARISONS)})\s*"
     rf"(?:(?P<number>[-+]?{_NUMBER})|baseline(?:\s*(?P<sign>[-+*])\s*(?P<amount>{_NUMBER})\s*(?P<percent>%)?)?)"
 )
+
+
+class Verdict(Result):
+    condition: str
+    """The condition as given."""
+    passed: bool
+    """Whether it holds."""
+    value: float | None
+    """The figure."""
+    bound: float | None
+    """What it was held against."""
+    reason: str | None
+    """Why it could not hold, whatever the bound."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from mlkit_core.operation import Result
+from mlkit_core.store.history import SINGLE_VALUES
 
 SourceName = Literal["clearml", "local"]
 Status = Literal[
@@ -14,10 +15,11 @@ TaskType = Literal[
     "service", "qc", "custom", "report",
 ]  # fmt: skip
 
-SUCCEEDED = ("completed", "published", "publishing", "closed")
+FROZEN = ("published", "publishing", "closed")
+"""Such a task cannot change, and the server no longer says whether it had failed."""
+SUCCEEDED = ("completed", *FROZEN)
 ENDED = (*SUCCEEDED, "failed", "stopped")
-SINGLE_VALUES = "Summary"
-"""The metric that ClearML files values without a step under."""
+DATASET_SCHEME = "clearml://"
 
 
 class Project(Result):
@@ -57,12 +59,19 @@ class Task(Result):
     """When it last changed."""
 
 
-class ListedTask(Task):
+class Ids(Result):
+    local_id: str | None = None
+    """The run's id in the store of the machine that trained it."""
+    clearml_id: str | None = None
+    """Its id in ClearML."""
+
+
+class ListedTask(Ids, Task):
     metrics: dict[str, float | None] = {}
     """The metrics that the listing sorts or filters by."""
 
 
-class TaskDetails(Task):
+class TaskDetails(Ids, Task):
     status_reason: str | None
     """Why it failed or stopped."""
     started: datetime | None
@@ -72,7 +81,64 @@ class TaskDetails(Task):
     step: int | None
     """The last step reported."""
     total_steps: int | None
-    """The steps that a local run will take."""
+    """The steps that an mlkit run will take."""
+    steps_per_second: float | None = None
+    """Its speed, validation included."""
+    tokens_per_second: float | None = None
+    """The same in tokens."""
+    estimated_seconds_left: float | None = None
+    """At that speed, while it runs."""
+    commit: str | None = None
+    """The commit of the folder that it was started in."""
+    parent: str | None = None
+    """The id of the task that it was cloned from or started by."""
+    queue: str | None = None
+    """The ClearML queue that it was last put in."""
+    worker: str | None = None
+    """The agent that last ran it."""
+    url: str | None = None
+    """Its page in the web app."""
+    warnings: list[str] = []
+    """The run's warnings, and any trouble with sending it to ClearML."""
+
+
+class Waiting(Result):
+    id: str
+    """The task's id."""
+    name: str
+    """Its name."""
+
+
+class Queue(Result):
+    id: str
+    """The queue's id."""
+    name: str
+    """Its name."""
+    workers: list[str]
+    """The agents that listen to it."""
+    waiting: list[Waiting]
+    """The tasks in it, the next one first."""
+
+
+class Dataset(Result):
+    id: str
+    """The id of this version, for clearml://ID."""
+    name: str
+    """Its name."""
+    project: str | None
+    """Its project's full path."""
+    version: str | None
+    """Its version."""
+    status: str
+    """Its state. It can be read once it is completed or published."""
+    tags: list[str]
+    """Its tags."""
+    files: int | None
+    """Its files, with its parents'."""
+    size_bytes: int | None
+    """Their size."""
+    created: datetime | None
+    """When it was created."""
 
 
 class Point(NamedTuple):
@@ -105,6 +171,9 @@ class Metric(Result):
     @property
     def name(self) -> str:
         return f"{self.metric}/{self.variant}"
+
+    def order(self) -> tuple[bool, str]:
+        return (self.metric, self.variant) != (SINGLE_VALUES, "eval_loss"), self.name
 
 
 class Artifact(Result):
@@ -156,6 +225,8 @@ class ModelDetails(Model):
     """Its configuration: an object where the text can be read as one, and otherwise the text."""
     labels: dict[str, int]
     """Its label enumeration."""
+    published: bool = False
+    """Whether it is published, and so can no longer change."""
 
 
 class LogLine(Result):

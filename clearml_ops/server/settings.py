@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,21 @@ from mlkit_core.errors import Misconfigured
 from mlkit_core.text import decode_text
 
 HOSTED_API = "https://api.clear.ml"
+OFFLINE_VARIABLE = "CLEARML_OFFLINE_MODE"
+_TRUE, _FALSE = ("1", "true", "t", "yes", "y", "on"), ("0", "false", "f", "no", "n", "off")
 SETUP_HINT = "Run clearml-init, or set CLEARML_API_HOST, CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     api: str
+    web: str | None
     files: str
+    file_servers: tuple[str, ...]
+    """Those that are sent the token: `files`, and the legacy ones."""
+    substitutions: tuple[Mapping[str, Any], ...]
+    """The rules of sdk.storage.path_substitution."""
+    default_output: str | None
     keys: tuple[str, str] | None = field(repr=False)
     token: str | None = field(repr=False)
     verify: bool | str
@@ -27,12 +36,24 @@ class ServerSettings:
 def require_settings() -> ServerSettings:
     if settings := find_settings():
         return settings
+    if is_offline():
+        message = f"{OFFLINE_VARIABLE} is set, so only the local store is used."
+        raise Misconfigured("clearml_not_configured", message, "Unset it to reach the server.")
     raise Misconfigured("clearml_not_configured", "ClearML is not configured.", SETUP_HINT)
+
+
+def is_offline() -> bool:
+    return os.environ.get(OFFLINE_VARIABLE, "").strip().lower() in _TRUE
 
 
 def find_settings() -> ServerSettings | None:
     """None if nothing is configured. The environment takes precedence over the file."""
+    if is_offline():
+        return None
     files = [_parse(path) for path in _config_files()]
+
+    def listed(key: str) -> list[Any]:
+        return next((list(value) for config in files if isinstance(value := config.get(key, None), list)), [])
 
     def setting(variable: str, *keys: str) -> str | None:
         given = (os.environ.get(f"{prefix}_{variable}") for prefix in ("CLEARML", "TRAINS"))
@@ -49,9 +70,16 @@ def find_settings() -> ServerSettings | None:
             "no_credentials", "ClearML is configured without an access key and a secret key.", SETUP_HINT
         )
     api = _address(api or HOSTED_API)
+    web = setting("WEB_HOST", "api.web_server") or _usual_web_app(api)
+    file_server = _address(setting("FILES_HOST", "api.files_server") or (_usual_file_server(web) if web else api))
+    output = setting("DEFAULT_OUTPUT_URI", "sdk.development.default_output_uri")
     return ServerSettings(
         api=api,
-        files=_address(setting("FILES_HOST", "api.files_server") or _usual_file_server(api)),
+        web=web and web.rstrip("/"),
+        files=file_server,
+        file_servers=(file_server, *map(_address, listed("sdk.storage.http.legacy_fileservers"))),
+        substitutions=tuple(map(dict, listed("sdk.storage.path_substitution"))),
+        default_output=None if str(output).lower() in (*_TRUE, *_FALSE) else output,
         keys=(key, secret) if key and secret else None,
         token=token,
         verify=_verification(setting("API_HOST_VERIFY_CERT", "api.verify_certificate")),
@@ -101,14 +129,25 @@ def _address(text: str) -> str:
     return address
 
 
-def _usual_file_server(api: str) -> str:
-    return api.replace("://api.", "://files.", 1) if "://api." in api else re.sub(r":8008\b", ":8081", api)
+def _usual_web_app(api: str) -> str | None:
+    if "://api." in api:
+        return api.replace("://api.", "://app.", 1)
+    if urlsplit(api).port == 8008:
+        return api.replace(":8008", ":8080", 1)
+    return api.removesuffix("/api") if api.endswith("/api") else None
+
+
+def _usual_file_server(web: str) -> str:
+    parts = urlsplit(web.rstrip("/"))
+    if parts.netloc.startswith("app.") and not parts.port:
+        return parts._replace(netloc=parts.netloc.replace("app.", "files.", 1)).geturl()
+    return parts._replace(netloc=re.sub(r":\d+$", "", parts.netloc) + ":8081").geturl()
 
 
 def _verification(value: str | None) -> bool | str:
-    if value is None or value.lower() in ("1", "true", "yes", "on"):
+    if value is None or value.strip().lower() in _TRUE:
         return True
-    if value.lower() in ("0", "false", "no", "off"):
+    if value.strip().lower() in _FALSE:
         return False
     if not Path(value).expanduser().exists():
         hint = "Set verify_certificate to true, false or a CA bundle's path."

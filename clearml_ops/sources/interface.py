@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from clearml_ops.domain.conditions import Condition, Figure
 from clearml_ops.domain.entities import (
+    FROZEN,
     Artifact,
     ListedTask,
     LogLine,
@@ -58,6 +59,15 @@ class TaskRecord:
     artifacts: list[Artifact] = field(default_factory=list)
     input_model_ids: list[str] = field(default_factory=list)
     output_model_ids: list[str] = field(default_factory=list)
+    entry_point: str = ""
+    is_dataset: bool = False
+    run_status: str | None = None
+    """How an mlkit run ended, which the server forgets when its task is published."""
+
+    def doubts(self) -> list[str]:
+        if self.details.status in FROZEN and self.run_status is None:
+            return [f"The task is {self.details.status}, and ClearML does not keep whether it had completed or failed."]
+        return []
 
 
 class Source(Protocol):

@@ -6,69 +6,71 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from clearml_ops.domain.conditions import Figure
-from clearml_ops.domain.curves import summarise
 from clearml_ops.domain.entities import (
     Artifact,
     ListedTask,
     LogLine,
+    Metric,
     Model,
     ModelDetails,
     Point,
     Project,
     SourceName,
-    Task,
     TaskDetails,
 )
 from clearml_ops.sources.interface import Query, TaskRecord
+from clearml_ops.sources.local_query import FRAMEWORK, count_runs, distinct, matching_runs
 from mlkit_core.page import Window
 from mlkit_core.store import history
-from mlkit_core.store.runs import Run, all_runs
+from mlkit_core.store.run_file import CARD_MARK, RUN_FILE
+from mlkit_core.store.runs import Run, runs_starting_with
 
 PARAMETER_SECTION = "Args"
-FRAMEWORK = "PyTorch"
-_ADAPTER_FILES = ("adapter_*", "tokenizer*", "chat_template.jinja", "generation_config.json", "mlkit_settings.yaml")
+_ADAPTER_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors", "tokenizer*.json", "tokenizer.model", "chat_template.jinja"),
+    *("generation_config.json", "mlkit_settings.yaml", RUN_FILE, "README.md", "MODEL_CARD.md"),
+)
 
 
 def adapter_files(run: Run) -> list[Path]:
     """The run's own files in its output folder, unless they are gone or a later run has replaced them."""
     folder = Path(run.output)
-    if run.status != "completed" or run.replaced_by or not (folder / "adapter_config.json").is_file():
+    if run.status != "completed" or not (folder / "adapter_config.json").is_file() or run.overwritten_by():
         return []
-    return sorted(path for pattern in _ADAPTER_FILES for path in folder.glob(pattern) if path.is_file())
+    paths = sorted(path for pattern in _ADAPTER_FILES for path in folder.glob(pattern) if path.is_file())
+    return [path for path in paths if path.suffix != ".md" or CARD_MARK.encode() in path.read_bytes()]
+
+
+def pace_of(run: Run) -> dict[str, float | None]:
+    seconds, is_running = run.seconds_per_step, run.status == "in_progress"
+    left = ((run.total_steps or 0) - run.step) * seconds if seconds and is_running else None
+    return {
+        "steps_per_second": seconds and float(f"{1 / seconds:.3g}"),
+        "tokens_per_second": run.tokens_per_second and round(run.tokens_per_second, 1),
+        "estimated_seconds_left": left and round(left),
+    }
 
 
 class LocalSource:
     name: SourceName = "local"
 
     def projects(self) -> list[Project]:
-        named = {run.project for run in all_runs()}
+        named = set(distinct("project"))
         parents = {str(parent) for name in named for parent in PurePosixPath(name).parents if parent.name}
         return [Project(id=name, name=name) for name in sorted(named | parents)]
 
     def users(self) -> dict[str, str]:
-        return {run.user: run.user for run in all_runs()}
+        return {user: user for user in distinct("user")}
 
     def count_tasks(self, query: Query) -> int:
-        return len(self.list_tasks(query, Window()))
+        return count_runs(query)
 
     def list_tasks(self, query: Query, window: Window) -> list[ListedTask]:
-        figures = {figure: history.figure_by_run(figure.series, figure.aggregate) for figure in query.figures}
-        runs = [
-            run
-            for run in all_runs()
-            if _matches(run, query)
-            and all(values.get(run.id) is not None for values in figures.values())
-            and all(each.holds(figures[each.figure][run.id], each.number) for each in query.conditions)
-        ]
+        def figures(run: Run) -> dict[str, float | None]:
+            metrics = {(each.metric, each.variant): each for each in _metrics(run)} if query.figures else {}
+            return {str(figure): figure.value_in(metrics[figure.series]) for figure in query.figures}
 
-        def key(run: Run) -> Any:
-            return figures[query.sort][run.id] if isinstance(query.sort, Figure) else getattr(run, query.sort)
-
-        return [
-            ListedTask(**dict(_task(run)), metrics={str(figure): values[run.id] for figure, values in figures.items()})
-            for run in window.of(sorted(runs, key=key, reverse=query.descending))
-        ]
+        return [ListedTask(**_task(run), metrics=figures(run)) for run in matching_runs(query, window)]
 
     def tasks_starting_with(self, prefixes: Sequence[str]) -> list[TaskRecord]:
         return [_record(run) for run in _starting_with(prefixes)]
@@ -77,22 +79,23 @@ class LocalSource:
         return {}
 
     def points(self, task_id: str, metric: str) -> dict[str, list[Point]]:
-        return {variant: points for (name, variant), points in _series(task_id).items() if name == metric}
+        return {variant: list(map(Point._make, curve)) for variant, curve in history.curves(task_id, metric).items()}
 
     def log(self, task_id: str, at_least: int | None = None, since: datetime | None = None) -> list[LogLine]:
-        lines = [
-            LogLine(time=_time(entry.time), level=entry.level, text=text)
-            for entry in history.log_entries(task_id)
-            for text in entry.text.split("\n")
-        ]
-        return [line for line in lines if since is None or line.time >= since]
+        lines: list[LogLine] = []
+        for entry in history.log_from_end(task_id):
+            if (at_least and len(lines) >= at_least) or (since and _time(entry.time) < since):
+                break
+            lines += (
+                LogLine(time=_time(entry.time), level=entry.level, text=text) for text in entry.text.split("\n")[::-1]
+            )
+        return lines[::-1]
 
     def count_models(self, query: Query) -> int:
         return len(self.list_models(query, Window()))
 
     def list_models(self, query: Query, window: Window) -> list[Model]:
-        runs = [run for run in all_runs() if _matches(run, query) and adapter_files(run)]
-        return [_model(run) for run in window.of(sorted(runs, key=lambda run: run.created, reverse=True))]
+        return [_model(run) for run in window.of(list(filter(adapter_files, matching_runs(query, Window()))))]
 
     def models_starting_with(self, prefixes: Sequence[str]) -> list[ModelDetails]:
         return [_model_details(run) for run in _starting_with(prefixes) if adapter_files(run)]
@@ -102,72 +105,49 @@ class LocalSource:
 
 
 def _starting_with(prefixes: Sequence[str]) -> list[Run]:
-    starts = (*prefixes, *(f"local-{prefix}" for prefix in prefixes))
-    return [run for run in all_runs() if run.id.startswith(starts)]
+    return list({run.id: run for prefix in prefixes for run in runs_starting_with(prefix)}.values())
 
 
-def _matches(run: Run, query: Query) -> bool:
-    def among(value: str, wanted: Sequence[str]) -> bool:
-        return not wanted or value in wanted
-
-    def holds(text: str | None, *places: str) -> bool:
-        return not text or any(text.casefold() in place.casefold() for place in places)
-
-    return (
-        among(run.project, query.project_ids)
-        and among(run.user, query.user_ids)
-        and among(run.status, query.statuses)
-        and among("training", query.types)
-        and query.task_id in (None, run.id)
-        and (query.framework or FRAMEWORK).lower() == FRAMEWORK.lower()
-        and query.archived != "only"
-        and set(query.tags) <= set(run.tags)
-        and holds(query.name, run.name)
-        and holds(query.text, run.name, run.id, *run.tags)
-        and (query.since is None or _time(run.created) >= query.since)
-        and (query.until is None or _time(run.created) <= query.until)
-    )
-
-
-def _task(run: Run) -> Task:
-    return Task(
-        id=run.id,
-        name=run.name,
-        status=run.status,
-        project=run.project,
-        type="training",
-        tags=run.tags,
-        user=run.user,
-        comment="",
-        archived=False,
-        created=_time(run.created),
-        last_update=_time(run.updated),
-    )
+def _task(run: Run) -> dict[str, Any]:
+    return {
+        **{
+            name: getattr(run, name)
+            for name in ("id", "name", "status", "project", "tags", "user", "archived", "clearml_id")
+        },
+        "local_id": run.id,
+        "type": "training",
+        "comment": "",
+        "created": _time(run.created),
+        "last_update": _time(run.updated),
+    }
 
 
 def _record(run: Run) -> TaskRecord:
     details = TaskDetails(
-        **dict(_task(run)),
+        **_task(run) | pace_of(run),
         status_reason=run.status_reason or None,
         started=_time(run.created),
         completed=_time(run.finished) if run.finished else None,
         step=run.step,
         total_steps=run.total_steps,
+        commit=run.facts.get("commit"),
+        warnings=[*(run.result or {}).get("warnings", ()), *filter(None, [run.tracking_problem])],
     )
     return TaskRecord(
         details=details,
         parameters={PARAMETER_SECTION: run.parameters},
-        metrics=[summarise(*name, points) for name, points in _series(run.id).items()],
+        metrics=_metrics(run),
         artifacts=(artifacts := _artifacts(run)),
         output_model_ids=[run.id] if artifacts else [],
     )
 
 
-def _series(run_id: str) -> dict[tuple[str, str], list[Point]]:
-    series: dict[tuple[str, str], list[Point]] = {}
-    for point in history.metric_points(run_id):
-        series.setdefault((point.metric, point.variant), []).append(Point(point.step, point.value))
-    return series
+def _metrics(run: Run) -> list[Metric]:
+    rows = [dict(row) for row in history.summaries(run.id)]
+    without_step = [
+        {key: None if value == history.SINGLE_STEP else value for key, value in row.items()} for row in rows
+    ]
+    return sorted(map(Metric.model_validate, without_step), key=Metric.order)
 
 
 def _artifacts(run: Run) -> list[Artifact]:
@@ -193,7 +173,7 @@ def _model(run: Run) -> Model:
         tags=run.tags,
         task_id=run.id,
         url=Path(run.output).as_uri(),
-        archived=False,
+        archived=run.archived,
         created=_time(run.finished or run.created),
     )
 
@@ -210,8 +190,9 @@ def _model_details(run: Run) -> ModelDetails:
 
 
 def model_metadata(run: Run) -> dict[str, Any]:
-    figures = {key: (run.result or {}).get(key) for key in ("steps", "final_loss", "eval_loss")}
-    metadata = {"base_model": run.parameters.get("model"), **figures}
+    result = run.result or {}
+    figures = {key: result.get(key) for key in ("steps", "final_loss", "eval_loss", "best_step")}
+    metadata = {"base_model": run.parameters.get("model"), **figures, **result.get("metrics", {})}
     return {key: value for key, value in metadata.items() if value is not None}
 
 

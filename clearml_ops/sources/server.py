@@ -8,7 +8,17 @@ from datetime import UTC, datetime
 from typing import Any
 
 from clearml_ops.domain.conditions import Figure
-from clearml_ops.domain.entities import Artifact, ListedTask, LogLine, Model, ModelDetails, Point, Project, SourceName
+from clearml_ops.domain.entities import (
+    Artifact,
+    Dataset,
+    ListedTask,
+    LogLine,
+    Model,
+    ModelDetails,
+    Point,
+    Project,
+    SourceName,
+)
 from clearml_ops.server.client import Client
 from clearml_ops.sources import server_documents as documents
 from clearml_ops.sources.interface import Query, TaskRecord
@@ -23,6 +33,7 @@ LOG_BATCH = 5_000
 SPARE_MATCHES = 10
 
 _SORT_FIELDS = {"created": "created", "updated": "last_update", "name": "name"}
+_ARCHIVED = {"exclude": {"exclude": ["archived"]}, "include": {}, "only": {"include": ["archived"]}}
 _FRAMEWORKS = ("PyTorch", "TensorFlow", "Keras", "ONNX", "ScikitLearn", "XGBoost", "LightGBM", "CatBoost", "TensorRT")
 
 
@@ -40,15 +51,32 @@ class ServerSource:
         return {row["id"]: row.get("name", "") for row in self._rows("users", Window(), only_fields=["name"])}
 
     def count_tasks(self, query: Query) -> int:
-        return self._count("tasks", query)
+        return self._count("tasks", _task_filters(query))
 
     def list_tasks(self, query: Query, window: Window) -> list[ListedTask]:
         fields = documents.TASK_FIELDS + [figure_path(figure) for figure in query.figures]
-        rows = self._rows("tasks", window, **_filters(query), order_by=_order(query), only_fields=fields)
+        rows = self._rows("tasks", window, **_task_filters(query), order_by=_order(query), only_fields=fields)
         return [documents.listed_task(row, query.figures) for row in rows]
 
     def tasks_starting_with(self, prefixes: Sequence[str]) -> list[TaskRecord]:
-        return [documents.task_record(row) for row in self._starting_with("tasks", prefixes, documents.RECORD_FIELDS)]
+        rows = self._starting_with(
+            "tasks", [each for each in prefixes if not each.startswith("local-")], documents.RECORD_FIELDS
+        )
+        for prefix in (each for each in prefixes if each.startswith("local-")):
+            match = {"pattern": f"^{re.escape(prefix)}", "fields": ["tags"]}
+            rows += self._rows("tasks", Window(), _any_=match, search_hidden=True, only_fields=documents.RECORD_FIELDS)
+        return [
+            documents.task_record(row, self.client.settings.web) for row in {row["id"]: row for row in rows}.values()
+        ]
+
+    def datasets(self, query: Query, window: Window) -> list[Dataset]:
+        rows = self._rows(
+            "tasks", window, **_dataset_filters(query), order_by=_order(query), only_fields=documents.DATASET_FIELDS
+        )
+        return [documents.dataset(row) for row in rows]
+
+    def count_datasets(self, query: Query) -> int:
+        return self._count("tasks", _dataset_filters(query))
 
     def configurations(self, task_id: str) -> dict[str, Any]:
         tasks = self.client.call("tasks.get_configurations", tasks=[task_id])["configurations"]
@@ -79,7 +107,7 @@ class ServerSource:
         return [line for line in lines if since is None or line.time >= since]
 
     def count_models(self, query: Query) -> int:
-        return self._count("models", query)
+        return self._count("models", _filters(query))
 
     def list_models(self, query: Query, window: Window) -> list[Model]:
         rows = self._rows(
@@ -92,7 +120,8 @@ class ServerSource:
         return [documents.model_details(row) for row in rows]
 
     def model_files(self, model: Model) -> list[Artifact]:
-        return [Artifact(key=model.name, uri=model.url)] if model.url else []
+        digest = model.metadata.get("sha256") if isinstance(model, ModelDetails) else None
+        return [Artifact(key=model.name, uri=model.url, sha256=digest)] if model.url else []
 
     def _starting_with(self, kind: str, prefixes: Sequence[str], fields: list[str]) -> list[Document]:
         # Whole ids take the index. An empty `id` list would match everything.
@@ -107,16 +136,29 @@ class ServerSource:
         reply = self.client.call(f"{kind}.get_all_ex", start=window.start, size=window.size or EVERY_ROW, **request)
         return list(reply[kind])
 
-    def _count(self, kind: str, query: Query) -> int:
-        return int(self.client.call("organization.get_entities_count", **{kind: _filters(query)})[kind])
+    def _count(self, kind: str, filters: Document) -> int:
+        request = {kind: filters, "search_hidden": filters.get("search_hidden", False)}
+        return int(self.client.call("organization.get_entities_count", **request)[kind])
 
 
-def _filters(query: Query) -> Document:
+def _task_filters(query: Query) -> Document:
+    """Of the hidden tasks, only pipelines are listed."""
+    return _filters(query, {"include": ["pipeline"], "exclude": ["hidden"]}) | {"search_hidden": True}
+
+
+def _dataset_filters(query: Query) -> Document:
+    return _filters(query, {"include": ["dataset"]}) | {"type": ["data_processing"], "search_hidden": True}
+
+
+def _filters(query: Query, any_system_tag: Document | None = None) -> Document:
     """The server ignores a filter that it cannot read, so only well-formed ones are built here."""
     framework = next((name for name in _FRAMEWORKS if name.lower() == (query.framework or "").lower()), query.framework)
     created = [
         moment and moment.astimezone(UTC).replace(tzinfo=None).isoformat() for moment in (query.since, query.until)
     ]
+    # A field's entry in `filters` replaces its plain filter, so all that concerns system tags is in the one entry.
+    system_tags = {"all": _ARCHIVED[query.archived], "any": any_system_tag or {}}
+    tags = {"tags": {"all": {"include": list(query.tags)}}} if query.tags else {}
     filters = {
         "project": list(query.project_ids),
         "user": list(query.user_ids),
@@ -126,8 +168,7 @@ def _filters(query: Query) -> Document:
         "framework": framework and sorted({framework, query.framework or framework}),
         "name": query.name and f"(?i){re.escape(query.name)}",
         "_any_": query.text and {"pattern": re.escape(query.text), "fields": ["name", "comment", "tags", "id"]},
-        "filters": query.tags and {"tags": {"all": {"include": list(query.tags)}}},
-        "system_tags": {"exclude": ["-archived"], "include": [], "only": ["archived"]}[query.archived],
+        "filters": tags | {"system_tags": system_tags},
         "created": any(created) and created,
     }
     ranges = {figure_path(figure): _range(query, figure) for figure in query.figures}

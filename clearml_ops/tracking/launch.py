@@ -1,66 +1,81 @@
-"""Starts the process that mirrors a run, for training and for `tasks push`."""
+"""Starts the process that mirrors a run, and waits for its last word."""
 
-import importlib.util
-import subprocess
+import math
 import time
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
-from clearml_ops.server.settings import ServerSettings, find_settings
-from mlkit_core.errors import Failed, Misconfigured, MlkitError, Unavailable
+from clearml_ops.server.settings import OFFLINE_VARIABLE, find_settings, is_offline
+from mlkit_core.errors import Failed, MlkitError, Unavailable
 from mlkit_core.home import home_folder
 from mlkit_core.process import Child
 from mlkit_core.progress import Progress
-from mlkit_core.store.mirrors import Mirror, find_mirror
+from mlkit_core.store.runs import find_run, update_run
 
-FINISH_SECONDS = 120
-"""The longest that a finished run waits for its mirror, and only while the server answers."""
-WATCH_SECONDS = 2
+if TYPE_CHECKING:
+    from clearml_ops.tracking.mirror import Adoption
 
-
-class Mirroring:
-    """A mirror process. It reads the run from the store, so the trainer never waits on it."""
-
-    def __init__(self, run_id: str, settings: ServerSettings, follow: bool) -> None:
-        if importlib.util.find_spec("clearml") is None:
-            raise Misconfigured("missing_extra", "The clearml package is not installed.", "Run: pip install clearml")
-        self._run_id, self._settings = run_id, settings
-        self.log: Path = home_folder("logs") / f"{run_id}.mirror.log"
-        self.child = Child(f"{__package__}.mirror", {"run_id": run_id, "follow": follow}, detached=follow, log=self.log)
-
-    def finish(self, seconds: float) -> Mirror:
-        """Wait until all is sent. Raises if the server is down or refuses, or time runs out."""
-        from clearml_ops.server.client import Client
-
-        client, deadline = Client(self._settings), time.monotonic() + seconds
-        while self.child.process.poll() is None:
-            client.call("server.info")
-            if time.monotonic() > deadline:
-                raise Unavailable("timeout", "The upload is taking a while.", "Try again.")
-            with suppress(subprocess.TimeoutExpired):
-                self.child.process.wait(WATCH_SECONDS)
-        mirror = find_mirror(self._run_id, self._settings.api)
-        if self.child.process.returncode or mirror is None:
-            client.call("server.info")
-            raise Failed("push_failed", "ClearML's SDK could not send the run.", f"See {self.log}")
-        return mirror
+FINISH_SECONDS, STOP_SECONDS = 120, 15
+"""The longest that a run waits for its mirror: once it has ended, and once it has been told to stop."""
 
 
-def start_tracking(run_id: str, progress: Progress) -> Mirroring | None:
-    """Mirror a run if ClearML is configured. Trouble here is a warning: it must not cost the run."""
-    try:
-        settings = find_settings()
-        return Mirroring(run_id, settings, follow=True) if settings else None
-    except MlkitError as error:
-        progress.warn(f"The run is not sent to ClearML. {error} Then run: mlkit tasks push {run_id}")
-        return None
+class Tracking:
+    """Trouble here is a warning: it must not cost the run. The mirror reads the store, so the trainer never waits."""
+
+    def __init__(self, run_id: str, progress: Progress, adoption: "Adoption | None", parent: str | None) -> None:
+        self._run_id, self._progress, self._adoption, self._parent = run_id, progress, adoption, parent
+        self._child: Child | None = None
+
+    def start(self) -> None:
+        update_run(self._run_id, tracking_problem="")
+        try:
+            if is_offline():
+                self._progress.warn(f"{OFFLINE_VARIABLE} is set, so the run is kept in the local store alone.")
+            elif find_settings():
+                job = {
+                    "run_id": self._run_id,
+                    "adoption": self._adoption and asdict(self._adoption),
+                    "parent": self._parent,
+                }
+                log = home_folder("logs") / f"{self._run_id}.mirror.log"
+                self._child = Child(f"{__package__}.follow", job, detached=True, log=log)
+        except MlkitError as error:
+            self._progress.warn(f"The run is not sent to ClearML. {error} Then run: mlkit tasks push {self._run_id}")
+
+    def finish(self) -> str | None:
+        """The ClearML task's id once it is complete. A CI job ends with its command, and would cut the upload short."""
+        if not self._child:
+            return None
+        self._progress.show("Sending the rest of the run to ClearML", "info")
+        was_stopped, failure = find_run(self._run_id).status == "stopped", None
+        try:
+            self._child.result(
+                _Deadline(math.inf if self._adoption else STOP_SECONDS if was_stopped else FINISH_SECONDS)
+            )
+        except MlkitError as error:
+            failure = error
+        run = find_run(self._run_id)
+        if failure and self._adoption and self._adoption.owns_job and run.status == "completed":
+            raise Failed(
+                "upload_failed",
+                f"The adapter was trained, but not sent. {failure.message}",
+                f"It is in {run.output} on the worker.",
+            )
+        if failure and failure.code in ("timeout", "process_died"):
+            problem = (
+                f"Not all of the run is in ClearML yet. {failure.message} To be sure of it: mlkit tasks push {run.id}"
+            )
+            update_run(run.id, tracking_problem=problem)
+        if problem := find_run(run.id).tracking_problem:
+            self._progress.warn(problem)
+        return None if failure else run.clearml_id
 
 
-def finish_tracking(mirroring: Mirroring, run_id: str, progress: Progress) -> str | None:
-    """The ClearML task's id once it is complete. A CI job ends with its command, and would cut the upload short."""
-    progress.note("Sending the rest of the run to ClearML")
-    try:
-        return mirroring.finish(FINISH_SECONDS).task_id
-    except MlkitError as error:
-        progress.warn(f"The run is not all in ClearML yet. {error.message} To be sure of it: mlkit tasks push {run_id}")
-        return None
+class _Deadline(Progress):
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._end = time.monotonic() + seconds
+
+    def check_stop(self) -> None:
+        if time.monotonic() > self._end:
+            raise Unavailable("timeout", "The upload goes on in the background.", "Wait for it.")

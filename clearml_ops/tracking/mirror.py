@@ -1,175 +1,213 @@
-"""The process that copies a run from the store to ClearML.
+"""Copies a run from the store to its ClearML task, and never overrules what a person did there.
 
-The store marks a point as sent only once the server has taken it, so this can be killed and started again at any time.
+The link remembers the status that mlkit last gave the task. Any other status is a person's: it stands, and an Abort or
+a Reset stops the run. Only a new attempt or `tasks push`, which a person also starts, takes such a task up again.
 """
 
 import json
-import sys
-import tempfile
 import time
-import traceback
-import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clearml_ops.domain.entities import FROZEN
 from clearml_ops.server.client import Client
-from clearml_ops.server.settings import require_settings
-from clearml_ops.sources.local import FRAMEWORK, PARAMETER_SECTION, adapter_files, model_metadata
-from mlkit_core.errors import Misconfigured, MlkitError
+from clearml_ops.sources.local import adapter_files, pace_of
+from clearml_ops.sources.server_documents import RUN_MARK, STATUS_MARK, Document, at
+from clearml_ops.tracking import uploads
+from clearml_ops.tracking.events import Events
+from clearml_ops.tracking.facts import machine_load
+from clearml_ops.tracking.script import upload_package
+from clearml_ops.tracking.tasks import create_task, send_parameters
+from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.locks import named_lock
-from mlkit_core.process import Channel
-from mlkit_core.store import history, mirrors
-from mlkit_core.store.runs import ALIVE, Run, find_run
+from mlkit_core.store import mirrors
+from mlkit_core.store.mirrors import Link
+from mlkit_core.store.runs import ALIVE, Run, find_run, request_stop
 
-ROUND_SECONDS = 2
-GIVE_UP_SECONDS = 3600
-"""How long to keep trying after the run has ended. `tasks push` sends the rest."""
-EVENT_BATCH = 2000
-
-
-def load_sdk() -> Any:
-    import clearml
-    from clearml.utilities.check_updates import CheckPackageUpdates
-
-    # The SDK's own switch only hides the answer; this stops the request.
-    CheckPackageUpdates._package_version_checked = True
-    return clearml
+HEARTBEAT_SECONDS = 15
+ABORT_SECONDS = 600
+"""How long an agent is asked to wait after an Abort, for the step to end and its checkpoint to be uploaded."""
+_FIELDS = [*uploads.TASK_FIELDS, "status", "status_reason", "status_message", "runtime", "last_worker", "tags"]
+_WATCHDOG = "non-responsive"
+"""In the reason when the server itself has stopped a task that it did not hear from."""
 
 
+@dataclass(frozen=True)
+class Adoption:
+    """The task of the agent's job that this run is."""
+
+    task_id: str
+    owns_job: bool
+    """False inside someone's own script, whose end is not the run's."""
+    agent_has_log: bool
+    checkpoint_files: list[str]
+
+
+@dataclass
 class Mirror:
-    def __init__(self, run_id: str) -> None:
-        self._run_id = run_id
-        self._client = Client(require_settings())
-        self._server = self._client.settings.api
-        self._sdk = load_sdk()
-        self._task: Any = None
+    run_id: str
+    client: Client
+    is_push: bool = False
+    adoption: Adoption | None = None
+    parent: str | None = None
+    _beat_at: float = -HEARTBEAT_SECONDS
+    _checkpoint_stamp: int | None = None
+    _has_package: bool = False
+    _difference: str = ""
 
-    def sync(self) -> bool:
-        """Send what is new, and say whether the run has ended."""
-        # The SDK blocks for as long as the server is down, so the quick client looks first.
-        self._client.call("server.info")
-        with named_lock(f"mirror {self._run_id}"):
-            run = find_run(self._run_id)
-            known = self._link(run)
-            state = json.dumps([run.status, run.finished, run.parameters])
-            if state != known.state:
-                self._task.mark_started(force=True)
-                self._task.set_parameters_as_dict({PARAMETER_SECTION: run.parameters})
-            self._send_events()
-            if not known.model_id and (files := adapter_files(run)):
-                mirrors.update_mirror(run.id, model_id=self._send_adapter(run, files))
-            if state != known.state:
-                self._send_status(run)
-                mirrors.update_mirror(run.id, state=state)
-        return run.status not in ALIVE
+    def sync(self) -> str:
+        """Send what is new. Return what a person's action has left different on the server, if anything."""
+        with named_lock(f"mirror {self.run_id}"):
+            run = find_run(self.run_id)
+            link, task = self._linked_task(run)
+            if task["status"] in FROZEN and (link.status, link.attempt) == (run.status, run.attempt):
+                return ""
+            if task["status"] in FROZEN or (task["status"] == "completed" and link.attempt != run.attempt):
+                raise _left_alone(task["id"], f"is {task['status']}", "Its record in the local store is whole.")
+            link = self._start(run, link, task)
+            is_theirs = task["status"] not in (link.status, run.status)
+            if is_aborted := run.status in ALIVE and (is_theirs or task.get("status_message") == "stopping"):
+                request_stop(run.id)
+            link = self._send_record(run, link, task)
+            try:
+                link = self._send_files(run, link, task)
+            except MlkitError:
+                if not self.adoption:  # a job's adapter is nowhere else, so it has not finished until that is sent
+                    self._finish(run, link, task, is_theirs)
+                raise
+            self._finish(run, link, task, is_theirs)
+        if is_aborted or (is_theirs and task["status"] != "in_progress"):
+            what = "aborted" if task["status"] in ("stopped", "in_progress") else f"marked as {task['status']}"
+            self._difference = f"Someone {what} the ClearML task {task['id']}."
+        return self._difference
 
-    def _link(self, run: Run) -> mirrors.Mirror:
-        """Find the run's task by the tag that it carries, or create it. A deleted task is sent again in full."""
-        tagged = {"tags": [run.id], "only_fields": ["id"], "order_by": ["created"], "search_hidden": True}
-        known = mirrors.find_mirror(run.id, self._server)
-        if not (known and self._client.call("tasks.get_all_ex", id=[known.task_id], only_fields=["id"])["tasks"]):
-            found = self._client.call("tasks.get_all_ex", **tagged)["tasks"]
-            known = mirrors.start_mirror(run.id, self._server, found[0]["id"] if found else self._create(run))
-        if self._task is None or self._task.id != known.task_id:
-            self._task = self._sdk.Task.get_task(task_id=known.task_id)
-        return known
+    def _linked_task(self, run: Run) -> tuple[Link, Document]:
+        link, server = mirrors.find_link(run.id), self.client.settings.api
+        if self.adoption and not (link and link.task_id == self.adoption.task_id and link.attempt == run.attempt):
+            link = mirrors.start_link(run.id, server, self.adoption.task_id)
+        task = link and self._read(link.task_id)
+        if link and task and not _was_taken(task, link, run):
+            if task["status"] != "created" or link.status is None:
+                return link, task
+            what = "was reset"
+        else:
+            what, task = "was deleted" if not task else "is now another run's", None
+        if link and (self.adoption or not (self.is_push or link.attempt != run.attempt)):
+            if what == "was reset":
+                request_stop(run.id)
+            raise _left_alone(link.task_id, what, f"To send the run again: mlkit tasks push {run.id}")
+        task = task or self._find_marked(run) or self._read(self._create(run))
+        assert task is not None
+        return mirrors.start_link(run.id, server, task["id"]), task
+
+    def _read(self, task_id: str) -> Document | None:
+        return next(iter(self.client.call("tasks.get_all_ex", id=[task_id], only_fields=_FIELDS)["tasks"]), None)
+
+    def _find_marked(self, run: Run) -> Document | None:
+        """From another store, or from a try whose answer was lost. A clone has the run's tag too, but not its mark."""
+        tagged = self.client.call("tasks.get_all_ex", tags=[run.id], only_fields=_FIELDS, search_hidden=True)["tasks"]
+        return next((task for task in tagged if at(task, f"runtime.{RUN_MARK}") == run.id), None)
 
     def _create(self, run: Run) -> str:
-        task = self._sdk.Task.create(project_name=_long_enough(run.project), task_name=_long_enough(run.name))
-        task.set_tags([*run.tags, run.id])
-        return str(task.id)
-
-    def _send_events(self) -> None:
-        while points := history.metric_points(self._run_id, unsent=EVENT_BATCH):
-            # The SDK's logger would store a NaN as 0.
-            finite = [point for point in points if point.value is not None]
-            scalars = [
-                self._event(
-                    "training_stats_scalar", p.time, metric=p.metric, variant=p.variant, iter=p.step, value=p.value
-                )
-                for p in finite
-            ]
-            notes = [
-                self._event(
-                    "log", p.time, level="warning", msg=f"{p.metric}/{p.variant} is not finite at step {p.step}"
-                )
-                for p in points
-                if p.value is None
-            ]
-            self._post(scalars + notes)
-            mirrors.mark_points_sent(self._run_id, points)
-        while entries := history.log_entries(self._run_id, unsent=EVENT_BATCH):
-            self._post([self._event("log", entry.time, level=entry.level, msg=entry.text) for entry in entries])
-            mirrors.mark_log_sent(entries)
-
-    def _event(self, kind: str, seconds: float, **fields: Any) -> str:
-        return json.dumps({"type": kind, "task": self._task.id, "timestamp": int(seconds * 1000), **fields})
-
-    def _post(self, events: list[str]) -> None:
-        """Through the SDK's session rather than its logger, which does not tell when a point has arrived."""
-        headers = {"Content-Type": "application/json-lines"}
-        response = self._task.session.send_request(
-            "events", "add_batch", method="post", headers=headers, data="\n".join(events)
+        script = {"version_num": run.facts.get("commit", ""), "branch": run.facts.get("branch", "")}
+        fields: dict[str, Any] = {"runtime": {RUN_MARK: run.id}, "script": script} | (
+            {"parent": self.parent} if self.parent else {}
         )
-        response.raise_for_status()
-        if response.json()["data"].get("errors"):
-            raise RuntimeError(f"The server refused events: {response.json()['data'].get('errors_info')}")
-
-    def _send_adapter(self, run: Run, files: list[Path]) -> str:
-        configuration = Path(run.output, "adapter_config.json").read_text(encoding="utf-8")
-        name, destination = _long_enough(run.name), self._task.get_output_destination(raise_on_error=False)
-        model = self._sdk.OutputModel(
-            self._task, name=name, framework=FRAMEWORK, tags=run.tags, config_text=configuration
+        return create_task(
+            self.client,
+            name=run.name,
+            project=run.project,
+            tags=[*run.tags, run.id],
+            parameters=run.parameters,
+            **fields,
         )
-        with tempfile.TemporaryDirectory() as scratch:
-            with zipfile.ZipFile(archive := Path(scratch, "adapter.zip"), "w") as packed:
-                for path in files:
-                    packed.write(path, path.name)
-            destination = destination or self._sdk.config.config.get("development.default_output_uri", None)
-            uri = model.update_weights(
-                str(archive),
-                upload_uri=destination or self._client.settings.files,
-                auto_delete_file=False,
-                async_enable=False,
-            )
-        if not uri or "failed_uploading" in str(model.url):
-            raise RuntimeError("The adapter was not uploaded.")
-        for key, value in model_metadata(run).items():
-            model.set_metadata(key, str(value), type(value).__name__)
-        return str(model.id)
 
-    def _send_status(self, run: Run) -> None:
+    def _start(self, run: Run, link: Link, task: Document) -> Link:
+        was_given_up = (
+            task["status"] == "stopped" and link.status == "in_progress" and _WATCHDOG in task.get("status_reason", "")
+        )
+        if link.attempt == run.attempt and not was_given_up:
+            return link
+        if task["status"] != "in_progress":
+            self.client.call("tasks.started", task=task["id"], force=True)
+            task.update(status="in_progress", status_message="")
+        if run.id not in task.get("tags", ()):  # a clone has its original's
+            others = [tag for tag in task.get("tags", ()) if tag.startswith("local-")]
+            self.client.call("tasks.update_tags", ids=[task["id"]], add_tags=[run.id], remove_tags=others)
+        self._write_runtime(run, task)
+        return mirrors.save_link(run.id, link._replace(status="in_progress", attempt=run.attempt))
+
+    def _send_record(self, run: Run, link: Link, task: Document) -> Link:
+        if json.loads(link.state or "null") != run.parameters:
+            send_parameters(self.client, task["id"], run.parameters)
+            link = mirrors.save_link(run.id, link._replace(state=json.dumps(run.parameters)))
+        events = Events(self.client, task["id"])
+        events.send_points(run.id)
+        if not (self.adoption and self.adoption.agent_has_log):
+            events.send_log(run.id)
+        if run.status in ALIVE and time.monotonic() - self._beat_at >= HEARTBEAT_SECONDS:
+            self.client.call("tasks.ping", task=task["id"])
+            self._write_runtime(run, task)
+            events.send_values(run.step, machine_load())
+            self._beat_at = time.monotonic()
+        return link
+
+    def _send_files(self, run: Run, link: Link, task: Document) -> Link:
+        if files := adapter_files(run):
+            if not (
+                link.model_id
+                and self.client.call("models.get_all_ex", id=[link.model_id], only_fields=["id"])["models"]
+            ):
+                link = mirrors.save_link(
+                    run.id, link._replace(model_id=uploads.send_adapter(self.client, task, run, files))
+                )
+            uploads.drop_checkpoint(self.client, task)
+        elif self.adoption and self.adoption.owns_job:
+            paths = [Path(run.output, name) for name in self.adoption.checkpoint_files]
+            # The best weights alone may change at every validation, and are worth sending only with a checkpoint.
+            if paths[0].exists() and (stamp := paths[0].stat().st_mtime_ns) != self._checkpoint_stamp:
+                uploads.send_checkpoint(self.client, task, paths)
+                self._checkpoint_stamp = stamp
+        if not (self.adoption or self._has_package):
+            upload_package(self.client)
+            self._has_package = True
+        return link
+
+    def _finish(self, run: Run, link: Link, task: Document, is_theirs: bool) -> None:
+        if run.status in ALIVE or link.status == run.status:
+            return
         if run.status == "completed":
-            self._task.mark_completed(ignore_errors=False, force=True)
-        elif run.status == "failed":
-            self._task.mark_failed(ignore_errors=False, status_reason=run.status_reason, force=True)
-        elif run.status == "stopped":
-            self._task.mark_stopped(force=True, status_message=run.status_reason)
+            Events(self.client, task["id"]).send_outcome(run)
+        self._write_runtime(run, task)
+        if not is_theirs:
+            if task["status"] != run.status and (not self.adoption or self.adoption.owns_job):
+                self.client.call(f"tasks.{run.status}", task=task["id"], status_reason=run.status_reason, force=True)
+            mirrors.save_link(run.id, link._replace(status=run.status))
 
-    def follow(self) -> None:
-        while True:
-            try:
-                if self.sync():
-                    return
-            except Misconfigured:
-                raise
-            except Exception:  # whatever went wrong, the store still has every point
-                if time.time() - (find_run(self._run_id).finished or time.time()) > GIVE_UP_SECONDS:
-                    raise
-                traceback.print_exc(limit=1, chain=False)
-                time.sleep(4 * ROUND_SECONDS)
-            time.sleep(ROUND_SECONDS)
-
-
-def _long_enough(name: str) -> str:
-    """The server refuses names of under three characters."""
-    return name.ljust(3, "_")
+    def _write_runtime(self, run: Run, task: Document) -> None:
+        progress = {
+            "total_steps": run.total_steps,
+            "progress": 100 * run.step // (run.total_steps or 1),
+            **pace_of(run),
+        }
+        facts = {name: value for name, value in run.facts.items() if name != "request"}
+        runtime = (task.get("runtime") or {}) | facts | progress | {RUN_MARK: run.id, STATUS_MARK: run.status}
+        if self.adoption and self.adoption.owns_job:
+            runtime |= {"_abort_callback_timeout": ABORT_SECONDS, "_abort_poll_freq": 2}
+        task["runtime"] = {key: value for key, value in runtime.items() if value is not None}
+        self.client.call("tasks.edit", task=task["id"], runtime=task["runtime"], force=True)
 
 
-def main(job: dict[str, Any], channel: Channel) -> None:
-    try:
-        mirror = Mirror(job["run_id"])
-        (mirror.follow if job["follow"] else mirror.sync)()
-    except MlkitError as error:
-        sys.stderr.write(f"{error}\n")  # into the log, because the trainer may be gone by now
-        raise
+def _was_taken(task: Document, link: Link, run: Run) -> bool:
+    """Whether someone has enqueued the task, or another run has used it, since this one did."""
+    mark = at(task, f"runtime.{RUN_MARK}")
+    return link.status is not None and (
+        task["status"] == "queued" or (mark or task.get("last_worker") or run.id) != run.id
+    )
+
+
+def _left_alone(task_id: str, what: str, hint: str) -> BadInput:
+    return BadInput(
+        "task_changed", f"The ClearML task {task_id} {what}, so the rest of the run is not sent to it.", hint
+    )

@@ -5,10 +5,12 @@ import platform
 import shutil
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 
 from clearml_ops.server.settings import SETUP_HINT, find_settings
+from lora_ops.export import llama_cpp
 from mlkit_core.errors import MlkitError, explain
 from mlkit_core.home import home_folder
 from mlkit_core.operation import Request
@@ -25,7 +27,7 @@ LITTLE_DISK = 2**30
 
 def diagnose(request: Request, progress: Progress) -> Diagnosis:
     versions = {"python": platform.python_version()} | {name: _installed(name) for name in MAIN_LIBRARIES}
-    checks = [*_hardware(), _versions(versions), _clearml(), _state()]
+    checks = [*_hardware(), _versions(versions), _clearml(), _llama_cpp(), _state()]
     return Diagnosis(ok=all(each.status != "problem" for each in checks), checks=checks, versions=versions)
 
 
@@ -70,6 +72,17 @@ def _clearml() -> Finding:
     except MlkitError as error:
         return Finding(name="clearml", status="problem", detail=error.message, fix=error.hint)
     return Finding(name="clearml", status="ok", detail=f"{settings.api} answers, and accepts the credentials.")
+
+
+def _llama_cpp() -> Finding:
+    try:
+        folder, _ = (
+            llama_cpp.find_converter(name).parent for name in (llama_cpp.MODEL_CONVERTER, llama_cpp.ADAPTER_CONVERTER)
+        )
+    except MlkitError as error:
+        status: Any = "problem" if os.environ.get(llama_cpp.VARIABLE) else "warning"
+        return Finding(name="llama.cpp", status=status, detail=error.message, fix=error.hint)
+    return Finding(name="llama.cpp", status="ok", detail=f"{folder} has the converters for optimize export.")
 
 
 def _state() -> Finding:

@@ -12,7 +12,7 @@ from ..views.tables import render
 
 
 class Finding(Result):
-    name: Literal["versions", "device", "backend", "clearml", "state"]
+    name: Literal["versions", "device", "backend", "clearml", "llama.cpp", "state"]
     """What was looked at."""
     status: Literal["ok", "warning", "problem"]
     """A warning limits mlkit, and a problem stops a part of it."""
@@ -26,7 +26,7 @@ class Diagnosis(Result):
     ok: bool
     """Whether there is no problem. The exit code is 4 if there is."""
     checks: list[Finding]
-    """The device, the back end, the versions, the ClearML connection and the state folder."""
+    """The device, the back end, the versions, the ClearML connection, llama.cpp's converters and the state folder."""
     versions: dict[str, str | None]
     """Of Python, mlkit and its main libraries; null for one that is missing."""
 
@@ -47,8 +47,8 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     Operation(
         command="doctor",
         tool=None,
-        description="Check this installation. Reports the device, the back end, the versions, the ClearML connection "
-        "and the state folder, with the fix for each problem.",
+        description="Check this installation. Reports the device, the back end, the versions, the ClearML connection, "
+        "llama.cpp's converters and the state folder, with the fix for each problem.",
         request=Request,
         result=Diagnosis,
         safety=Safety(read_only=True, destructive=False, idempotent=True, open_world=True),

@@ -6,7 +6,7 @@ from typing import Any
 from mlkit_core.process import Channel
 
 from ..commands import hide_torch
-from .tools import TOOLS
+from .catalog import TOOLS
 
 
 def main(call: dict[str, str], channel: Channel) -> Any:

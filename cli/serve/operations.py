@@ -1,12 +1,13 @@
 """The `serve` command."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from mlkit_core.operation import CommaSeparated, Flag, Operation, Request, Safety, Silence, Text
 
-Toolset = Literal["optimize", "tasks", "models", "session"]
+Toolset = Literal["optimize", "tasks", "models", "session", "manage"]
+_USUAL: list[Toolset] = ["optimize", "tasks", "models", "session"]
 
 
 class ServeRequest(Request):
@@ -20,8 +21,8 @@ class ServeRequest(Request):
     """Another name that clients reach this server by, for the Host and Origin checks; may be repeated."""
     rate_limit: Annotated[int, Field(ge=1)] = 12_000
     """The most HTTP requests a minute, from all clients together."""
-    toolsets: Annotated[list[Toolset], CommaSeparated, Field(min_length=1), Flag("NAMES")] = list(get_args(Toolset))
-    """The groups of tools to offer."""
+    toolsets: Annotated[list[Toolset], CommaSeparated, Field(min_length=1), Flag("NAMES")] = _USUAL
+    """The groups of tools to offer. Only with manage can a tool update, clone or enqueue a task."""
     read_only: bool = False
     """Hide and refuse every tool that writes."""
     root: Annotated[Text, Flag("DIR")] = "."

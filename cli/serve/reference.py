@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .tools import TOOLS, describe, toolset_of
+from .catalog import TOOLS, toolset_of
+from .tools import describe
 
 _HINTS = {
     "readOnlyHint": "read-only",

@@ -46,7 +46,7 @@ class Runner:
 
     async def run(self, operation: Operation[Any, Any], request: Request, report: Report) -> dict[str, Any]:
         progress = LatestProgress()
-        apart = operation.needs_torch(request) or operation.is_heavy
+        apart = operation.needs_torch(request) or operation.is_heavy(request)
         async with anyio.create_task_group() as group:
             group.start_soon(_keep_reporting, progress, report)
             try:

@@ -4,26 +4,26 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from clearml_ops.commands.operations import OPERATIONS as QUERIES
-from lora_ops.commands.operations import OPERATIONS as OPTIMIZING
 from mlkit_core.operation import Operation
-from session_ops.commands.operations import OPERATIONS as SESSIONS
 
-# A read comes first, because some test suites call the first tool.
-TOOLS: dict[str, Operation[Any, Any]] = {each.tool: each for each in (*QUERIES, *OPTIMIZING, *SESSIONS) if each.tool}
+from .catalog import TOOLS, arguments_of
+from .wording import translated
 
 _CUT = {
     "type": "string",
     "description": "Present only if the reply was cut to fit: what is missing, and how to get it.",
 }
-_MAIN = {"base_model_architecture", "model", "adapter", "data", "output", "lora_rank"}
+_MAIN = ("model", "base_model_architecture", "lora_rank", "adapter", "data", "output")
 _TASK = "local-3f9c2a71d0be"
 _EXAMPLES: dict[str, Any] = {
     "adapter": _TASK,
+    "add_tag": ["candidate"],
     "artifact": "adapter_config.json",
     "baseline": _TASK,
     "chat_template": "chat_template.jinja",
-    "conditions": ["loss/val<0.9"],
+    "check": ["bleu>=50"],
+    "clearml_queue": "gpu",
+    "conditions": ["eval_loss<0.9"],
     "cursor": "MjA6YjFlNTQy",
     "data": "data/chats.jsonl",
     "device": "cuda:0",
@@ -45,11 +45,13 @@ _EXAMPLES: dict[str, Any] = {
     "prompt": "How do I reset my password?",
     "prompt_column": "Issue",
     "query": "alpaca",
-    "request_id": "6f1c9a52-0b7e-4f0e-9d53-2a1f7c3e8b44",
+    "remove_tag": ["candidate"],
+    "request_id": "6f1c9a52",
     "response_column": "Fix",
     "session_id": "8d1f0c2e",
+    "set": ["lr=1e-3"],
     "since": "7d",
-    "sort": "min(loss/val)",
+    "sort": "eval_loss",
     "stop": ["\n\n"],
     "system": "Answer briefly.",
     "tag": ["candidate"],
@@ -57,20 +59,13 @@ _EXAMPLES: dict[str, Any] = {
     "targets": ["q_proj", "v_proj"],
     "task_id": _TASK,
     "task_ids": [_TASK, "4bed24f3"],
+    "tool_result": ["21 degrees"],
+    "tools": "tools.json",
     "train_tokens": ["<|im_end|>"],
     "until": "2026-01-31",
     "user": "ci",
-    "where": ["loss/val<0.9"],
+    "where": ["eval_loss<0.9"],
 }
-
-
-def toolset_of(operation: Operation[Any, Any]) -> str:
-    """The noun of its command. The tools without one are about tasks."""
-    return (operation.command or "tasks").split()[0]
-
-
-def arguments_of(operation: Operation[Any, Any]) -> list[str]:
-    return [name for name in operation.request.model_fields if operation.request.flag_of(name).for_tools]
 
 
 @cache
@@ -81,6 +76,7 @@ def describe(tool: str) -> dict[str, Any]:
     output["properties"]["cut"] = _CUT
     return {
         "name": tool,
+        "title": tool.replace("_", " ").capitalize().replace("lora", "LoRA"),
         "description": operation.guidance,
         "inputSchema": _input_schema(operation),
         "outputSchema": output,
@@ -100,12 +96,14 @@ def _input_schema(operation: Operation[Any, Any]) -> dict[str, Any]:
         # An argument is left out rather than null, and a size is given as text: each has one type.
         while "anyOf" in field:
             field = field.pop("anyOf")[0] | field
+        field["description"] = translated(field["description"], operation)
         field["default"] = operation.tool_defaults.get(name, field.get("default"))
-        if name in _EXAMPLES and "enum" not in field:
+        if name in _EXAMPLES and "enum" not in field.get("items", field):
             field.setdefault("examples", [_EXAMPLES[name]])
         properties[name] = {key: value for key, value in field.items() if value is not None}
     required = {*schema.get("required", ()), *operation.tool_requires}
-    first = sorted(properties, key=lambda name: (name not in required, name not in _MAIN))
+    main = operation.main_arguments or _MAIN
+    first = sorted(properties, key=lambda name: (name not in required, main.index(name) if name in main else len(main)))
     return {
         "type": "object",
         "properties": {name: properties[name] for name in first},

@@ -3,6 +3,6 @@
 Importing a module here registers its views; `main.NOUNS` names each noun's.
 """
 
-from .tables import formats_of, render_as
+from .tables import formats_of, render_as, render_rest
 
-__all__ = ["formats_of", "render_as"]
+__all__ = ["formats_of", "render_as", "render_rest"]

@@ -2,18 +2,20 @@
 
 import click
 
-from lora_ops.commands.results import InspectResult, Measurement, PlanResult, Sample
-from mlkit_core.text import printable
-from mlkit_core.units import counted, format_bytes
+from lora_ops.commands.results import EvalResult, ExportResult, InspectResult, Measurement, PlanResult, Sample
+from lora_ops.launch.results import SampleReply, TrainResult
+from mlkit_core.text import printable, shortened
+from mlkit_core.units import counted, format_bytes, format_duration
 
 from ..output import uses_colour
-from .tables import field_table, render, table
+from .tables import cell, field_table, render, table, verdicts
 
 BAR_WIDTH = 40
 NOTES_SHOWN = 10
 CONTEXT_SHOWN = 600
 """The characters shown of a long stretch that is not supervised."""
 PLAN_BAR_WIDTH = 10
+_IN_THE_SCORE_TABLE = ("loss", "metrics", "intervals", "replies", "cut_replies")
 CONTENDERS = {"mlkit": "mlkit", "peft": "PEFT", "peft_checkpointing": "PEFT, checkpointing"}
 
 
@@ -49,6 +51,59 @@ def _sample(sample: Sample) -> str:
 
 
 @render.register
+def _evaluation(result: EvalResult) -> str:
+    def scores(
+        values: dict[str, float], intervals: dict[str, list[float]], loss: float | None, cut: int | None
+    ) -> list[str]:
+        shown = [
+            f"{value:.4g} ({intervals[name][0]:.3g} to {intervals[name][1]:.3g})" for name, value in values.items()
+        ]
+        return [cell(loss), *shown, *([f"{cut:,} of {result.replies:,}"] if values else [])]
+
+    columns = {
+        "adapter" if result.adapter else "model": scores(
+            result.metrics, result.intervals, result.loss, result.cut_replies
+        )
+    }
+    if result.base_metrics is not None:
+        base = scores(result.base_metrics, result.base_intervals or {}, result.base_loss, result.base_cut_replies)
+        columns = {"base model": base} | columns
+    elif not result.metrics:
+        return "\n\n".join(filter(None, [field_table(result), verdicts(result.checks)]))
+    names = ["loss", *(f"{name} (95% interval)" for name in result.metrics), "cut at the token limit"]
+    hidden = {name: None for name, _ in result if name.removeprefix("base_") in _IN_THE_SCORE_TABLE}
+    sections = [
+        field_table(result.model_copy(update=hidden)),
+        table(zip(names, *columns.values(), strict=False), ("", *columns)),
+    ]
+    return "\n\n".join(filter(None, [*sections, *map(_sample_reply, result.samples), verdicts(result.checks)]))
+
+
+@render.register
+def _training(result: TrainResult) -> str:
+    sections = [field_table(result.model_copy(update={"metrics": None, "base_metrics": None}))]
+    if result.metrics:
+        rows = [(name, result.base_metrics.get(name), value) for name, value in result.metrics.items()]
+        sections.append(table(rows, ("validation", "before", "after")))
+    return "\n\n".join(sections + [_sample_reply(each, ("before", "after")) for each in result.samples[:1]])
+
+
+def _sample_reply(sample: SampleReply, labels: tuple[str, str] = ("base model", "reply")) -> str:
+    texts = zip(
+        (sample.row, "reference", *labels),
+        (sample.prompt, sample.reference, sample.base_reply, sample.reply),
+        strict=True,
+    )
+    return table((label, shortened(" ".join(text.split()), 200)) for label, text in texts if text is not None)
+
+
+@render.register
+def _export(result: ExportResult) -> str:
+    gguf, *others = map(printable, result.files)
+    return "\n".join([f"{gguf} ({result.gguf_type}, {format_bytes(result.size_bytes)})", *others])
+
+
+@render.register
 def _plan(plan: PlanResult) -> str:
     weights = plan.weight_dtype if plan.quantize == "none" else plan.quantize
     policy = f"mixed ({counted(plan.kept_layers, 'layer')} kept)" if plan.memory == "mixed" else plan.memory
@@ -61,6 +116,11 @@ def _plan(plan: PlanResult) -> str:
         ("device", f"{devices}, sharded" if plan.shard else devices),
         ("path", plan.path + under_autograd),
         ("precision", f"{weights} weights, {plan.dtype} compute"),
+        *(
+            [("data", f"{plan.rows:,} rows; median {plan.median_length:,} tokens, longest {plan.max_length:,}")]
+            if plan.rows
+            else []
+        ),
         ("micro-batch", f"{counted(plan.rows_per_pass, 'row')} of {plan.max_length:,} tokens"),
         ("memory", policy + offloaded),
     ]
@@ -75,6 +135,8 @@ def _plan(plan: PlanResult) -> str:
             "longest sequence",
             f"{plan.max_sequence_length:,} tokens (estimated)" if plan.max_sequence_length else "none fits",
         ),
+        *([("steps", f"{plan.steps:,}, over {plan.tokens:,} tokens")] if plan.steps else []),
+        *([("time", f"{format_duration(plan.estimated_seconds)} (estimated)")] if plan.estimated_seconds else []),
         ("plan", f"{plan.optimization_run_id} (train with --plan)" if plan.fits else plan.optimization_run_id),
     ]
     measured = [_measurement(plan.measurement, CONTENDERS[plan.baseline])] if plan.measurement else []

@@ -6,33 +6,47 @@ from typing import Any
 import click
 
 from mlkit_core.text import printable
+from session_ops.backends.interface import ToolCall
 from session_ops.commands import results
+from session_ops.commands.turns import messages_of
 
-from .tables import paged, records, render, render_jsonl, rows_of, table
+from .tables import paged, records, render, render_jsonl, render_rest, rows_of, table
 
 
 @render.register
 def _generated(result: results.Generated) -> str:
     if result.base is None:
-        return printable(result.text)
-    return _dialogue([("base model", result.base.text), ("with the adapter", result.text)])
+        return printable(_spoken(result.text, result.tool_calls))
+    replies = (("base model", result.base), ("with the adapter", result))
+    return _dialogue([(speaker, _spoken(reply.text, reply.tool_calls)) for speaker, reply in replies])
+
+
+@render_rest.register
+def _after_streaming(result: results.Generated) -> str:
+    return printable(_spoken("", result.tool_calls))
+
+
+def _spoken(text: str, calls: list[ToolCall]) -> str:
+    lines = (f"tool call: {call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in calls)
+    return "\n".join(filter(None, [text, *lines]))
 
 
 @render.register
 def _transcript(result: results.Transcript) -> str:
     about = f"{result.session_id}: {result.model}" + (f" with {result.adapter}" if result.adapter else "")
-    return paged(result, "turn", f"{printable(about)}\n\n{_dialogue(_messages(result))}")
+    lines = [("system", result.system)] if result.system else []
+    for turn in result.items:
+        lines += [("tool", text) for text in turn.tool_results] or [("user", turn.prompt)]
+        lines += [("reasoning", turn.reasoning)] if turn.reasoning else []
+        lines.append(("assistant", _spoken(turn.reply, turn.tool_calls)))
+    return paged(result, "turn", f"{printable(about)}\n\n{_dialogue(lines)}")
 
 
 @render_jsonl.register
 def _training_row(result: results.Transcript) -> str:
-    messages = [{"role": role, "content": text} for role, text in _messages(result)]
-    return json.dumps({"messages": messages}) if result.items else ""
-
-
-def _messages(result: results.Transcript) -> list[tuple[str, str]]:
-    turns = [pair for turn in result.items for pair in (("user", turn.prompt), ("assistant", turn.reply))]
-    return [("system", result.system), *turns] if result.system else turns
+    system = [{"role": "system", "content": result.system}] if result.system else []
+    row = {"messages": system + [message for turn in messages_of(result.items) for message in turn]}
+    return json.dumps(row | ({"tools": result.tools} if result.tools else {})) if result.items else ""
 
 
 def _dialogue(messages: list[tuple[str, str]]) -> str:

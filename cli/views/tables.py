@@ -10,10 +10,11 @@ from datetime import datetime
 from functools import singledispatch
 from typing import Any
 
+from clearml_ops.domain.conditions import Verdict
 from mlkit_core.operation import Result
 from mlkit_core.page import Page
 from mlkit_core.text import printable, shortened
-from mlkit_core.units import counted, format_bytes
+from mlkit_core.units import counted, format_bytes, format_duration
 
 NARROWEST_COLUMN = 14
 
@@ -21,6 +22,12 @@ NARROWEST_COLUMN = 14
 @singledispatch
 def render(result: Result) -> str:
     return field_table(result)
+
+
+@singledispatch
+def render_rest(result: Result) -> str:
+    """What is left to show of a result whose text was streamed."""
+    return ""
 
 
 @singledispatch
@@ -64,22 +71,31 @@ def render_csv(result: Result) -> str:
 def field_table(result: Result) -> str:
     """The result's values, a line each. A field's reason stands beside it, and warnings were shown already."""
     fields = {name: value for name, value in result if name != "warnings" and _fits_a_line(value)}
-    rows = []
+    rows: list[tuple[str, str]] = []
     for name, value in fields.items():
         if name.removesuffix("_reason") not in fields.keys() - {name}:
             reason = f" ({fields[f'{name}_reason']})" if f"{name}_reason" in fields else ""
-            shown = format_bytes(value) if name.endswith("_bytes") else cell(value)
-            rows.append((name.replace("_bytes", "_memory").replace("_", " "), shown + reason))
+            show = (
+                format_bytes if name.endswith("_bytes") else format_duration if name.endswith("seconds_left") else cell
+            )
+            label = name.replace("_bytes", "_memory").replace("seconds_left", "time_left").replace("_", " ")
+            rows += (
+                (label if not index else "", line) for index, line in enumerate((show(value) + reason).split("\n"))
+            )
     return table(rows)
 
 
 def table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), shrink: Sequence[int] = ()) -> str:
     """On a terminal, the columns in `shrink` are cut to make the table fit."""
     from tabulate import tabulate
+    from wcwidth import wcswidth
 
-    cells = [[printable(cell(value)) for value in row] for row in ([headers] if headers else []) + list(rows)]
+    cells = [
+        [printable(cell(value)).replace("\n", "\\n").replace("\t", " ") for value in row]
+        for row in ([headers] if headers else []) + list(rows)
+    ]
     if shrink and cells and sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        widths = [max(map(wcswidth, column)) for column in zip(*cells, strict=True)]
         while sum(widths) + 2 * len(widths) > shutil.get_terminal_size().columns + 1:
             if widths[widest := max(shrink, key=widths.__getitem__)] <= NARROWEST_COLUMN:
                 break
@@ -88,9 +104,22 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), shrink: Se
     return tabulate(cells, tablefmt="plain", disable_numparse=True)
 
 
+def verdicts(checks: Iterable[Verdict]) -> str:
+    return table(
+        ("pass" if each.passed else "FAIL", each.condition, each.reason or f"{each.value:.8g} against {each.bound:.8g}")
+        for each in checks
+    )
+
+
 def _narrowed(text: str, width: int) -> str:
     """A path keeps its end, which is what tells it from others."""
-    return shortened(text[::-1], width)[::-1] if text.startswith("/") else shortened(text, width)
+    from wcwidth import wcswidth
+
+    for length in range(width, 1, -1):  # a character may be two columns wide
+        cut = shortened(text[::-1], length)[::-1] if text.startswith("/") else shortened(text, length)
+        if wcswidth(cut) <= width:
+            return cut
+    return text[:width]
 
 
 def cell(value: Any) -> str:

@@ -5,12 +5,12 @@ from typing import Any
 
 from clearml_ops.commands import results
 from clearml_ops.commands.results import short_id
-from clearml_ops.domain.entities import Artifact, LogLine, Metric, Model, ModelDetails, Project, Task
+from clearml_ops.domain.entities import Artifact, Dataset, LogLine, Metric, Model, ModelDetails, Project, Task
 from mlkit_core.text import printable
 from mlkit_core.units import format_bytes
 
 from .plot import draw_chart
-from .tables import field_table, literal, paged, records, render, rows_of, table
+from .tables import field_table, literal, paged, records, render, rows_of, table, verdicts
 
 _SOURCES = {"clearml": "ClearML", "local": "the local store"}
 _METRIC_COLUMNS = [name for name in Metric.model_fields if name != "curve"]
@@ -20,7 +20,11 @@ def _sections(*sections: str | None) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _paged(page: results.TaskPage | results.ModelPage | results.ProjectPage, noun: str, rows: str) -> str:
+def _paged(
+    page: results.TaskPage | results.ModelPage | results.ProjectPage | results.QueuePage | results.DatasetPage,
+    noun: str,
+    rows: str,
+) -> str:
     return paged(page, noun, rows, f" in {_SOURCES[page.source]}")
 
 
@@ -43,6 +47,46 @@ def _task_rows(page: results.TaskPage) -> list[list[Any]]:
     header, *rows = records(page.items, list(Task.model_fields))
     figures = list(page.items[0].metrics) if page.items else []
     return [header + figures, *(row + list(task.metrics.values()) for row, task in zip(rows, page.items, strict=True))]
+
+
+@render.register
+def _task(task: results.TaskInfo) -> str:
+    repeated = "local_id" if task.source == "local" else "clearml_id"
+    return _sections(
+        field_table(task.model_copy(update={repeated: None})),
+        "\n".join(printable(f"Warning: {each}") for each in task.warnings),
+    )
+
+
+@render.register
+def _queues(page: results.QueuePage) -> str:
+    rows = [
+        (each.name, each.workers or None, len(each.waiting), [task.name for task in each.waiting[:3]])
+        for each in page.items
+    ]
+    return _paged(page, "queue", table(rows, ("name", "workers", "waiting", "next"), (1, 3)))
+
+
+@render.register
+def _datasets(page: results.DatasetPage) -> str:
+    rows = [
+        (
+            short_id(each.id),
+            each.name,
+            each.version,
+            each.project,
+            each.status,
+            each.files,
+            each.size_bytes and format_bytes(each.size_bytes),
+        )
+        for each in page.items
+    ]
+    return _paged(page, "dataset", table(rows, ("id", "name", "version", "project", "status", "files", "size"), (1, 3)))
+
+
+@rows_of.register
+def _dataset_rows(page: results.DatasetPage) -> list[list[Any]]:
+    return records(page.items, list(Dataset.model_fields))
 
 
 @render.register
@@ -102,9 +146,8 @@ def _metric_rows(result: results.Metrics) -> list[list[Any]]:
 
 
 def _pictures(result: results.Metrics | results.Comparison) -> list[str]:
-    if result.png:
-        return [f"Wrote {printable(result.png)}"]
-    return [draw_chart(title, curves) for title, curves in result.charts().items()]
+    drawn = [draw_chart(title, curves) for title, curves in result.charts().items() if result.plot or not result.png]
+    return drawn + ([f"Wrote {printable(result.png)}"] if result.png else [])
 
 
 @render.register
@@ -158,14 +201,7 @@ def _artifact_rows(result: results.Artifacts) -> list[list[Any]]:
 
 @render.register
 def _check(result: results.Check) -> str:
-    return table(
-        (
-            "pass" if each.passed else "FAIL",
-            each.condition,
-            each.reason or f"{each.value:.8g} against {each.bound:.8g}",
-        )
-        for each in result.checks
-    )
+    return verdicts(result.checks)
 
 
 @render.register

@@ -3,75 +3,151 @@
 import gc
 import math
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+from clearml_ops.domain.conditions import Condition, Verdict
+from lora_ops.choices import MetricName, ObjectiveName
 from lora_ops.commands.requests import EvalRequest
 from lora_ops.commands.results import EvalResult
-from lora_ops.data.examples import count_supervised
-from lora_ops.data.loader import load_dataset
+from lora_ops.data.examples import Example, count_supervised
+from lora_ops.data.loader import read_dataset, tokenize_dataset
+from lora_ops.data.prompts import Prompt, prompts_to_score
 from lora_ops.data.sources import locate
+from lora_ops.evaluation.metrics import Score, as_text, require_references
 from lora_ops.failures import translating_oom_errors
-from lora_ops.launch.recorded import (
-    beta_for,
-    data_config,
-    objective_for,
-    quantization_for,
-    require_exact_log_probs,
-    tokenizer_for,
-)
+from lora_ops.launch.objective import beta_for, objective_for, require_exact_log_probs
+from lora_ops.launch.recorded import data_config, quantization_for, tokenizer_for
+from lora_ops.launch.results import SampleReply
+from lora_ops.launch.samples import sample_of
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from lora_ops.memory.tiling import tiling_for
-from mlkit_core.errors import Failed, NotFound
+from mlkit_core.errors import BadInput, Failed, NotFound
 from mlkit_core.progress import Progress
+
+if TYPE_CHECKING:
+    from lora_ops.evaluation.generation import Answer
+    from lora_ops.evaluation.loss import LossEvaluator
+
+SAMPLES = 3
+_LOSS_FIGURES = ("loss", "perplexity", "reward_accuracy", "reward_margin")
+
+
+class _Measured(NamedTuple):
+    figures: dict[str, float]
+    """The loss and what goes with it."""
+    scores: dict[str, Score]
+    answers: list["Answer"]
+    execution: dict[str, Any]
+
+    def value(self, name: str) -> float | None:
+        return self.scores[name].value if name in self.scores else self.figures.get(name)
+
+    def task_fields(self, prefix: str) -> dict[str, Any]:
+        return {
+            f"{prefix}metrics": {name: each.value for name, each in self.scores.items()},
+            f"{prefix}intervals": {name: [each.low, each.high] for name, each in self.scores.items()},
+            f"{prefix}cut_replies": sum(each.is_cut for each in self.answers) if self.answers else None,
+        }
 
 
 def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
     pretrained, data = find_pretrained(request.model, request.adapter, request.trust_remote_code), locate(request.data)
-    from lora_ops.evaluation.loss import LossEvaluator
-    from lora_ops.evaluation.reference import reference_log_probs, with_reference
-    from lora_ops.loading.assembly import load_for_evaluation
-    from lora_ops.loading.hardware import HardwareConfig, choose_hardware
-    from lora_ops.objectives.preference import objective_named
+    conditions = _conditions(request)
+    if request.compare and not pretrained.adapter:
+        raise BadInput("invalid_argument", "--compare sets an adapter beside its base model.", "Give --adapter.")
+    checked: list[Any] = [each.figure.name for each in conditions if each.figure.name not in _LOSS_FIGURES]
+    names, recorded = list(dict.fromkeys([*request.metrics, *checked])), pretrained.recorded
 
-    recorded, advance = (
-        pretrained.adapter.settings if pretrained.adapter else {},
-        partial(progress.advance, unit="batch"),
-    )
     with translating_oom_errors(), progress.collecting_warnings() as warnings:
-        config = request.pick(HardwareConfig, quantize=quantization_for(request, pretrained.adapter, progress))
-        hardware = choose_hardware(config, pretrained.spec, pretrained.lora)
+        request = request.model_copy(update={"quantize": quantization_for(request, pretrained.adapter, progress)})
         tokenizer = tokenizer_for(request, pretrained)
-        dataset = load_dataset(data, data_config(request, pretrained, progress), tokenizer, progress)
-        name = objective_for(request.objective, dataset, recorded.get("objective"))
-        objective = objective_named(name, beta_for(request.beta, name, progress, recorded.get("beta")) or 0)
-
-        def evaluator_of(source: Pretrained) -> LossEvaluator:
-            loaded, tokens = load_for_evaluation(source, hardware), tiling_for(hardware.device.type).micro_batch_tokens
-            require_exact_log_probs(name, loaded.model.mlkit_report.path, loaded.model.mlkit_report.path_reason)
-            return LossEvaluator(loaded, objective, tokens, progress.warn)
-
-        rows = dataset.examples
-        if name == "dpo":
-            rows = with_reference(
-                rows, reference_log_probs(evaluator_of(_reference(pretrained, progress)), rows, advance)
-            )
-            gc.collect()  # a model is freed only with its reference cycles
-        evaluator = evaluator_of(pretrained)
-        figures = evaluator.evaluate(rows, advance)
-    if not math.isfinite(loss := figures["loss"]):
-        raise Failed("non_finite_loss", "The loss is not finite.", "Try --dtype float32, and check the weights.")
+        config = replace(data_config(request, pretrained, progress), prompts_suffice=bool(names))
+        dataset = read_dataset(data, config, progress)
+        if not names or any(any(chat.learned) for row in dataset.rows for chat in row.chats):
+            tokenize_dataset(dataset, config, tokenizer)
+        prompts = prompts_to_score(dataset, dataset.rows, config, tokenizer) if names else []
+        require_references(names, prompts)
+        if not names and "max_tokens" in request.model_fields_set:
+            progress.warn("--max-tokens was not used, because no --metric generates replies.")
+        objective = objective_for(request.objective, dataset, recorded.get("objective"))
+        measurer = _Measurer(request, pretrained, objective, names, prompts, progress)
+        rows = measurer.with_reference(dataset.examples) if objective == "dpo" else dataset.examples
+        own = measurer.measure(pretrained, rows)
+        base = measurer.measure(replace(pretrained, adapter=None), rows) if request.compare else None
     return EvalResult(
-        perplexity=math.exp(loss) if name == "sft" and loss < math.log(sys.float_info.max) else None,
+        **{"loss": None, "perplexity": None} | own.execution | own.figures | own.task_fields(""),
+        **base.task_fields("base_") | {"base_loss": base.figures.get("loss")} if base else {},
+        **dataset.counts() | {"warnings": warnings},
         supervised_tokens=count_supervised(rows),
-        rows=len(rows),
+        rows=len(rows or dataset.rows),
+        replies=len(prompts) or None,
+        samples=list(islice(_samples(prompts, own, base), SAMPLES)),
+        checks=(checks := [_verdict(condition, own, base) for condition in conditions]),
+        passed=all(each.passed for each in checks) if checks else None,
         model=pretrained.name,
         adapter=pretrained.adapter_folder,
-        objective=name,
-        peak_bytes=evaluator.peak_bytes(),
-        **evaluator.execution() | figures,
-        **dataset.counts() | {"warnings": warnings},
+        objective=objective,
     )
+
+
+class _Measurer:
+    """Loads one model at a time. Each is given the same rows and prompts, in the adapter's chat template."""
+
+    def __init__(
+        self, request: EvalRequest, pretrained: Pretrained, objective: ObjectiveName, names: list[MetricName],
+        prompts: list[Prompt], progress: Progress,
+    ) -> None:  # fmt: skip
+        from lora_ops.evaluation.generation import Questionnaire
+        from lora_ops.loading.hardware import HardwareConfig, choose_hardware
+        from lora_ops.objectives.preference import objective_named
+
+        beta = beta_for(request.beta, objective, progress, pretrained.recorded.get("beta"))
+        self._hardware = choose_hardware(request.pick(HardwareConfig), pretrained.spec, pretrained.lora)
+        self._objective_name, self._objective = objective, objective_named(objective, beta or 0)
+        self._questionnaire = Questionnaire(prompts, request.max_tokens, pretrained, progress)
+        self._pretrained, self._names, self._progress = pretrained, names, progress
+        self._advance = partial(progress.advance, unit="batch")
+
+    def with_reference(self, pairs: list[Example]) -> list[Example]:
+        from lora_ops.evaluation.reference import reference_log_probs, with_reference
+
+        evaluator = self._load(_reference(self._pretrained, self._progress))
+        return with_reference(pairs, reference_log_probs(evaluator, pairs, self._advance))
+
+    def measure(self, source: Pretrained, rows: list[Example]) -> _Measured:
+        evaluator, questionnaire = self._load(source), self._questionnaire
+        figures = evaluator.evaluate(rows, self._advance) if rows else {}
+        if not math.isfinite(loss := figures.get("loss", 0)):
+            raise Failed("non_finite_loss", "The loss is not finite.", "Try --dtype float32, and check the weights.")
+        if rows and self._objective_name == "sft" and loss < math.log(sys.float_info.max):
+            figures["perplexity"] = math.exp(loss)
+        execution = evaluator.execution() | {"peak_bytes": evaluator.peak_bytes()}
+        answers = questionnaire.all_answers(evaluator.model, evaluator.hardware) if self._names else []
+        if cut := sum(each.is_cut for each in answers):
+            whose = "adapter's" if source.adapter else "model's"
+            self._progress.warn(
+                f"{cut:,} of the {whose} {len(answers):,} replies reached the token limit (--max-tokens)."
+            )
+        return _Measured(figures, questionnaire.scores(self._names, answers), answers, execution)
+
+    def _load(self, source: Pretrained) -> "LossEvaluator":
+        from lora_ops.evaluation.loss import LossEvaluator
+        from lora_ops.loading.assembly import load_for_evaluation
+
+        gc.collect()  # the model before is freed only with its reference cycles
+        loaded, tokens = (
+            load_for_evaluation(source, self._hardware),
+            tiling_for(self._hardware.device.type).micro_batch_tokens,
+        )
+        require_exact_log_probs(
+            self._objective_name, loaded.model.mlkit_report.path, loaded.model.mlkit_report.path_reason
+        )
+        return LossEvaluator(loaded, self._objective, tokens, self._progress.warn)
 
 
 def _reference(pretrained: Pretrained, progress: Progress) -> Pretrained:
@@ -80,9 +156,40 @@ def _reference(pretrained: Pretrained, progress: Progress) -> Pretrained:
         progress.warn(
             "Without an adapter the model is its own reference, so DPO's rewards are zero. Try --objective simpo."
         )
-    recorded = pretrained.adapter.settings if pretrained.adapter else {}
-    earlier = recorded.get("adapter") if recorded.get("objective") == "dpo" else None
-    if earlier and not (Path(earlier).is_dir() and earlier != pretrained.adapter_folder):
+    earlier = pretrained.recorded.get("adapter") if pretrained.recorded.get("objective") == "dpo" else None
+    if (
+        earlier
+        and Path(earlier).is_absolute()
+        and not (Path(earlier).is_dir() and earlier != pretrained.adapter_folder)
+    ):
         message = f"The adapter's reference is the adapter that was in {earlier}, which is no longer there."
         raise NotFound("adapter_not_found", message, "Restore it, or use --objective simpo, which needs no reference.")
     return find_pretrained(pretrained.name, earlier, pretrained.trust_remote_code)
+
+
+def _conditions(request: EvalRequest) -> list[Condition]:
+    conditions, known = list(map(Condition.parse, request.check)), (*get_args(MetricName), *_LOSS_FIGURES)
+    for each in conditions:
+        if str(each.figure) not in known:
+            raise BadInput("bad_condition", f"eval gives no figure {each.figure}.", f"Choose from {', '.join(known)}.")
+        if each.number is None and not request.compare:
+            raise BadInput("bad_condition", "In a condition, baseline is the base model's figure.", "Add --compare.")
+    return conditions
+
+
+def _verdict(condition: Condition, own: _Measured, base: _Measured | None) -> Verdict:
+    name, bound = condition.figure.name, condition.number
+    if bound is None and base and (reference := base.value(name)) is not None:
+        bound = condition.bound_from(reference)
+    value = own.value(name)
+    reason = f"this data gives no {name}" if value is None or bound is None else None
+    return Verdict(
+        condition=condition.text, passed=condition.holds(value, bound), value=value, bound=bound, reason=reason
+    )
+
+
+def _samples(prompts: list[Prompt], own: _Measured, base: _Measured | None) -> Iterator[SampleReply]:
+    for index, (prompt, answer) in enumerate(zip(prompts, own.answers, strict=True)):
+        sample = sample_of(prompt, as_text(answer.reply), as_text(base.answers[index].reply) if base else None)
+        if sample.reply != sample.base_reply:
+            yield sample

@@ -31,4 +31,5 @@ def merge(request: MergeRequest, progress: Progress) -> MergeResult:
         quantize = quantization_for(request, pretrained.adapter, progress)
         progress.note(f"Merging {pretrained.adapter.folder} into {pretrained.name}")
         merged = save_merged(pretrained, output, dtype, quantize)
-    return MergeResult(output=str(output), model=pretrained.name, dtype=dtype, warnings=warnings, **merged._asdict())
+    facts = {"untied_embeddings": merged.untied_embeddings, "quantize": merged.quantize}
+    return MergeResult(output=str(output), model=pretrained.name, dtype=dtype, warnings=warnings, **facts)

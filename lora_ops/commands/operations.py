@@ -16,18 +16,20 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="optimize plan",
         tool="optimize_lora_backpropagation",
         description="Check whether a LoRA run fits in memory. "
-        "Estimates its peak memory and PEFT's from the model's config alone, and stores the settings for train.",
+        "Estimates its peak memory and PEFT's from the model's config alone, and stores the settings for train. "
+        "With --data it gives the steps, and with --measure too the time.",
         guidance="Plan a LoRA run before start_lora_training; give base_model_architecture or model. Returns whether "
-        "it fits, the peak memory, the saving against PEFT and a plan id.",
+        "it fits, the peak memory, the saving against PEFT, a plan id, and with data the steps.",
         request=requests.PlanRequest,
         result=results.PlanResult,
         safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
         handler="lora_ops.commands.plan:plan",
         needs_torch=lambda request: request.measure,
+        is_heavy=lambda request: bool(request.data),
         examples=(
             "--model LLAMA_3_70B_INSTRUCT --gpu H100 --quantize nf4 --max-length 8192",
             "--model QWEN_2_5_CODER_32B --gpu L40S --nproc 2 --shard",
-            f"{_MODEL} --max-length 256 --batch-size 1 --measure",
+            f"{_MODEL} --data chats.jsonl --epochs 3 --measure",
         ),
     ),
     Operation(
@@ -41,7 +43,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         result=results.InspectResult,
         safety=_READS_MODELS,
         handler="lora_ops.commands.inspect:inspect_data",
-        is_heavy=True,
+        is_heavy=always,
         tool_requires=("data",),
         examples=(
             f"{_MODEL} --data chats.jsonl",
@@ -53,13 +55,15 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="start_lora_training",
         description="Fine-tune a language model with LoRA. "
         "Leaves an adapter that PEFT loads, and records the run in the local store.",
-        guidance="Start a LoRA fine-tune of model on data, after inspect_training_data. Returns a task_id at once, "
-        "for wait_for_task. Give a request_id, so that a retry starts no second run.",
+        guidance="Start a LoRA fine-tune. Give model and data; output, eval_fraction, epochs and a request_id for "
+        "safe retries are usual, and the rest have defaults. Returns a task_id at once, for wait_for_task.",
         request=TrainRequest,
         result=TrainResult,
         safety=_WRITES_MODELS,
         handler="lora_ops.commands.train:train",
-        needs_torch=lambda request: not request.detach,
+        needs_torch=lambda request: not (request.detach or request.clearml_queue),
+        is_heavy=lambda request: bool(request.clearml_queue),
+        main_arguments=("model", "data", "output", "eval_fraction", "epochs", "request_id"),
         tool_defaults={"detach": True},
         headings={
             "Model": "model adapter trust_remote_code",
@@ -68,17 +72,18 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
             "Objective": "objective beta",
             "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",
-            "Validation": "eval_data eval_fraction eval_every",
+            "Validation": "eval_data eval_fraction eval_every eval_metric patience",
             "Memory and precision": "memory memory_limit dtype weight_dtype quantize",
             "Hardware and multi-GPU": "device backend nproc shard",
             "Output and checkpoints": "output overwrite checkpoint_every resume",
             "Tracking": "name project tag track",
-            "Launching": "config plan detach queue request_id",
+            "Launching": "config plan detach queue clearml_queue request_id",
         },
         examples=(
             f"{_MODEL} --data chats.jsonl --output my-adapter",
             "--config run.toml --lr 1e-4 --eval-fraction 0.1 --detach",
             "--output my-adapter --resume",
+            f"{_MODEL} --data chats.jsonl --clearml-queue gpu",
         ),
     ),
     Operation(
@@ -98,17 +103,34 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     Operation(
         command="optimize eval",
         tool="evaluate_lora_adapter",
-        description="Measure a model's loss, with or without an adapter. "
-        "The loss covers the tokens that training would supervise.",
-        guidance="Compute the loss of a model or a finished adapter on a data file; get_task_metrics has the losses "
-        "from training. Can take minutes. Returns loss and perplexity.",
+        description="Measure a model's loss, and score its replies. "
+        "The loss covers the tokens that training would supervise. A --check that fails gives exit code 6.",
+        guidance="Measure a model or a finished adapter on data, and with compare its base too; generate_predictions "
+        "saves replies. Can take minutes. Returns the loss, and the scores named in metrics.",
         request=requests.EvalRequest,
         result=results.EvalResult,
         safety=_READS_MODELS,
         handler="lora_ops.commands.evaluate:evaluate",
         needs_torch=always,
         tool_requires=("data",),
-        examples=("--adapter my-adapter --data validation.jsonl", f"{_MODEL} --data validation.jsonl --json"),
+        examples=(
+            "--adapter my-adapter --data validation.jsonl",
+            '--adapter my-adapter --data validation.jsonl --metric bleu --compare --check "bleu>=50"',
+        ),
+    ),
+    Operation(
+        command="optimize predict",
+        tool="generate_predictions",
+        description="Answer every row of a file. Writes greedy replies as JSONL, in the input's order.",
+        guidance="Answer every row of data with a model or adapter, into the JSONL file output; evaluate_lora_adapter "
+        "scores replies. Can take minutes. Returns the file and its row count.",
+        request=requests.PredictRequest,
+        result=results.PredictResult,
+        safety=_WRITES_MODELS,
+        handler="lora_ops.commands.predict:predict",
+        needs_torch=always,
+        tool_requires=("data",),
+        examples=("--adapter my-adapter --data prompts.csv --output predictions.jsonl",),
     ),
     Operation(
         command="optimize merge",
@@ -122,5 +144,22 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         handler="lora_ops.commands.merge:merge",
         needs_torch=always,
         examples=("--adapter my-adapter --output my-model",),
+    ),
+    Operation(
+        command="optimize export",
+        tool="export_model",
+        description="Write a GGUF, for llama.cpp or Ollama. Runs llama.cpp's converters, from the folder that "
+        "LLAMA_CPP_DIR names.",
+        guidance="Write a finished adapter as a GGUF, for llama.cpp or Ollama; merge_lora_adapter suits vLLM and "
+        "transformers. Can take minutes. Returns the files.",
+        request=requests.ExportRequest,
+        result=results.ExportResult,
+        safety=_WRITES_MODELS,
+        handler="lora_ops.commands.export:export",
+        needs_torch=always,
+        examples=(
+            "--adapter my-adapter --output my-gguf --gguf-type q8_0",
+            "--adapter my-adapter --output my-adapter.gguf --format gguf-adapter",
+        ),
     ),
 )

@@ -1,14 +1,15 @@
 """`optimize plan`."""
 
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from lora_ops.architectures.execution import Execution, choose_execution, choose_precision
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.choices import Baseline
-from lora_ops.commands.requests import PlanRequest
+from lora_ops.commands.requests import DATA_FIELDS, PlanRequest
 from lora_ops.commands.results import Measurement, MemoryParts, PlanResult
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
 from lora_ops.failures import translating_oom_errors
@@ -23,6 +24,9 @@ from mlkit_core.progress import Progress
 from mlkit_core.store.plans import save_plan
 from mlkit_core.units import format_bytes
 
+if TYPE_CHECKING:
+    from lora_ops.commands.plan_data import PlannedData
+
 
 class _Run(NamedTuple):
     """What is planned, on whichever device."""
@@ -32,11 +36,12 @@ class _Run(NamedTuple):
     spec: ModelSpec
     lora: LoraSpec
     length: int
+    data: "PlannedData | None"
 
     @property
     def sequences(self) -> int:
         """In a row. A pair is planned as if its replies shared no prompt."""
-        return 1 if self.request.objective in ("auto", "sft") else 2
+        return 1 if (self.data.settings if self.data else self.request).objective in ("auto", "sft") else 2
 
     def on(self, target: Target) -> tuple[Planner, Execution]:
         request, spec = self.request, self.spec
@@ -54,7 +59,9 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
     lora = request.pick(LoraSpec, rank=request.lora_rank)
     lora.check_targets(spec)
     length = request.max_length or min(DEFAULT_MAX_LENGTH, spec.max_positions or DEFAULT_MAX_LENGTH)
-    run = _Run(request, model, spec, lora, length)
+    with progress.collecting_warnings() as data_warnings:
+        data = _data(request, model, progress)
+    run = _Run(request, model, spec, lora, length := max(data.lengths) if data else length, data)
     target = find_target(request.gpu, request.device, request.nproc, request.memory_limit)
     planner, execution = run.on(target)
     footprint, setup, layers = planner.footprint, planner.footprint.setup, len(spec.layers)
@@ -100,9 +107,23 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
         baseline_peak_bytes=parts[baseline].total,
         parts=parts,
         would_fit_with=[] if choice.fits else [*planner.remedies(), *_smallest_gpu(run)],
-        warnings=progress.warn_all([*lora.caveats(spec), *_caveats(run, planner, execution, choice)]),
+        warnings=data_warnings + progress.warn_all([*lora.caveats(spec), *_caveats(run, planner, execution, choice)]),
+        **_data_figures(data) if data else {},
     )
     return _with_measurement(result, run, config, footprint, choice, progress) if request.measure else result
+
+
+def _data(request: PlanRequest, model: str, progress: Progress) -> "PlannedData | None":
+    if not request.data:
+        return None
+    from lora_ops.commands.plan_data import plan_data
+
+    return plan_data(request, model, progress)
+
+
+def _data_figures(data: "PlannedData") -> dict[str, Any]:
+    median = statistics.median_low(data.lengths)
+    return {"rows": len(data.rows), "steps": data.schedule.total_steps, "tokens": data.tokens, "median_length": median}
 
 
 def _parts(footprint: Footprint, tokens: int, policy: CheckpointPolicy) -> MemoryParts:
@@ -131,6 +152,10 @@ def _train_settings(run: _Run, planner: Planner, execution: Execution, choice: C
         "memory": "auto" if policy == "mixed" else policy,
         "device": request.device if request.device != "auto" else setup.device,
     }
+    if run.data:
+        settings |= run.data.settings.model_dump(
+            mode="json", include={"max_length", *DATA_FIELDS & request.model_fields_set}
+        )
     if request.gpu or request.memory_limit:
         settings["memory_limit"] = max(1, setup.resident_bytes + planner.budget.for_step(setup))
     return settings
@@ -168,6 +193,7 @@ def _with_measurement(
 ) -> PlanResult:
     import torch
 
+    from lora_ops.data.examples import count_tokens
     from lora_ops.loading.hardware import HardwareConfig, choose_hardware
     from lora_ops.training.trial import Trial
 
@@ -186,6 +212,7 @@ def _with_measurement(
         rows=result.rows_per_pass * run.sequences,
         length=run.length,
         baseline_checkpoints=result.baseline != "peft",
+        steps=(steps := run.data.first_steps() if run.data else []),
         progress=progress,
     )
     with translating_oom_errors():
@@ -198,6 +225,13 @@ def _with_measurement(
     update: dict[str, Any] = {"measurement": measured}
     if hardware.device.type == setup.device and setup.shards == 1:
         update |= measured.model_dump(include={"peak_bytes", "baseline_peak_bytes"})
+        if run.data:
+            # DPO's reference pass is a forward pass, about half a step, over each row once.
+            reference = (
+                min(run.data.tokens, count_tokens(run.data.rows)) / 2 if run.data.settings.objective == "dpo" else 0
+            )
+            rate = sum(map(count_tokens, steps)) / figures.data_seconds * result.nproc
+            update["estimated_seconds"] = round((run.data.tokens + reference) / rate, 1)
         update["basis"] = "measured" if whole else "extrapolated"
         update["fits"] = measured.peak_bytes + result.overhead_bytes <= result.budget_bytes
     else:

@@ -1,18 +1,21 @@
 """The arguments of the `optimize` operations. Those of `train` are in `launch/settings.py`."""
 
-from typing import Annotated, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
 from lora_ops.architectures.presets import PresetName
-from lora_ops.choices import DType, Quantization
+from lora_ops.choices import CONVERTER_TYPES, DType, GgufType, Quantization
 from lora_ops.launch.settings import (
     Beta,
+    Count,
     DataOptions,
     DeviceOptions,
+    Epochs,
+    Fraction,
     HardwareOptions,
+    Metrics,
     ModelOptions,
-    ObjectiveOption,
     Rank,
     RemoteCodeOption,
     Seed,
@@ -20,10 +23,27 @@ from lora_ops.launch.settings import (
     StepOptions,
 )
 from lora_ops.memory.gpus import gpu_name
-from mlkit_core.operation import Flag, Repeatable, Request, Text
+from mlkit_core.operation import Flag, OneOrMany, Repeatable, Request, Text, flag_name
 
 
-class PlanRequest(ObjectiveOption, StepOptions, DeviceOptions):
+class LengthOptions(Request):
+    """What decides a run's steps, beside its data."""
+
+    epochs: Epochs = 1.0
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """The steps, whatever the epochs."""
+    eval_fraction: Fraction | None = None
+    """The share of the data that is split off for validation."""
+
+
+DATA_FIELDS = {*DataOptions.model_fields, *LengthOptions.model_fields} - {"model", "adapter", "objective", "max_length"}
+_HIDDEN = Flag(for_commands=False, for_tools=False)
+
+
+class PlanRequest(LengthOptions, StepOptions, DeviceOptions, DataOptions):
+    adapter: Annotated[None, _HIDDEN] = None
+    """A plan is for a new adapter."""
     model: Annotated[Text | None, Flag("PRESET|ID|DIR")] = None
     """A Hub id, a folder, or a preset such as LLAMA_3_70B_INSTRUCT or QWEN_2_5_CODER_32B. Only its config is read."""
     base_model_architecture: Annotated[PresetName | None, Flag(for_commands=False)] = None
@@ -33,18 +53,20 @@ class PlanRequest(ObjectiveOption, StepOptions, DeviceOptions):
     dora: bool = False
     """Plan for DoRA, which runs on the general path."""
     max_length: Annotated[int, Field(ge=2, le=2**24)] | None = None
-    """The sequence length in tokens. By default 2048, or the model's limit if that is lower."""
+    """The sequence length in tokens, by default 2048 or the model's limit. With data, the longest row counts."""
     gpu: Annotated[Annotated[str, AfterValidator(gpu_name)] | None, Flag("NAME")] = None
     """Plan for this GPU, such as H100, A100-80GB, L40S, RTX4090 or T4. By default for this machine."""
     memory_limit: Size = None
     """Each device's memory, such as 24GiB, the runtime's overhead included. By default the GPU's, or what is free."""
     measure: bool = False
-    """Also run real steps of mlkit and of the baseline on this machine. Can take minutes."""
+    """Also run real steps of mlkit and of the baseline on this machine. With data, that gives the run's time."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if bool(self.model) == bool(self.base_model_architecture):
             raise ValueError(f"Give one model: a Hub id, a folder, or one of {', '.join(get_args(PresetName))}")
+        if not self.data and (stray := self.model_fields_set & DATA_FIELDS):
+            raise ValueError(f"{flag_name(min(stray))} needs --data")
         if self.gpu and self.device == "cpu":
             raise ValueError("--gpu and --device cpu exclude each other")
         return self
@@ -60,7 +82,31 @@ class InspectRequest(RemoteCodeOption, SampledDataOptions):
     """How many rows to show."""
 
 
-class EvalRequest(RemoteCodeOption, HardwareOptions, SampledDataOptions):
+class _Generating(RemoteCodeOption, HardwareOptions, SampledDataOptions):
+    max_tokens: Count = 256
+    """The most tokens in a generated reply."""
+
+
+class PredictRequest(Repeatable, _Generating):
+    objective: Annotated[Literal["auto"], _HIDDEN] = "auto"
+    """Nothing is learned."""
+    split_text: Annotated[bool, _HIDDEN] = False
+    """Nothing is split."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """Treat a row as invalid if its prompt has this many tokens. By default the model's limit."""
+    output: Annotated[Text, Flag("FILE")]
+    """The JSONL file for the predictions. An interrupted run into it is continued."""
+    overwrite: bool = False
+    """Replace the file if it exists."""
+
+
+class EvalRequest(_Generating):
+    metrics: Annotated[Metrics, Flag(name="--metric")] = []
+    """Also generate replies, and score them against the data's; may be repeated."""
+    compare: bool = False
+    """Also measure the base model, and show replies that differ."""
+    check: Annotated[list[Text], OneOrMany, Flag("CONDITION")] = []
+    """A condition such as "bleu>=50", or with compare "loss<baseline"; may be repeated."""
     beta: Beta = None
     """For preference pairs: the scale of the rewards. By default the adapter's, or 0.1."""
 
@@ -78,8 +124,27 @@ class MergeRequest(Repeatable, RemoteCodeOption, ModelOptions):
     """nf4 merges into the dequantized 4-bit weights. By default as the adapter was trained."""
 
 
+class ExportRequest(Repeatable, RemoteCodeOption, ModelOptions):
+    output: Annotated[Text, Flag("DIR|FILE")]
+    """The folder for the files, or the name of the .gguf file."""
+    format: Literal["gguf", "gguf-adapter"] = "gguf"
+    """gguf is the merged model, with a Modelfile for Ollama. gguf-adapter is the adapter alone, for llama.cpp."""
+    gguf_type: GgufType = "f16"
+    """The type of the weights. Those with a k need llama-quantize."""
+    overwrite: bool = False
+    """Replace files that exist."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.format == "gguf-adapter" and self.gguf_type not in CONVERTER_TYPES:
+            raise ValueError(f"An adapter's --gguf-type is one of {', '.join(CONVERTER_TYPES)}")
+        return self
+
+
 class CancelRequest(Request):
     task_id: Text
-    """The run to stop."""
+    """The run to stop, by its local or its ClearML id."""
+    may_change_clearml: Annotated[bool, _HIDDEN] = True
+    """False on an MCP server without the toolset manage."""
     timeout: Annotated[float, Field(ge=0), Flag("SECONDS")] = 120.0
     """How long to wait for the run to finish its step and save."""

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from lora_ops.choices import Baseline, EnginePath, PolicyName, Quantization
-from lora_ops.launch.results import DataCounts, ExecutionReport, PreferenceFigures, RunState
+from clearml_ops.domain.conditions import Verdict
+from lora_ops.choices import Baseline, EnginePath, GgufType, PolicyName, Quantization
+from lora_ops.launch.results import DataCounts, ExecutionReport, PreferenceFigures, RunState, SampleReply
 from mlkit_core.operation import Result
 
 
@@ -26,8 +27,9 @@ class CancelResult(RunState):
 
 
 class _EvalFigures(Result):
-    loss: float
-    """Cross-entropy per supervised token, in nats, or a preference objective's loss per pair."""
+    loss: float | None
+    """Cross-entropy per supervised token, in nats, or a preference objective's loss per pair; null without
+    replies."""
     perplexity: float | None
     """exp(loss); null for pairs, or if it overflows."""
     supervised_tokens: int
@@ -40,8 +42,75 @@ class _EvalFigures(Result):
     """The adapter's folder."""
 
 
-class EvalResult(DataCounts, ExecutionReport, PreferenceFigures, _EvalFigures):
-    pass
+class _TaskFigures(Result):
+    metrics: dict[str, float]
+    """Each metric's score: bleu and chrf from 0 to 100, the others from 0 to 1."""
+    intervals: dict[str, list[float]]
+    """Each score's 95% confidence interval."""
+    replies: int | None
+    """The replies that were generated: one for each distinct prompt."""
+    cut_replies: int | None
+    """Those that reached the token limit."""
+    base_loss: float | None = None
+    """The base model's loss, with compare."""
+    base_metrics: dict[str, float] | None = None
+    """The base model's scores."""
+    base_intervals: dict[str, list[float]] | None = None
+    """Their confidence intervals."""
+    base_cut_replies: int | None = None
+    """The base model's replies that reached the token limit."""
+    samples: list[SampleReply]
+    """The first few replies; with compare, of those that differ from the base model's."""
+    passed: bool | None
+    """Whether every check holds. The exit code is 6 if not."""
+    checks: list[Verdict]
+    """Each condition's outcome."""
+
+
+class EvalResult(DataCounts, ExecutionReport, PreferenceFigures, _TaskFigures, _EvalFigures):
+    def exit_code(self) -> int:
+        return 6 if self.passed is False else 0
+
+
+class PredictResult(Result):
+    output: str
+    """The file. Each line has row, prompt, prediction and finish_reason, and any id, reference, tool_calls and
+    reasoning."""
+    rows: int
+    """Its lines."""
+    cut_replies: int
+    """The replies that reached the token limit."""
+    skipped_rows: int
+    """Invalid rows, which have no line."""
+    model: str
+    """The base model."""
+    adapter: str | None
+    """The adapter's folder."""
+    device: str
+    """The device that did the work."""
+    dtype: str
+    """The compute dtype."""
+    quantize: Quantization
+    """Whether the layers' weights were held in 4 bits."""
+    thinking: Literal["on", "off"] | None
+    """The thinking mode that chats were rendered in; null for plain text."""
+    warnings: list[str]
+    """What was guessed, rewritten or left out."""
+
+
+class ExportResult(Result):
+    files: list[str]
+    """The GGUF, then its Modelfile or an adapter's chat template."""
+    format: Literal["gguf", "gguf-adapter"]
+    """What the GGUF holds."""
+    gguf_type: GgufType
+    """The type of its weights."""
+    size_bytes: int
+    """Its size."""
+    model: str
+    """The base model."""
+    warnings: list[str]
+    """What differs from how the adapter was trained."""
 
 
 class MergeResult(Result):
@@ -212,6 +281,16 @@ class PlanResult(Result):
     """The estimated peak by part, for mlkit and both baselines."""
     would_fit_with: list[str]
     """If the run does not fit, changes that would each make it."""
+    rows: int | None = None
+    """The rows to train on, with data."""
+    steps: int | None = None
+    """The run's optimizer steps."""
+    tokens: int | None = None
+    """Its tokens, over all epochs."""
+    median_length: int | None = None
+    """The median sequence's tokens. max_length is then the longest's."""
+    estimated_seconds: float | None = None
+    """With data and measure: its time on this machine, from its first steps, without loading and validation."""
     measurement: Measurement | None = None
     """Real steps on random weights, if they were asked for."""
     warnings: list[str]

@@ -1,5 +1,8 @@
 """`optimize train`."""
 
+import os
+
+from clearml_ops.server.settings import is_offline
 from lora_ops.launch.detached import already_started, start_detached
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.queue import require_room_in_queue
@@ -28,8 +31,18 @@ def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
 
 @idempotent(TrainResult)
 def _start(request: TrainRequest, progress: Progress) -> TrainResult:
+    if request.clearml_queue:
+        from lora_ops.launch.remote import enqueue_run
+
+        return enqueue_run(request, request.clearml_queue, progress)
     if started := already_started(request):
         return started
     if request.queue:
         require_room_in_queue()
-    return start_detached(request) if request.detach else train_here(request, progress)
+    if request.detach:
+        return start_detached(request)
+    if (task_id := os.environ.get("CLEARML_TASK_ID")) and request.track and not is_offline():
+        from lora_ops.launch.agent_job import train_in_job
+
+        return train_in_job(request, task_id, progress)
+    return train_here(request, progress)

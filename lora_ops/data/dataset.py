@@ -9,6 +9,7 @@ import numpy as np
 from lora_ops.choices import ObjectiveChoice, Thinking
 from lora_ops.data.examples import Example, sequences_of
 from lora_ops.data.notes import Notes
+from lora_ops.data.rows import Row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class DataConfig:
     system: str | None = None
     thinking: Thinking = "auto"
     objective: ObjectiveChoice = "auto"
+    prompts_suffice: bool = False
+    """Whether rows without a reply are read too."""
     now: datetime | None = None
     """The time that chat templates are given."""
 
@@ -41,6 +44,7 @@ class Dataset:
     thinking: Thinking = "auto"
     """Still auto if there are no chats."""
     has_pairs: bool = False
+    rows: list[Row] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     stop_token_ids: set[int] = field(default_factory=set)
     duplicates: int = 0

@@ -4,18 +4,21 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from lora_ops.data.clearml_datasets import is_dataset, local_copy
 from lora_ops.data.records import list_columns
 from lora_ops.data.sources import DATA_SUFFIX, display_name
 from mlkit_core.errors import BadInput
+from mlkit_core.progress import Progress
 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)\b", re.IGNORECASE)
 _NOT_FOR_TRAINING = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
 _FOR_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 
 
-def data_files(sources: Iterable[str], warn: Callable[[str], None]) -> list[str]:
-    """Each folder is replaced by the data files in and below it, in the order of their names."""
-    return [file for each in sources for file in (_in_folder(Path(each), warn) if Path(each).is_dir() else [each])]
+def data_files(sources: Iterable[str], warn: Callable[[str], None], progress: Progress) -> list[str]:
+    """Each folder or ClearML Dataset is replaced by the data files in and below it, in the order of their names."""
+    local = [str(local_copy(each, progress)) if is_dataset(each) else each for each in sources]
+    return [file for each in local for file in (_in_folder(Path(each), warn) if Path(each).is_dir() else [each])]
 
 
 def _in_folder(folder: Path, warn: Callable[[str], None]) -> list[str]:

@@ -38,7 +38,7 @@ class Format:
             return key in (*self.columns, "id", "")
         if key in _LABEL_COLUMNS:
             return _as_label(value) is not None
-        extras = ("history", *self._context_columns) if len(self.columns) > 1 else ()
+        extras = ("history", *self._context_columns) if len(self.columns) > 1 or self.name == "prompt" else ()
         return key in (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, *extras)
 
     def read(self, fields: dict[str, Any]) -> Conversation | Pair | str:
@@ -53,6 +53,8 @@ class Format:
             raise InvalidRow("it is a preference pair, which the rows before it are not")
         if self.name == "text":
             return as_text(row["text"], "text")
+        if self.name == "prompt":
+            return self._completed(self._read_prompt(row), row)
         if len(self.columns) == 1:
             return self._completed(read_turns(row[self.columns[0]], self.columns[0]), row)
         response = row[self.columns[1]]
@@ -103,6 +105,7 @@ class FormatFinder:
     prompt_column: str | None = None
     response_column: str | None = None
     trained_columns: tuple[str | None, str | None] = (None, None)
+    prompts_suffice: bool = False
 
     @property
     def names_columns(self) -> bool:
@@ -135,6 +138,14 @@ class FormatFinder:
         )
 
     def _candidates(self, keys: Collection[str]) -> list[Format]:
+        found = self._with_replies(keys)
+        if not self.prompts_suffice or self.response_column or any(each.name != "text" for each in found):
+            return found
+        usual = (self.trained_columns[0] or "prompt", *(name for _, prompts, _ in _PAIRS for name in prompts))
+        names = map(column_key, [self.prompt_column] if self.prompt_column else usual)
+        return [Format("prompt", (name,)) for name in names if name in keys][:1] or found
+
+    def _with_replies(self, keys: Collection[str]) -> list[Format]:
         sides = next((pair for pair in _PREFERENCE_COLUMNS if set(pair) <= set(keys)), None)
         if sides and not self.response_column:
             names = [column_key(self.prompt_column)] if self.prompt_column else _PREFERENCE_PROMPTS

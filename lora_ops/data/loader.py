@@ -9,23 +9,35 @@ from lora_ops.data.dataset import DataConfig, Dataset
 from lora_ops.data.folders import data_files
 from lora_ops.data.formats import FormatFinder
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
+from lora_ops.data.messages import one_turn
 from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Pair
 from lora_ops.data.rows import Row, RowReader
 from lora_ops.data.sources import as_list, display_name
+from lora_ops.data.template import features_of
 from lora_ops.data.tokenizing import Tokenizing
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 
 
 def load_dataset(located: str | Sequence[str], config: DataConfig, tokenizer: Any, progress: Progress) -> Dataset:
+    return tokenize_dataset(read_dataset(located, config, progress), config, tokenizer)
+
+
+def tokenize_dataset(dataset: Dataset, config: DataConfig, tokenizer: Any) -> Dataset:
     """The tokenizer is left with the chat template that was used."""
+    dataset.rows, dataset.has_pairs = _for_objective(dataset.rows, config.objective, dataset.notes)
+    Tokenizing(dataset, config, tokenizer).run()
+    return dataset
+
+
+def read_dataset(located: str | Sequence[str], config: DataConfig, progress: Progress) -> Dataset:
+    """Its rows, without examples yet."""
     sources = as_list(located)
     notes = Notes(" + ".join(map(display_name, sources)), config.skip_invalid, progress)
     dataset = Dataset(max_length=_max_length(config.max_length, config.max_positions), notes=notes)
-    finder = FormatFinder(config.prompt_column, config.response_column, config.trained_columns)
-    reader = RowReader(finder, config.encoding, notes)
-    rows = list(reader.read(data_files(sources, notes.warn)))
+    reader = row_reader(config, notes)
+    rows = list(reader.read(data_files(sources, notes.warn, progress)))
     dataset.container, dataset.format = ("+".join(dict.fromkeys(each)) for each in (reader.containers, reader.formats))
     if config.max_rows and len(rows) > config.max_rows:
         progress.note(f"Using a sample of {config.max_rows:,} of the {len(rows):,} rows")
@@ -33,24 +45,41 @@ def load_dataset(located: str | Sequence[str], config: DataConfig, tokenizer: An
         chosen = sorted(range(len(rows)), key=lambda _: generator.random())[: config.max_rows]
         rows = [rows[index] for index in sorted(chosen)]
     dataset.is_plain = "preference" not in reader.formats
-    rows = _for_objective(rows, config.objective, notes)
-    dataset.has_pairs = any(isinstance(row.content, Pair) for row in rows)
-    Tokenizing(dataset, config, tokenizer, rows).run()
+    dataset.rows = [_with_system(row, config.system, notes) for row in rows] if config.system else rows
     return dataset
 
 
-def _for_objective(rows: list[Row], objective: ObjectiveChoice, notes: Notes) -> list[Row]:
+def row_reader(config: DataConfig, notes: Notes) -> RowReader:
+    finder = FormatFinder(config.prompt_column, config.response_column, config.trained_columns, config.prompts_suffice)
+    return RowReader(finder, config.encoding, notes)
+
+
+def _with_system(row: Row, system: str, notes: Notes) -> Row:
+    if isinstance(row.content, str):
+        notes.warn("Plain text has no system prompt, so --system was not used for it.")
+    elif "system" in features_of(row.chats[0]):
+        notes.remark(row.place, "with a system prompt of their own, which --system does not replace")
+    else:
+        first, *second = (one_turn("system", system) + chat for chat in row.chats)
+        return row._replace(content=Pair(first, *second) if second else first)
+    return row
+
+
+def _for_objective(rows: list[Row], objective: ObjectiveChoice, notes: Notes) -> tuple[list[Row], bool]:
+    """The rows, and whether they are pairs."""
     single = next((row for row in rows if not isinstance(row.content, Pair)), None)
     has_pairs = any(isinstance(row.content, Pair) for row in rows)
     if objective == "sft" and has_pairs:
         notes.warn(f"{notes.name}: the objective is sft, so only the chosen replies are used.")
-        return [row._replace(content=row.content.chosen) if isinstance(row.content, Pair) else row for row in rows]
+        return [
+            row._replace(content=row.content.chosen) if isinstance(row.content, Pair) else row for row in rows
+        ], False
     if single and objective != "sft" and (has_pairs or objective != "auto"):
         message = (
             f"{single.where} is not a preference pair, and {'DPO' if objective == 'auto' else objective} needs those."
         )
         raise BadInput("unknown_format", message, "Give rows with chosen and rejected, or use --objective sft.")
-    return rows
+    return rows, has_pairs
 
 
 def _max_length(wanted: int | None, limit: int | None) -> int:

@@ -12,7 +12,7 @@ from lora_ops.data.renderer import REPLY, TOOLS, USER, Tools, probe_result
 from lora_ops.data.template import ChatTemplate
 
 _MARKER = "\ue000"
-_TAG = r"(?:<[^<>]*>|\[/?[A-Z_]+\])"
+TAG = r"(?:<[^<>]*>|\[/?[A-Z_]+\])"
 
 
 class Turn(NamedTuple):
@@ -89,8 +89,8 @@ class Replies:
     def _reasoning_tags(self) -> tuple[str, str]:
         key = self._abilities.reasoning_key
         before, _, after = self._abilities.with_reasoning(key or "").partition("probe_thought")
-        if key and (opening := re.search(rf"{_TAG}[^<>\[\]]*\Z", before)):
-            closing = re.match(rf".*?(?={REPLY['content']})|.*?{_TAG}", after, re.DOTALL)
+        if key and (opening := re.search(rf"{TAG}[^<>\[\]]*\Z", before)):
+            closing = re.match(rf".*?(?={REPLY['content']})|.*?{TAG}", after, re.DOTALL)
             return opening[0], closing[0] if closing else ""
         return "<think>\n", "\n</think>\n\n"
 

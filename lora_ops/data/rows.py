@@ -1,7 +1,7 @@
 """Reads data files as chats and texts, before any tokenizer is involved."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lora_ops.data.formats import Format, FormatFinder
 from lora_ops.data.messages import Conversation
@@ -21,6 +21,7 @@ class Row(NamedTuple):
     content: Conversation | Pair | str
     is_document: bool = False
     """Whether it is a whole text file."""
+    id: Any = None
 
     @property
     def chats(self) -> list[Conversation]:
@@ -65,7 +66,14 @@ class RowReader:
                     if any(value is not None and value != "" for value in record.fields.values()):
                         form = form or self._detect_format(name, record)
                         self._warn_of_new_columns(name, form, record, seen)
-                        yield Row(name, place, columns, form.read(record.fields), table.container == "text")
+                        yield Row(
+                            name,
+                            place,
+                            columns,
+                            form.read(record.fields),
+                            table.container == "text",
+                            record.fields.get("id"),
+                        )
                 except InvalidRow as problem:
                     self._notes.reject(f"{name}, {record.place}", place, str(problem), list(columns), record.skippable)
 

@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from lora_ops.data.clearml_datasets import is_dataset, pinned
 from lora_ops.data.csv_reader import Layout, find_layout, read_csv
 from lora_ops.data.encoding import open_text
 from lora_ops.data.excel_reader import sheet_as_csv
@@ -51,6 +52,8 @@ def _locate(data: str) -> str:
         if is_confined() or sys.stdin is None or sys.stdin.isatty():
             raise BadInput("no_input", "Nothing is piped to standard input.", "Pipe the data in, or name a file.")
         return data
+    if is_dataset(data):
+        return pinned(data)
     path = permitted(data)
     if path.exists():
         return str(path.absolute())

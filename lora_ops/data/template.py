@@ -59,9 +59,13 @@ class ChatTemplate:
         self._has_reasoning_field = self.abilities.has("reasoning")
         self._extend(preamble(list(self._rewrites(features)), switches))
 
+    @property
+    def heeds_thinking(self) -> bool:
+        return any(map(self.abilities.thinking_switches, (False, True)))
+
     def install(self) -> None:
         """Make this the tokenizer's template, and so the one that is saved with it."""
-        self._tokenizer.chat_template = self._sources if len(self._sources) > 1 else self._sources["default"]
+        self._tokenizer.chat_template = self.sources if len(self.sources) > 1 else self.sources["default"]
 
     def fit(self, chat: Conversation) -> Conversation:
         """The chat in the fields that this template reads."""
@@ -70,6 +74,10 @@ class ChatTemplate:
             chat = _one_call_a_turn(chat)
         messages = [self._fit_reply(each) if each["role"] == "assistant" else each for each in chat.messages]
         return replace(chat, messages=messages)
+
+    def prompt(self, chat: Conversation) -> str:
+        """The text that asks for the chat's next reply."""
+        return self.renderer.render(self.fit(chat).messages, chat.tools, prompt_reply=True)
 
     def _fit_reply(self, message: Message) -> Message:
         reasoning, bare = split_reasoning(message)
@@ -96,8 +104,8 @@ class ChatTemplate:
 
     def _extend(self, preamble: str) -> None:
         self.is_extended = bool(preamble)
-        self._sources = {name: preamble + source for name, source in self._own.items()}
-        self.renderer = Renderer(self._tokenizer, self._sources, self._now)
+        self.sources = {name: preamble + source for name, source in self._own.items()}
+        self.renderer = Renderer(self._tokenizer, self.sources, self._now)
         self.abilities = Abilities(self.renderer)
 
 

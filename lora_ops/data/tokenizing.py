@@ -9,8 +9,7 @@ from typing import Any
 from lora_ops.data.dataset import DataConfig, Dataset
 from lora_ops.data.encoder import ChatEncoder, RenderedChat, encode_texts, text_sequences
 from lora_ops.data.examples import Example, TokenSequence
-from lora_ops.data.messages import Conversation, one_turn, split_reasoning
-from lora_ops.data.pairs import Pair
+from lora_ops.data.messages import Conversation, split_reasoning
 from lora_ops.data.records import InvalidRow, list_columns
 from lora_ops.data.rows import Row
 from lora_ops.data.template import ChatTemplate, features_of
@@ -18,10 +17,23 @@ from lora_ops.data.template import ChatTemplate, features_of
 ROWS_AT_ONCE = 256
 
 
+def install_template(dataset: Dataset, config: DataConfig, tokenizer: Any) -> ChatTemplate:
+    """The chat template as the dataset's chats need it."""
+    chats, thinking = [chat for row in dataset.rows for chat in row.chats], config.thinking
+    if thinking == "auto":
+        replies = (each for chat in chats for each in chat.messages if each["role"] == "assistant")
+        thinking = "on" if any(split_reasoning(reply)[0] for reply in replies) else "off"
+    features = set().union(*map(features_of, chats)) - ({"reasoning"} if thinking == "off" else set())
+    template = ChatTemplate(tokenizer, features, dataset.notes.warn, thinking == "on", config.now)
+    template.install()
+    dataset.thinking = thinking
+    return template
+
+
 class Tokenizing:
-    def __init__(self, dataset: Dataset, config: DataConfig, tokenizer: Any, rows: list[Row]) -> None:
+    def __init__(self, dataset: Dataset, config: DataConfig, tokenizer: Any) -> None:
         self._dataset, self._notes, self._config, self._tokenizer = dataset, dataset.notes, config, tokenizer
-        self._rows = [self._with_system(row, config.system) for row in rows] if config.system else rows
+        self._rows = dataset.rows
         self._chats = [chat for row in self._rows for chat in row.chats]
         self._seen: set[int] = set()
 
@@ -47,26 +59,9 @@ class Tokenizing:
 
     @cached_property
     def _encoder(self) -> ChatEncoder:
-        replies = (each for chat in self._chats for each in chat.messages if each["role"] == "assistant")
-        thinking = self._config.thinking
-        if thinking == "auto":
-            thinking = "on" if any(split_reasoning(reply)[0] for reply in replies) else "off"
-        features = set().union(*map(features_of, self._chats)) - ({"reasoning"} if thinking == "off" else set())
-        template = ChatTemplate(self._tokenizer, features, self._notes.warn, thinking == "on", self._config.now)
-        template.install()
-        self._dataset.thinking = thinking
+        template = install_template(self._dataset, self._config, self._tokenizer)
         self._dataset.is_plain &= not template.is_extended
         return ChatEncoder(self._tokenizer, template, self._dataset.max_length, self._notes.warn)
-
-    def _with_system(self, row: Row, system: str) -> Row:
-        if isinstance(row.content, str):
-            self._notes.warn("Plain text has no system prompt, so --system was not used for it.")
-        elif "system" in features_of(row.chats[0]):
-            self._notes.remark(row.place, "with a system prompt of their own, which --system does not replace")
-        else:
-            first, *second = (one_turn("system", system) + chat for chat in row.chats)
-            return row._replace(content=Pair(first, *second) if second else first)
-        return row
 
     def _add_rows(self, rows: list[Row]) -> None:
         usable = [(row, chats) for row in rows if (chats := self._render(row)) is not None]

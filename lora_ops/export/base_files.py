@@ -21,20 +21,21 @@ _COPIED = (
 CARRIED_FILES = (*_COPIED, "chat_template.json")
 
 
-def carry_over_base_files(pretrained: Pretrained, merged: Any, folder: Path) -> None:
-    def find(name: str) -> str | None:
-        options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        path: str | None = cached_file(pretrained.name, name, **options)
-        return path
+def base_file(pretrained: Pretrained, name: str) -> str | None:
+    options = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path: str | None = cached_file(pretrained.name, name, **options)
+    return path
 
+
+def carry_over_base_files(pretrained: Pretrained, merged: Any, folder: Path) -> None:
     def rewrite(name: str, change: Any) -> None:
-        if source := find(name):
+        if source := base_file(pretrained, name):
             content = json.loads(Path(source).read_bytes())
             change(content)
             (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     for name in _COPIED:
-        if source := find(name):
+        if source := base_file(pretrained, name):
             shutil.copyfile(source, folder / name)
     tokenizer = pretrained.tokenizer
     rewrite("config.json", lambda config: _update_config(config, merged))

@@ -7,7 +7,9 @@ import torch
 
 from lora_ops.choices import DType, Quantization
 from lora_ops.export.base_files import CARRIED_FILES, carry_over_base_files
+from lora_ops.export.model_card import write_model_card
 from lora_ops.failures import translating_oom_errors
+from lora_ops.inference.generation import stop_token_ids
 from lora_ops.loading.adapter_files import TOKENIZER_FILES
 from lora_ops.loading.adapters import load_adapter
 from lora_ops.loading.hardware import HardwareConfig, choose_hardware
@@ -15,6 +17,7 @@ from lora_ops.loading.pretrained import Pretrained
 from lora_ops.loading.quantization import dequantize_in_place
 from lora_ops.loading.weights import load_base
 from mlkit_core.files import staged
+from mlkit_core.store.run_file import recorded_run
 
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 
@@ -22,26 +25,33 @@ _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safeten
 class Merged(NamedTuple):
     untied_embeddings: bool
     quantize: Quantization
+    stop_ids: list[int]
 
 
 def save_merged(pretrained: Pretrained, output: Path, dtype: DType, quantize: Quantization) -> Merged:
     """With `quantize`, the adapter is merged into the values that the 4-bit weights stand for."""
-    assert pretrained.adapter is not None
     config = HardwareConfig(device="cpu", dtype=dtype, quantize=quantize)
     hardware = choose_hardware(config, pretrained.spec, pretrained.lora)
     with translating_oom_errors():
         base = load_base(pretrained, hardware)
         if hardware.quantize == "nf4":  # merged back into 4 bits, the update would be rounded away
             dequantize_in_place(base, hardware.dtype)
-        model = load_adapter(base, pretrained.spec, pretrained.adapter, trainable=False)
-        untied = _untie_if_adapted(model.get_base_model())
-        merged = model.merge_and_unload(safe_merge=True)
+        merged, untied = base, False
+        if pretrained.adapter:
+            model = load_adapter(base, pretrained.spec, pretrained.adapter, trainable=False)
+            untied = _untie_if_adapted(model.get_base_model())
+            merged = model.merge_and_unload(safe_merge=True)
     _forget_quantizer(merged)
     with staged(output, superseded=(*_WEIGHT_FILES, *TOKENIZER_FILES, *CARRIED_FILES)) as staging:
         merged.save_pretrained(staging)
         pretrained.tokenizer.save_pretrained(staging)
         carry_over_base_files(pretrained, merged, staging)
-    return Merged(untied, hardware.quantize)
+        if adapter := pretrained.adapter:
+            kind = {"merged": True, "multimodal": pretrained.spec.multimodal}
+            write_model_card(
+                staging, output, pretrained.name, adapter.settings, recorded_run(adapter.folder).figures, **kind
+            )
+    return Merged(untied, hardware.quantize, stop_token_ids(merged, pretrained.tokenizer))
 
 
 def _forget_quantizer(model: Any) -> None:

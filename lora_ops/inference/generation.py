@@ -48,7 +48,7 @@ def generate(
         tokens = model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
-            **{_cache_argument(model): cache},
+            **{cache_argument(model): cache},
             max_new_tokens=decoding.max_tokens,
             eos_token_id=stop_ids,
             pad_token_id=0,
@@ -58,6 +58,6 @@ def generate(
     return list(tokens[0, len(prompt) :].tolist())
 
 
-def _cache_argument(model: Any) -> str:
+def cache_argument(model: Any) -> str:
     """transformers is renaming it."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -1,16 +1,53 @@
-"""The KV caches of recent conversations with one model and adapter, for their next turns to start from."""
+"""KV caches: one that grows in place, and those of recent conversations, for their next turns to start from."""
 
 import copy
 from collections import OrderedDict
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer
 
 MAX_CONVERSATIONS = 4
+SPARE_TOKENS = 32
+
+
+class _GrowingLayer(DynamicLayer):  # type: ignore[misc]
+    """Keeps room for more tokens. transformers' own layer copies all of itself for each one."""
+
+    keys: Tensor
+    values: Tensor
+    _room: list[Tensor]
+    _view: Tensor | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not (held := self.get_seq_length()):
+            self.lazy_initialization(keys, values)
+        length = held + keys.shape[2]
+        if self.keys is not self._view or length > self._room[0].shape[2]:  # it was cropped or reordered, or is full
+            self._room = [
+                each.new_empty(*each.shape[:2], length + SPARE_TOKENS, each.shape[3]) for each in (keys, values)
+            ]
+            for room, old in zip(self._room, (self.keys, self.values), strict=True) if held else ():
+                room[:, :, :held] = old
+        self.keys, self.values = (room[:, :, :length] for room in self._room)
+        self.keys[:, :, held:], self.values[:, :, held:], self._view = keys, values, self.keys
+        return self.keys, self.values
+
+
+def make_growing(cache: Any) -> Any:
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is DynamicLayer and layer.is_initialized:
+            cache.layers[index] = _GrowingLayer()
+            cache.layers[index].update(layer.keys, layer.values)
+    if cache.layer_class_to_replicate is DynamicLayer:
+        cache.layer_class_to_replicate = _GrowingLayer
+    return cache
 
 
 class KvCaches:
+    """For one model and adapter."""
+
     def __init__(self, config: Any) -> None:
         # A recurrent state cannot be wound back to a prefix.
         kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
@@ -25,7 +62,8 @@ class KvCaches:
         shared = {key: _common_length(tokens, prompt[:-1]) for key, (tokens, _) in self._held.items()}
         best = max(shared, key=lambda key: (shared[key], key == conversation), default=None)
         if best is None or not shared[best]:
-            return DynamicCache(), 0  # without the config it keeps what leaves a sliding window, so it can be cut
+            # Without the config it keeps what leaves a sliding window, so it can be cut.
+            return make_growing(DynamicCache()), 0
         tokens, cache = self._held.pop(best) if best == conversation else self._held[best]
         with torch.inference_mode():
             cache = cache if best == conversation else copy.deepcopy(cache)

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from mlkit_core.home import home_folder
 from mlkit_core.process import Channel, Child
 from mlkit_core.progress import LineProgress, Progress
 from mlkit_core.store.runs import find_run
+from mlkit_core.store.stored_results import KEPT_SECONDS
 
 
 def already_started(request: TrainRequest) -> TrainResult | None:
@@ -23,6 +25,9 @@ def already_started(request: TrainRequest) -> TrainResult | None:
     if request.detach and request.request_id:
         with suppress(NotFound):
             run = find_run(id_for(request))
+            digest = run.facts.get("request")
+            if digest != request.arguments_digest() if digest else time.time() - run.created > KEPT_SECONDS:
+                raise request.id_was_used()
             return TrainResult(task_id=run.id, status=run.status, adapter=run.output)
     return None
 
@@ -56,7 +61,8 @@ def main(request_json: str, channel: Channel) -> None:
     progress = LineProgress(lambda line: sys.stderr.write(line + "\n"))
     try:
         with progress.handling_signals(), progress.relaying_python_warnings():
-            result = train_here(TrainRequest.model_validate_json(request_json), progress, on_start)
+            request = TrainRequest.model_validate_json(request_json)
+            result = train_here(request, progress, on_start, parent=os.environ.get("CLEARML_TASK_ID") or None)
     except (MlkitError, OSError, MemoryError, KeyboardInterrupt) as error:
         progress.note(str(explain(error)))
         raise

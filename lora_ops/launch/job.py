@@ -1,13 +1,14 @@
 """Turns a training request into a job, with every check that needs no slow import."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lora_ops.data.sources import locate
 from lora_ops.data.template_files import locate_template
+from lora_ops.launch.first_rows import check_first_rows
 from lora_ops.launch.output import is_empty, require_writable
 from lora_ops.launch.recorded import quantization_for, system_for
 from lora_ops.launch.settings import TrainRequest, TrainSettings
@@ -17,10 +18,10 @@ from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from lora_ops.rank_info import RankInfo, own_rank
 from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
 from mlkit_core.confinement import permitted
-from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.errors import BadInput, MlkitError, NotFound
 from mlkit_core.files import sole_writer
 from mlkit_core.progress import Progress
-from mlkit_core.store.runs import new_run_id
+from mlkit_core.store.runs import new_run_id, runs_starting_with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class Job:
     pretrained: Pretrained
     output: Path
     resumed: TrainingState | None
+    copy_of: str | None
+    """The run that wrote the checkpoint, if this is not that run."""
     rank: RankInfo
     warnings: list[str]
     """All that have been given since the job was claimed."""
@@ -45,37 +48,48 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
     new_id = id_for(request)
     output = permitted(request.output or f"adapters/{new_id}", writing=True).resolve()
     with sole_writer(output), progress.collecting_warnings() as warnings:
-        given = _located(given_settings(request))
-        resumed = _find_checkpoint(output, given, progress) if request.resume else None
-        chosen = resumed_settings(resumed.settings, given) if resumed else given
-        pretrained = _find_model(chosen, request.trust_remote_code)
+        resumed = _find_checkpoint(output, request, progress) if request.resume else None
+        settings, pretrained = settings_for(request, resumed, output.name, progress)
         if not resumed and not request.overwrite and (output / CHECKPOINT_FILE).exists():
             hint = "Continue it with --resume, or begin again with --overwrite."
             raise BadInput("output_exists", f"{output} holds an unfinished run.", hint)
         require_writable(output, request.overwrite or bool(resumed), [Path(pretrained.name)])
-
-        if pretrained.adapter:
-            chosen |= settings_of_adapter(pretrained.adapter, given)
-        if not resumed:
-            chosen["quantize"] = quantization_for(request, pretrained.adapter, progress)
-            chosen["system"] = system_for(chosen.get("system"), pretrained.adapter, progress)
-        defaults = {"name": output.name, "alpha": 2 * chosen.get("rank", request.rank)}
-        settings = TrainSettings.parse(
-            defaults | chosen | {"model": pretrained.name, "data": locate(chosen.get("data"))}
-        )
-        task_id = resumed.task_id if resumed else new_id
+        if request.detach:
+            check_first_rows(settings, pretrained)
+        copy_of = resumed.task_id if resumed and _lives_on_elsewhere(resumed.task_id, output) else None
+        if resumed and copy_of:
+            progress.warn(f"{output} is a copy of the run {copy_of}, so it goes on as a new run, {new_id}.")
+            resumed.copied_from, resumed.task_id = resumed.copied_from or copy_of, new_id
         rank = own_rank(settings.nproc)
         if settings.shard and rank.world_size == 1:
             progress.warn("--shard does nothing with one process. Add --nproc, or launch with torchrun.")
         yield Job(
-            task_id=task_id,
+            task_id=resumed.task_id if resumed else new_id,
             settings=settings,
             pretrained=pretrained,
             output=output,
             resumed=resumed,
+            copy_of=copy_of,
             rank=rank,
             warnings=warnings,
         )
+
+
+def settings_for(
+    request: TrainRequest, resumed: TrainingState | None, name: str | None, progress: Progress
+) -> tuple[TrainSettings, Pretrained]:
+    """What was given, over what a checkpoint or an adapter has decided."""
+    given = _located(given_settings(request))
+    chosen = resumed_settings(resumed.settings, given) if resumed else given
+    pretrained = _find_model(chosen, request.trust_remote_code)
+    if pretrained.adapter:
+        chosen |= settings_of_adapter(pretrained.adapter, given)
+    if not resumed:
+        chosen["quantize"] = quantization_for(request, pretrained.adapter, progress)
+        chosen["system"] = system_for(chosen.get("system"), pretrained.adapter, progress)
+    defaults = {"name": name, "alpha": 2 * chosen.get("rank", request.rank)}
+    located = {"model": pretrained.name, "data": locate(chosen.get("data"))}
+    return TrainSettings.parse(defaults | chosen | located), pretrained
 
 
 def id_for(request: TrainRequest) -> str:
@@ -83,17 +97,28 @@ def id_for(request: TrainRequest) -> str:
     return new_run_id(request.request_id if request.detach else None)
 
 
+def _lives_on_elsewhere(run_id: str, output: Path) -> bool:
+    """Whether the run has finished, or can still be resumed in another folder. A folder that was moved is the run."""
+    for run in runs_starting_with(run_id):
+        other = Path(run.output)
+        with suppress(MlkitError):
+            return run.status == "completed" or (
+                other != output and getattr(read_state(other), "task_id", "") == run.id
+            )
+    return False
+
+
 def _located(given: dict[str, Any]) -> dict[str, Any]:
     """Paths made absolute, so that the run can be resumed or repeated from any folder."""
     given = {key: value for key, value in given.items() if value is not None}
     located: dict[str, Any] = {key: locate(given[key]) for key in ("data", "eval_data") if key in given}
     if "chat_template" in given:
-        located["chat_template"] = str(locate_template(given["chat_template"]))
+        located["chat_template"] = locate_template(given["chat_template"])
     if given.keys() & {"model", "adapter"}:
         pretrained = _find_model(given, trust_remote_code=False)
         located["model"] = pretrained.name
         if pretrained.adapter:
-            located["adapter"] = str(pretrained.adapter.folder)
+            located["adapter"] = pretrained.adapter.clearml_id or str(pretrained.adapter.folder)
     return given | located
 
 
@@ -101,13 +126,13 @@ def _find_model(settings: dict[str, Any], trust_remote_code: bool) -> Pretrained
     return find_pretrained(settings.get("model"), settings.get("adapter"), trust_remote_code)
 
 
-def _find_checkpoint(output: Path, given: dict[str, Any], progress: Progress) -> TrainingState | None:
+def _find_checkpoint(output: Path, request: TrainRequest, progress: Progress) -> TrainingState | None:
     if state := read_state(permitted(output)):
         return state
     if (output / ADAPTER_WEIGHTS).exists():
         hint = f"To train it further, use --adapter {output} with a new --output."
         raise BadInput("run_finished", f"The run in {output} has finished.", hint)
-    if "data" in given and is_empty(output):
+    if request.data and is_empty(output):
         # A job that is restarted with one command line may have died before its first checkpoint.
         progress.warn(f"{output} has no checkpoint yet, so the run starts from the beginning.")
         return None

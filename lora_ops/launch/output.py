@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from mlkit_core.errors import BadInput
-from mlkit_core.files import STAGING
+from mlkit_core.files import LOCK, STAGING
 
 
 def is_empty(folder: Path) -> bool:
-    return not folder.exists() or all(path.name == STAGING for path in folder.iterdir())
+    return not folder.exists() or all(path.name in (STAGING, LOCK) for path in folder.iterdir())
 
 
 def require_writable(folder: Path, overwrite: bool, inputs: list[Path]) -> None:

@@ -8,7 +8,8 @@ from filelock import Timeout
 from mlkit_core.errors import Interrupted, Unavailable
 from mlkit_core.locks import named_lock
 from mlkit_core.progress import Progress
-from mlkit_core.store.runs import RunRecorder, queued_runs
+from mlkit_core.store.recorder import RunRecorder
+from mlkit_core.store.runs import queued_runs
 
 POLL_SECONDS = 0.5
 MAX_QUEUED = 32

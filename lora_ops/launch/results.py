@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from clearml_ops.domain.entities import Status
 from lora_ops.choices import BackendName, EnginePath, ObjectiveName, PolicyName, Quantization
 from mlkit_core.operation import Result
-from mlkit_core.store.runs import Status
 
 
 class DataCounts(Result):
@@ -52,20 +52,33 @@ class PreferenceFigures(Result):
     """The mean lead of the chosen reply's reward."""
 
 
+class SampleReply(Result):
+    row: str
+    """Where the prompt is."""
+    prompt: str
+    """Its last message."""
+    reference: str | None
+    """The data's reply."""
+    reply: str
+    """The model's, with its adapter."""
+    base_reply: str | None = None
+    """The reply without the adapter, or before training."""
+
+
 class RunState(Result):
     task_id: str
-    """The run's id in the local store."""
+    """The run's id in the local store, or in ClearML for one that no machine has begun."""
+    clearml_task_id: str | None = None
+    """The run's task in ClearML. For a run that trained here, only once all of it is there."""
     status: Status
     """The run's state."""
 
 
 class _TrainFigures(RunState):
     adapter: str
-    """The adapter's folder."""
+    """The adapter's folder. For a run on a ClearML queue, the id that will name it."""
     log: str | None = None
     """The file that a detached run writes its progress to."""
-    clearml_task_id: str | None = None
-    """The run's task in ClearML, once all of the run is there."""
     trainable_parameters: int | None = None
     """The adapter's parameters."""
     adapted_modules: list[str] = []
@@ -82,6 +95,14 @@ class _TrainFigures(RunState):
     """The last step's loss."""
     eval_loss: float | None = None
     """The saved adapter's validation loss."""
+    metrics: dict[str, float] = {}
+    """Its validation scores, by eval_metric."""
+    base_metrics: dict[str, float] = {}
+    """The same scores before the first step."""
+    samples: list[SampleReply] = []
+    """A few of its replies to validation prompts, with eval_metric."""
+    stopped_early: bool | None = None
+    """Whether patience ran out before the last step."""
     overlapping_rows: int | None = None
     """Validation rows whose prompt is also trained on."""
     best_step: int | None = None
@@ -96,3 +117,12 @@ class _TrainFigures(RunState):
 
 class TrainResult(DataCounts, ExecutionReport, PreferenceFigures, _TrainFigures):
     """A detached run has no figures yet."""
+
+    def figures(self) -> dict[str, float]:
+        """What the saved adapter is judged by."""
+        own = {name: getattr(self, name) for name in ("reward_accuracy", "reward_margin", "best_step", "final_loss")}
+        return {
+            name: value
+            for name, value in ({"eval_loss": self.eval_loss} | self.metrics | own).items()
+            if value is not None
+        }

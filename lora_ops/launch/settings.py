@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
 
 from lora_ops.architectures.lora import ALL_LINEAR
-from lora_ops.choices import Backend, DType, MemoryPolicy, ObjectiveChoice, Quantization, Thinking
+from lora_ops.choices import Backend, DType, MemoryPolicy, MetricName, ObjectiveChoice, Quantization, Thinking
 from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text
 
 
@@ -27,7 +27,10 @@ def _known_device(name: str) -> str:
 DEFAULT_BETA, PREFERENCE_LR = 0.1, 2e-5
 
 Names = Annotated[list[str], CommaSeparated]
+Metrics = Annotated[list[MetricName], CommaSeparated]
 Count = Annotated[int, Field(ge=1, le=2**31)]
+Epochs = Annotated[float, Field(gt=0, le=1e6)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
 Switch = Annotated[bool, Flag(negatable=True)]
 Device = Annotated[str, AfterValidator(_known_device), Flag("auto|cpu|cuda[:N]")]
 Rank = Annotated[int, Field(ge=1, le=4096)]
@@ -62,8 +65,8 @@ class ObjectiveOption(Request):
 
 class DataOptions(ObjectiveOption, ModelOptions):
     data: Sources = None
-    """A JSONL, JSON, CSV, TSV, Parquet, Excel or text file, which may be gzipped; a folder of them; or a Hub dataset:
-    OWNER/NAME[:SUBSET][@SPLIT]. A command takes several, and - for standard input."""
+    """A JSONL, JSON, CSV, TSV, Parquet, Excel or text file, which may be gzipped; a folder of them; a Hub dataset:
+    OWNER/NAME[:SUBSET][@SPLIT]; or clearml://ID. A command takes several, and - for standard input."""
     prompt_column: Annotated[Text | None, Flag("NAME")] = None
     """The column that holds the user's turn, where its name is not a usual one."""
     response_column: Annotated[Text | None, Flag("NAME")] = None
@@ -138,7 +141,7 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
 
     rank: Rank = 16
     """The LoRA rank, r."""
-    alpha: Annotated[float, Field(gt=0)] | None = None
+    alpha: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """LoRA alpha: the update is scaled by alpha/rank. By default twice the rank."""
     rslora: Switch = False
     """Scale by alpha/sqrt(rank) instead (rank-stabilized LoRA)."""
@@ -157,11 +160,11 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     """The learning rate schedule after the warmup."""
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.05
     """The warmup ratio: the share of the steps over which the learning rate rises."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: Annotated[float, Field(ge=0, le=1e6)] = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
-    epochs: Annotated[float, Field(gt=0, le=1e6)] = 1.0
+    epochs: Epochs = 1.0
     """Passes over the data."""
     max_steps: Count | None = None
     """Take exactly this many optimizer steps, whatever the epochs."""
@@ -169,11 +172,15 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     """The random seed for the adapter's initialization, shuffling, dropout, max_rows and the validation split."""
 
     eval_data: Sources = None
-    """Validation data. The adapter with the lowest validation loss is the one saved."""
-    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Validation data. The adapter that does best on it is the one saved."""
+    eval_fraction: Fraction | None = None
     """Split this share off the training data for validation instead. Rows with the same prompt stay together."""
     eval_every: Count | None = None
     """Steps between validations. By default one epoch. The last step is always validated."""
+    eval_metric: Metrics = []
+    """Also score generated replies at each validation, from step 0. The first metric picks the adapter."""
+    patience: Count | None = None
+    """Stop early, after this many validations without improvement."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. By default one is written every five minutes."""
 
@@ -193,6 +200,8 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     def _check_combinations(self) -> Self:
         if self.eval_data and self.eval_fraction:
             raise ValueError("--eval-data and --eval-fraction exclude each other")
+        if self.eval_metric and self.shard:
+            raise ValueError("--eval-metric generates on one device, so it cannot go with --shard")
         if all("-" in ([each] if isinstance(each, str) else each or ()) for each in (self.data, self.eval_data)):
             raise ValueError("Only one of --data and --eval-data can read standard input")
         return self
@@ -213,3 +222,5 @@ class TrainRequest(Repeatable, RemoteCodeOption, TrainSettings):
     """Return the task id at once, and train in the background."""
     queue: Annotated[Annotated[int, Field(ge=1, le=64)] | None, Flag(for_tools=False)] = None
     """Wait in a local queue that trains at most this many runs at once. Runs started by an MCP tool share it."""
+    clearml_queue: Annotated[Text | None, Flag("NAME", toolset="manage")] = None
+    """Train on a ClearML agent that listens to this queue. Local data is uploaded as a Dataset."""

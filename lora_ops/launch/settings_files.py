@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from lora_ops.launch.settings import TrainRequest, TrainSettings
+from lora_ops.launch.settings import PREFERENCE_LR, TrainRequest, TrainSettings
 from lora_ops.loading.adapter_files import SETTINGS_FILE, Adapter
 from mlkit_core.errors import BadInput, NotFound, first_line
 from mlkit_core.operation import flag_name
@@ -28,9 +28,15 @@ _FREE_ON_RESUME = {
     "chat_template",
 }
 """These do not change what is learned. The data may have moved, and is checked by its tokens."""
-_DISPLACES = {"eval_data": ["eval_fraction"], "eval_fraction": ["eval_data"], "dtype": ["weight_dtype"]}
-_BEFORE_RECORDED = {"quantize": "none", "train_tokens": [], "split_text": False, "objective": "sft"}
+_DISPLACES = {
+    "eval_data": ["eval_fraction"],
+    "eval_fraction": ["eval_data"],
+    "dtype": ["weight_dtype"],
+    "epochs": ["max_steps"],
+}
+_BEFORE_RECORDED = {"quantize": "none", "train_tokens": [], "split_text": False, "objective": "sft", "eval_metric": []}
 """What a checkpoint means by not naming a setting."""
+_HEADER = f"# To repeat this run: mlkit optimize train --config {SETTINGS_FILE} --output NEW_FOLDER"
 _ADAPTER_KEYS = {
     "rank": "r",
     "alpha": "lora_alpha",
@@ -44,23 +50,38 @@ def with_config_file(request: TrainRequest) -> TrainRequest:
     if request.config is None:
         return request
     path = Path(request.config).expanduser()
-    written = {str(key).replace("-", "_"): value for key, value in _read_mapping(path).items() if value is not None}
-    if misplaced := written.keys() & (TrainRequest.model_fields.keys() - {*TrainSettings.model_fields, "output"}):
+    mapping, is_record = _read_mapping(path)
+    written = {str(key).replace("-", "_"): value for key, value in mapping.items() if value is not None}
+    if misplaced := written.keys() & (
+        TrainRequest.model_fields.keys() - {*TrainSettings.model_fields, "output", "clearml_queue"}
+    ):
         key = min(misplaced)
         raise BadInput("invalid_argument", f"{key} cannot be set in {path}.", f"Pass {flag_name(key)} as a flag.")
     flags = request.model_dump(exclude_unset=True)
     return TrainRequest.parse(
-        _overridden(written, flags), lambda key: flag_name(key) if key in flags else f"{key} in {path}"
+        (edited if is_record else overridden)(written, flags),
+        lambda key: flag_name(key) if key in flags else f"{key} in {path}",
     )
 
 
 def with_plan(request: TrainRequest) -> TrainRequest:
     if request.plan is None:
         return request
-    return TrainRequest.parse(_overridden(planned_settings(request.plan), request.model_dump(exclude_unset=True)))
+    return TrainRequest.parse(overridden(planned_settings(request.plan), request.model_dump(exclude_unset=True)))
 
 
-def _overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def edited(recorded: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A run's record spells out its defaults, and those that follow from a changed setting follow it again."""
+    before, follows = TrainRequest.parse(recorded), set()
+    if "rank" in changes and before.alpha == 2 * before.rank:
+        follows.add("alpha")
+    if changes.get("objective", before.objective) != before.objective:
+        usual_lr = TrainSettings.model_fields["lr"].default if before.objective == "sft" else PREFERENCE_LR
+        follows |= {"beta", "lr"} if before.lr == usual_lr else {"beta"}
+    return overridden({key: value for key, value in recorded.items() if key not in follows}, changes)
+
+
+def overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """A setting that is given also displaces those that it could conflict with."""
     displaced = {other for key in given for other in _DISPLACES.get(key, ())}
     return {key: value for key, value in inherited.items() if key not in displaced} | given
@@ -100,12 +121,12 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def write_settings(settings: TrainSettings, folder: Path) -> None:
-    header = f"# To repeat this run: mlkit optimize train --config {SETTINGS_FILE} --output NEW_FOLDER\n"
     body = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    (folder / SETTINGS_FILE).write_text(header + body, encoding="utf-8")
+    (folder / SETTINGS_FILE).write_text(f"{_HEADER}\n{body}", encoding="utf-8")
 
 
-def _read_mapping(path: Path) -> dict[Any, Any]:
+def _read_mapping(path: Path) -> tuple[dict[Any, Any], bool]:
+    """The settings, and whether they are a run's record."""
     if not path.exists():
         raise NotFound("config_not_found", f"There is no file {path}.", "Check the path given to --config.")
     content, hint = path.read_bytes(), "Write one setting a line: rank = 16 in TOML, or rank: 16 in YAML."
@@ -118,7 +139,7 @@ def _read_mapping(path: Path) -> dict[Any, Any]:
         raise BadInput("invalid_config", f"Cannot read {path}: {reason}.", hint) from None
     if not isinstance(mapping, dict):
         raise BadInput("invalid_config", f"{path} does not hold settings.", hint)
-    return mapping
+    return mapping, text.startswith(_HEADER)
 
 
 class _TextLoader(yaml.SafeLoader):

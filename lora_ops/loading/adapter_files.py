@@ -1,20 +1,24 @@
 """What a saved adapter's files say about it. No torch."""
 
+import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from safetensors import SafetensorError, safe_open
 
+from clearml_ops.server.settings import find_settings
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, NotFound, first_line
-from mlkit_core.store.runs import find_run
+from mlkit_core.progress import Progress
+from mlkit_core.store.runs import Run, find_run, runs_starting_with
 from mlkit_core.text import decode_text
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -22,6 +26,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SETTINGS_FILE = "mlkit_settings.yaml"
 TOKENIZER_FILES = ("chat_template.jinja", "tokenizer*.json", "tokenizer.model", "special_tokens_map.json")
 PEFT_PREFIX = "base_model.model."
+Stamps = tuple[tuple[Path, int, int, int], ...]
 
 # Each class that can load a language model names its modules in its own way, and so did older transformers.
 _BACKBONE = re.compile(
@@ -35,6 +40,8 @@ _EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte)\.(base_layer\.|token_adap
 class Adapter:
     folder: Path
     config: dict[str, Any]
+    clearml_id: str | None = None
+    """What it was fetched by, which any machine can fetch it by again."""
 
     @cached_property
     def shapes(self) -> dict[str, list[int]]:
@@ -67,6 +74,10 @@ class Adapter:
         plain_init = self.config.get("init_lora_weights", True) in (True, False, "gaussian", "eva", "orthogonal")
         return not plain_init or not all("lora_" in name for name in self.shapes)
 
+    def digest(self) -> str:
+        """Of all that decides its replies."""
+        return _content_digest(file_stamps(self.folder, "adapter_*", "token*", "*template*", "generation*"))
+
     def lora(self, spec: ModelSpec) -> LoraSpec:
         shapes = {renamed(name, spec).removeprefix(PEFT_PREFIX): shape for name, shape in self.shapes.items()}
         ranks = {}
@@ -81,6 +92,21 @@ class Adapter:
         return replace(lora, trains_more=True) if self.embedding_rows else lora
 
 
+def file_stamps(folder: Path, *patterns: str) -> Stamps:
+    """They change whenever one of the files does."""
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    states = map(os.stat, paths) if folder.is_absolute() else ()
+    return tuple((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in zip(paths, states, strict=False))
+
+
+@lru_cache(maxsize=64)
+def _content_digest(stamps: Stamps) -> str:
+    digest = hashlib.sha256()
+    for path, *_ in stamps:
+        digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()
+
+
 def renamed(key: str, spec: ModelSpec) -> str:
     """An adapter's tensor or target as it is named on the class that mlkit loads, whichever class it was made on."""
     if not spec.exact:
@@ -92,17 +118,38 @@ def renamed(key: str, spec: ModelSpec) -> str:
 
 
 def find_adapter(name: str) -> Adapter:
-    """By its folder, or by the id of the run that trained it."""
+    """By its folder, by either id of the run that trained it, or by a ClearML model's id or page."""
     folder = permitted(name)
-    if name.startswith("local-") and not folder.exists():
-        run = find_run(name)
-        if run.status != "completed":
-            message = f"The run {name} has no adapter: its status is {run.status}."
-            raise BadInput("run_unfinished", message, "Let it finish, or continue it with optimize train --resume.")
-        if run.replaced_by:
-            message = f"The adapter of {name} was overwritten by the run {run.replaced_by}."
-            raise NotFound("adapter_not_found", message, "Use that run, or train again into another --output.")
-        folder = permitted(run.output)
+    if folder.exists() or not re.fullmatch(r"local-.*|[0-9a-f]{8,32}|https?://.*", name):
+        return _read_adapter(folder)
+    runs = runs_starting_with(name)
+    on_server = runs[0].clearml_id if len(runs) == 1 and not _is_intact(runs[0]) else None if runs else name
+    if on_server and find_settings():
+        return _from_clearml(on_server)
+    run = find_run(name)
+    if run.status != "completed":
+        message = f"The run {name} has no adapter: its status is {run.status}."
+        raise BadInput("run_unfinished", message, "Let it finish, or continue it with optimize train --resume.")
+    if other := run.overwritten_by():
+        message = f"The adapter of {name} was overwritten by the run {other}."
+        raise NotFound("adapter_not_found", message, "Use that run, or train again into another --output.")
+    return _read_adapter(permitted(run.output))
+
+
+def _is_intact(run: Run) -> bool:
+    return run.status == "completed" and not run.overwritten_by() and Path(run.output, ADAPTER_CONFIG).is_file()
+
+
+def _from_clearml(reference: str) -> Adapter:
+    from clearml_ops.commands.downloads import fetch_model
+
+    folder = fetch_model(reference, Progress())
+    if not (config := min(folder.rglob(ADAPTER_CONFIG), key=lambda path: len(path.parts), default=None)):
+        raise BadInput("bad_adapter", f"The model {reference} has no {ADAPTER_CONFIG}.", "Give a LoRA adapter.")
+    return replace(_read_adapter(config.parent), clearml_id=reference)
+
+
+def _read_adapter(folder: Path) -> Adapter:
     if not (folder / ADAPTER_CONFIG).is_file():
         hint = "Give the output folder or the task id of a finished run."
         raise NotFound("adapter_not_found", f"There is no {folder / ADAPTER_CONFIG}.", hint)

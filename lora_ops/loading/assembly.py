@@ -66,11 +66,16 @@ def load_for_training(recipe: Recipe, rank: RankInfo) -> LoadedModel:
     return LoadedModel(model, _install_engine(model, hardware, recipe.memory, recipe.memory_limit), fingerprints)
 
 
-def load_for_evaluation(pretrained: Pretrained, hardware: Hardware) -> LoadedModel:
+def load_for_generation(pretrained: Pretrained, hardware: Hardware) -> Any:
     model = load_base(pretrained, hardware)
     if pretrained.adapter:
         model = load_adapter(model, pretrained.spec, pretrained.adapter, trainable=False)
     drop_other_modalities(model, pretrained.spec)
+    return model
+
+
+def load_for_evaluation(pretrained: Pretrained, hardware: Hardware) -> LoadedModel:
+    model = load_for_generation(pretrained, hardware)
     return LoadedModel(model, _install_engine(model, hardware, "keep", None), [])
 
 

@@ -54,6 +54,11 @@ class Pretrained:
     def adapter_folder(self) -> str | None:
         return str(self.adapter.folder) if self.adapter else None
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The settings that its adapter was trained with."""
+        return self.adapter.settings if self.adapter else {}
+
     @cached_property
     def spec(self) -> ModelSpec:
         return describe(self.config.to_dict())

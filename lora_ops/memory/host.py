@@ -1,25 +1,39 @@
 """The memory that this machine can still give."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
-# The limit, the usage, the statistics and the name of the reclaimable part, for cgroups v2 and v1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
-)
+CGROUP, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, for cgroups v2 and v1: the files of the limits and of the usage, and the name of the reclaimable part.
+_CGROUP_FILES = {
+    "": (("memory.max", "memory.high"), "memory.current", "inactive_file"),
+    "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def available_host_bytes() -> int:
-    """Available memory, within a container's limit, which psutil does not see."""
-    available = int(psutil.virtual_memory().available)
-    for limit, usage, statistics, reclaimable in _CGROUP_FILES:
-        try:
-            counts = dict(line.split() for line in (CGROUP / statistics).read_text().splitlines())
-            used = int((CGROUP / usage).read_text()) - int(counts[reclaimable])
-            available = min(available, int((CGROUP / limit).read_text()) - used)
-        except (OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
-            continue
-    return available
+    """Available memory, within the limits of a container, a SLURM job or a systemd unit, which psutil does not see."""
+    return min([int(psutil.virtual_memory().available), *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    for controller, (limits, usage, reclaimable) in _CGROUP_FILES.items():
+        own = _own_group(controller)
+        for folder in (CGROUP / controller / group for group in (own, *own.parents)):
+            for limit in limits:
+                with suppress(OSError, ValueError, KeyError):  # no such cgroup, or a limit of "max"
+                    most = int((folder / limit).read_text())
+                    counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    yield most - int((folder / usage).read_text()) + int(counts[reclaimable])
+
+
+def _own_group(controller: str) -> PurePosixPath:
+    with suppress(OSError):
+        for line in OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return PurePosixPath(path.lstrip("/"))
+    return PurePosixPath()

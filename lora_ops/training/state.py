@@ -14,6 +14,14 @@ BEST_FILE = "mlkit_best.safetensors"
 CHECKPOINT_FORMAT = 1
 
 
+class Validated(BaseModel):
+    step: int
+    figures: dict[str, float]
+    cut_replies: int = 0
+    replies: list[str] = []
+    """To the first few prompts."""
+
+
 class TrainingState(BaseModel):
     """The order of the rows and the dropout masks follow from the seed and the step, so no generator is saved."""
 
@@ -34,12 +42,22 @@ class TrainingState(BaseModel):
     fewest_kept_layers: int | None = None
     offloaded: bool = False
     loss_scaler: dict[str, float | int] = {}
+    first_validated: Validated | None = None
+    """Before the first step."""
+    last_validated: Validated | None = None
+    best: Validated | None = None
+    copied_from: str | None = None
+    """The run whose checkpoint this one began with, if that is another."""
     quantized_experts: bool = False
     """False in a run that began when NF4 left a MoE's experts alone, and which must resume on the same weights."""
     splits_by_prompt: bool = False
     """False in a run that began when validation rows were drawn one by one, and which must keep its split."""
     continues_prompts: bool = False
     """False if the data's fingerprint is from when a chat was rendered only once."""
+
+    @classmethod
+    def new(cls, task_id: str) -> "TrainingState":
+        return cls(task_id=task_id, settings={}, started=datetime.now(), quantized_experts=True, splits_by_prompt=True)
 
     def as_metadata(self) -> dict[str, str]:
         return {"mlkit_format": str(CHECKPOINT_FORMAT), "state": self.model_dump_json()}
@@ -67,5 +85,8 @@ def read_state(folder: Path) -> TrainingState | None:
             raise Misconfigured("checkpoint_too_new", f"{path} is from a newer mlkit.", "Upgrade mlkit to resume it.")
         return TrainingState.model_validate_json(metadata["state"])
     except (SafetensorError, KeyError, ValueError) as error:
-        message = f"{path} is damaged: {first_line(error)}."
-        raise BadInput("bad_checkpoint", message, "Restore it, or begin again with --overwrite.") from error
+        raise damaged(path, first_line(error)) from error
+
+
+def damaged(path: Path, reason: str) -> BadInput:
+    return BadInput("bad_checkpoint", f"{path} is damaged: {reason}.", "Restore it, or begin again with --overwrite.")

@@ -5,16 +5,19 @@ import shlex
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
-from lora_ops.data.examples import Example, count_tokens
+from lora_ops.data.examples import count_tokens
 from lora_ops.training.checkpoints import Checkpoints
 from lora_ops.training.optimizer import Optimizer
 from lora_ops.training.schedule import Schedule
 from lora_ops.training.state import TrainingState
 from lora_ops.training.step import TrainStep
+from lora_ops.training.validation import Validation
 from mlkit_core.errors import Failed, Interrupted, MlkitError
 from mlkit_core.progress import Progress
-from mlkit_core.store.runs import RunRecorder
+from mlkit_core.store.recorder import RunRecorder
+from mlkit_core.units import counted
 
 CHECKPOINT_SECONDS = 300
 OVERFLOW_TRIES = 24
@@ -23,6 +26,7 @@ OVERFLOW_TRIES = 24
 @dataclass(frozen=True)
 class TrainerConfig:
     eval_every: int | None
+    patience: int | None
     checkpoint_every: int | None
 
 
@@ -31,13 +35,15 @@ class Trainer:
     config: TrainerConfig
     state: TrainingState
     schedule: Schedule
-    validation: list[Example]
+    validation: Validation
     step: TrainStep
     optimizer: Optimizer
     checkpoints: Checkpoints
     recorder: RunRecorder
     progress: Progress
     _saved_at: float = 0.0
+    _began: tuple[float, int, int] = (0.0, 0, 0)
+    """The time, the step and the tokens at which this process took its first step."""
 
     def train(self) -> None:
         # From here on the run can be resumed, and a disk without room for it is found out now.
@@ -56,19 +62,27 @@ class Trainer:
 
     def _take_steps(self) -> None:
         state, total = self.state, self.schedule.total_steps
-        eval_every = self.config.eval_every or self.schedule.steps_per_epoch
-        while state.step < total:
+        self._validate_if_due()  # before the first step, or after one whose validation was cut off
+        self._began = self._position()
+        while state.step < total and not self._is_out_of_patience():
             if self.progress.stop_requested or self.recorder.stop_wanted():
-                self._save()
-                message = f"Stopped after step {state.step:,} of {total:,}, with a checkpoint."
-                raise Interrupted("stopped", message, self._resume_hint())
+                self._stop()
             self.progress.advance(state.step + 1, total, loss=self._step())
-            if self.validation and (state.step % eval_every == 0 or state.step == total):
-                self._evaluate()
+            self._validate_if_due()
             self._note_memory()
             if state.step < total and self._checkpoint_is_due():
                 self._save()
+        if state.step < total:
+            self.progress.note(f"Stopping early: no improvement in {counted(self.config.patience or 0, 'validation')}")
         self._require_finite_weights()
+
+    def _stop(self) -> NoReturn:
+        self._save()
+        message = f"Stopped after step {self.state.step:,} of {self.schedule.total_steps:,}, with a checkpoint."
+        raise Interrupted("stopped", message, self._resume_hint())
+
+    def _position(self) -> tuple[float, int, int]:
+        return time.perf_counter(), self.state.step, self.state.tokens
 
     def _step(self) -> float:
         state, started = self.state, time.perf_counter()
@@ -85,18 +99,41 @@ class Trainer:
         state.seconds += time.perf_counter() - started
         state.first_loss, state.last_loss = loss if state.step == 1 else state.first_loss, loss
         values = figures | {"learning_rate": learning_rate, "grad_norm": norm}
-        self.recorder.report(state.step, {(metric, "train"): value for metric, value in values.items()})
+        seconds, steps, tokens = (now - then for now, then in zip(self._position(), self._began, strict=True))
+        pace = seconds / steps, tokens / seconds
+        self.recorder.report(state.step, {(metric, "train"): value for metric, value in values.items()}, pace)
         self._require(math.isfinite(loss), "The loss")
         self._require(math.isfinite(norm), "The gradient")
         return loss
 
-    def _evaluate(self) -> None:
-        figures = self.step.evaluate(self.validation)
-        self.recorder.report(self.state.step, {(metric, "val"): value for metric, value in figures.items()})
-        self._require(math.isfinite(figures["loss"]), "The validation loss")
-        self.checkpoints.keep_if_best(self.state.step, figures)
-        shown = ", ".join(f"{metric.replace('_', ' ')} {value:.4f}" for metric, value in figures.items())
-        self.progress.note(f"Step {self.state.step:,}: validation {shown}")
+    @property
+    def _validation_interval(self) -> int:
+        return self.config.eval_every or self.schedule.steps_per_epoch
+
+    def _validate_if_due(self) -> None:
+        state, step = self.state, self.state.step
+        is_due = step % self._validation_interval == 0 or step == self.schedule.total_steps
+        is_done = state.last_validated and state.last_validated.step == step
+        if not self.validation.rows or not is_due or is_done or not (step or self.validation.metrics):
+            return
+        try:
+            validated = self.validation.measure(self.step, step)
+        except Interrupted:
+            self._stop()
+        self.recorder.report(step, {(metric, "val"): value for metric, value in validated.figures.items()})
+        self._require(math.isfinite(validated.figures["loss"]), "The validation loss")
+        if not step:
+            state.first_validated = validated
+        elif state.best is None or self.validation.is_better(validated, state.best):
+            self.checkpoints.keep_as_best(validated)
+        state.last_validated = validated
+        shown = ", ".join(f"{metric.replace('_', ' ')} {value:.4f}" for metric, value in validated.figures.items())
+        cut = f"; {validated.cut_replies:,} of the replies reached the token limit" if validated.cut_replies else ""
+        self.progress.note(f"Step {step:,}: validation {shown}{cut}")
+
+    def _is_out_of_patience(self) -> bool:
+        best, last, patience = self.state.best, self.state.last_validated, self.config.patience
+        return bool(patience and best and last and last.step - best.step >= patience * self._validation_interval)
 
     def _note_memory(self) -> None:
         state, kept = self.state, self.step.thriftiest_policy.kept_layers
@@ -112,7 +149,7 @@ class Trainer:
 
     def _save(self) -> None:
         self._require_finite_weights()
-        self.checkpoints.save(self.state)
+        self.checkpoints.save()
         self._saved_at = time.monotonic()
 
     def _require_finite_weights(self) -> None:

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.registry import describe
 from lora_ops.architectures.shallow import shallow_config
+from lora_ops.data.examples import Example
 from lora_ops.engine.budget import free_bytes, step_budget
 from lora_ops.engine.frozen import resident_bytes
 from lora_ops.engine.general import checkpoint_all_but
@@ -22,12 +23,16 @@ from lora_ops.engine.meter import measuring_peak
 from lora_ops.engine.patch import engine_of, install_engine
 from lora_ops.kernels.trials import relative_error
 from lora_ops.loading.adapters import add_new_adapter, lora_config
+from lora_ops.loading.assembly import LoadedModel
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.quantization import dequantize_in_place, quantize_in_place
 from lora_ops.memory.autograd import PeftFootprint
 from lora_ops.memory.footprint import CheckpointPolicy, Footprint
 from lora_ops.memory.planner import USABLE_SHARE
 from lora_ops.memory.setup import TRAINING_COPIES
+from lora_ops.objectives.sft import Sft
+from lora_ops.training.optimizer import Optimizer, OptimizerConfig
+from lora_ops.training.step import TrainStep
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.units import counted, format_bytes
@@ -37,7 +42,7 @@ MAX_FLOPS = {"cpu": 4e12, "cuda": 4e15}
 CHECKED_TOKENS, CHECKED_VOCABULARY = 64, 4096
 
 Figures = NDArray[np.float64]
-"""mlkit's peak bytes and seconds, then the baseline's."""
+"""mlkit's peak bytes and seconds, its seconds for the data's steps, then the baseline's bytes and seconds."""
 
 
 class Measured(NamedTuple):
@@ -47,6 +52,14 @@ class Measured(NamedTuple):
     baseline_peak_bytes: int
     baseline_step_seconds: float
     gradient_error: float
+    data_seconds: float
+
+
+class _EverySequence(Sft):
+    """Costs what any objective does, and needs no reference model."""
+
+    def items(self, rows: Sequence[Example]) -> list[Example]:
+        return list(rows) if rows[0].rejected_sequences else super().items(rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +72,8 @@ class Trial:
     rows: int
     length: int
     baseline_checkpoints: bool
+    steps: Sequence[Sequence[Example]]
+    """The first steps of a run on real data, to be timed as well."""
     progress: Progress
 
     def measure(self) -> Measured:
@@ -69,13 +84,19 @@ class Trial:
             raise Failed("does_not_fit", message, "Measure with a lower --max-length, or leave --measure out.")
         quick = 6 * spec.parameters * self.rows * self.length <= MAX_FLOPS[self.hardware.device.type]
         whole = len(every) <= 2 or (quick and self._needs(every) <= room)
-        peak, seconds, baseline_peak, baseline_seconds = (
+        peak, seconds, data_seconds, baseline_peak, baseline_seconds = (
             self._run(every, self.policy.kept_layers) if whole else self._extrapolate()
         )
         error = self._gradient_error(sorted({0, last}) if 8 * least <= room else [last])
         layers_run = len(every) if whole else 2
         return Measured(
-            layers_run, round(peak), round(seconds, 4), round(baseline_peak), round(baseline_seconds, 4), error
+            layers_run,
+            round(peak),
+            round(seconds, 4),
+            round(baseline_peak),
+            round(baseline_seconds, 4),
+            error,
+            data_seconds,
         )
 
     def _needs(self, layers: list[int]) -> int:
@@ -101,10 +122,23 @@ class Trial:
         self.progress.note(f"Running {counted(len(layers), 'layer')} on {self.hardware.device}")
         model = self._build(layers, self.lora)
         ids = torch.randint(model.config.vocab_size, (self.rows, self.length), device=model.device)
-        figures = [*self._step(self._optimized(model, ids.numel(), kept), ids, autocast=False)]
+        ours = self._optimized(model, ids.numel(), kept)
+        figures = [*self._step(ours, ids, autocast=False), self._time_steps(ours, ids.numel())]
         _set_dtype(model, self.hardware.dtype)  # PEFT cannot hold its weights narrower than the compute dtype
         checkpoint_all_but(model.get_base_model(), 0 if self.baseline_checkpoints else len(layers))
         return np.array([*figures, *self._step(model, ids, autocast=self.hardware.dtype != torch.float32)])
+
+    def _time_steps(self, model: Any, micro_batch_tokens: int) -> float:
+        if not self.steps:
+            return 0.0
+        step = TrainStep(
+            LoadedModel(model, self.hardware, []), _EverySequence(), micro_batch_tokens, self.progress.warn
+        )
+        optimizer, started = Optimizer(model, OptimizerConfig(0.0, 1.0), self.hardware), time.perf_counter()
+        for rows in self.steps:
+            step.run_step(rows, optimizer.scaler.scale, seed=0)
+            optimizer.step(learning_rate=0.0)
+        return time.perf_counter() - started
 
     def _gradient_error(self, layers: list[int]) -> float:
         """Against plain PEFT in float64, which takes so much memory that the model is cut short."""

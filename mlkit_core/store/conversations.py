@@ -28,6 +28,8 @@ class Conversation:
     created: float
     updated: float
     closed: bool
+    tools: list[Any] | None
+    thinking: bool | None
     turns: int
 
 
@@ -37,17 +39,30 @@ class StoredTurn(NamedTuple):
     result: dict[str, Any]
     request_id: str | None
     arguments_digest: str
+    tool_results: list[str]
 
 
 def create(
-    model: str, adapter: str | None, local_options: dict[str, Any] | None, system: str | None, idle_seconds: int
-) -> Conversation:
+    model: str, adapter: str | None, local_options: dict[str, Any] | None, system: str | None, idle_seconds: int,
+    tools: list[Any] | None, thinking: bool | None,
+) -> Conversation:  # fmt: skip
     conversation_id, now = uuid.uuid4().hex, time.time()
     with transaction() as db:
         _erase(db, "updated + idle_seconds < ?", now - LONGEST_TURN_SECONDS)
         db.execute(
-            "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)",
-            (conversation_id, model, adapter, json.dumps(local_options), system, idle_seconds, now, now),
+            "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?)",
+            (
+                conversation_id,
+                model,
+                adapter,
+                json.dumps(local_options),
+                system,
+                idle_seconds,
+                now,
+                now,
+                json.dumps(tools),
+                thinking,
+            ),
         )
     return _find(conversation_id)
 
@@ -77,15 +92,18 @@ def close(id_or_prefix: str) -> str:
 def turns_of(conversation_id: str) -> list[StoredTurn]:
     with transaction() as db:
         rows = db.execute("SELECT * FROM turns WHERE conversation_id = ? ORDER BY number", (conversation_id,))
-        return [StoredTurn(*row[1:])._replace(result=json.loads(row["result"])) for row in rows]
+        return [
+            StoredTurn(*row[1:])._replace(**{name: json.loads(row[name]) for name in ("result", "tool_results")})
+            for row in rows
+        ]
 
 
 def add_turn(conversation_id: str, turn: StoredTurn) -> None:
     with transaction(durable=True) as db:
         if not _touch(db, conversation_id):
             raise _closed(conversation_id)
-        values = (conversation_id, turn.number, turn.prompt, json.dumps(turn.result), *turn[3:])
-        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?)", values)
+        values = (conversation_id, *turn[:2], json.dumps(turn.result), *turn[3:5], json.dumps(turn.tool_results))
+        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
 
 def touch(conversation_id: str) -> None:
@@ -100,7 +118,10 @@ def _touch(db: sqlite3.Connection, conversation_id: str) -> bool:
 
 def _erase(db: sqlite3.Connection, condition: str, value: str | float) -> None:
     db.execute(f"DELETE FROM turns WHERE conversation_id IN (SELECT id FROM conversations WHERE {condition})", (value,))
-    db.execute(f"UPDATE conversations SET system = NULL WHERE system IS NOT NULL AND {condition}", (value,))
+    db.execute(
+        f"UPDATE conversations SET system = NULL, tools = NULL WHERE coalesce(system, tools) NOT NULL AND {condition}",
+        (value,),
+    )
 
 
 def _find(id_or_prefix: str) -> Conversation:
@@ -115,7 +136,9 @@ def _find(id_or_prefix: str) -> Conversation:
 def _select(clauses: str, value: str | float) -> list[Conversation]:
     with transaction() as db:
         rows = [dict(row) for row in db.execute(_SELECT + clauses, (value,))]
-    return [Conversation(**row | {"local_options": json.loads(row["local_options"])}) for row in rows]
+    for row in rows:
+        row |= {name: json.loads(row[name] or "null") for name in ("local_options", "tools")}
+    return [Conversation(**row) for row in rows]
 
 
 def _closed(conversation_id: str) -> NotFound:

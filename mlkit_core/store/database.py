@@ -25,6 +25,7 @@ def transaction(durable: bool = False) -> Iterator[sqlite3.Connection]:
             connection.row_factory = sqlite3.Row
             if _version(connection) != len(MIGRATIONS):
                 _migrate(connection, path)
+            connection.create_function("casefold", 1, str.casefold, deterministic=True)
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             with connection:

@@ -1,4 +1,4 @@
-"""How much of each run a ClearML server has. A run is mirrored to one server at a time."""
+"""How much of each run a ClearML server has. A run is mirrored to one task at a time."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,40 +7,38 @@ from mlkit_core.store.database import transaction
 from mlkit_core.store.history import LogEntry, MetricPoint
 
 
-class Mirror(NamedTuple):
+class Link(NamedTuple):
     task_id: str
-    model_id: str | None = None
-    state: str | None = None
-    """The run's status and parameters as they were last sent."""
+    model_id: str | None
+    state: str | None
+    """The run's parameters as they were last sent."""
+    status: str | None
+    """The status that mlkit last gave the task. If the task has another, a person changed it."""
+    attempt: int | None
+    """The run's attempt at that time."""
 
 
-def find_mirror(run_id: str, server: str) -> Mirror | None:
+def find_link(run_id: str) -> Link | None:
     with transaction() as db:
-        query = "SELECT task_id, model_id, state FROM mirrors WHERE run_id = ? AND server = ?"
-        row = db.execute(query, (run_id, server)).fetchone()
-    return Mirror(*row) if row else None
+        row = db.execute(f"SELECT {', '.join(Link._fields)} FROM mirrors WHERE run_id = ?", (run_id,)).fetchone()
+    return Link(*row) if row else None
 
 
-def start_mirror(run_id: str, server: str, task_id: str) -> Mirror:
-    """Link the run to a task that has none of it yet. A task that it is linked to already has only changed address."""
+def start_link(run_id: str, server: str, task_id: str) -> Link:
+    """To a task that has none of the run yet."""
     with transaction() as db:
-        if not db.execute(
-            "UPDATE mirrors SET server = ? WHERE run_id = ? AND task_id = ?", (server, run_id, task_id)
-        ).rowcount:
-            db.execute(
-                "INSERT OR REPLACE INTO mirrors (run_id, server, task_id) VALUES (?, ?, ?)", (run_id, server, task_id)
-            )
-            db.execute("UPDATE metrics SET sent = 0 WHERE run_id = ?", (run_id,))
-            db.execute("UPDATE logs SET sent = 0 WHERE run_id = ?", (run_id,))
-        return Mirror(
-            *db.execute("SELECT task_id, model_id, state FROM mirrors WHERE run_id = ?", (run_id,)).fetchone()
-        )
+        db.execute("DELETE FROM mirrors WHERE run_id = ? OR task_id = ?", (run_id, task_id))
+        db.execute("INSERT INTO mirrors (run_id, server, task_id) VALUES (?, ?, ?)", (run_id, server, task_id))
+        db.execute("UPDATE metrics SET sent = 0 WHERE run_id = ? AND sent", (run_id,))
+        db.execute("UPDATE logs SET sent = 0 WHERE run_id = ?", (run_id,))
+    return Link(task_id, None, None, None, None)
 
 
-def update_mirror(run_id: str, model_id: str | None = None, state: str | None = None) -> None:
+def save_link(run_id: str, link: Link) -> Link:
     with transaction() as db:
-        query = "UPDATE mirrors SET model_id = coalesce(?, model_id), state = coalesce(?, state) WHERE run_id = ?"
-        db.execute(query, (model_id, state, run_id))
+        query = f"UPDATE mirrors SET {', '.join(f'{name} = ?' for name in Link._fields)} WHERE run_id = ?"
+        db.execute(query, (*link, run_id))
+    return link
 
 
 def mark_points_sent(run_id: str, points: Iterable[MetricPoint]) -> None:

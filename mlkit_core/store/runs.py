@@ -1,30 +1,27 @@
-"""Training runs: their state, metrics and log."""
+"""Training runs: finding them, and changing their records."""
 
-import getpass
 import json
-import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from filelock import Timeout
-
-from mlkit_core.errors import BadInput, Interrupted, MlkitError, NotFound, explain
-from mlkit_core.locks import is_held, named_lock
+from mlkit_core.errors import BadInput, MlkitError, NotFound
+from mlkit_core.files import STAGING, sole_writer
+from mlkit_core.locks import is_held
 from mlkit_core.store.database import transaction
+from mlkit_core.store.history import SINGLE_STEP, SINGLE_VALUES, add_points
+from mlkit_core.store.run_file import recorded_run
 from mlkit_core.text import digest_of
 
 Status = Literal["queued", "in_progress", "completed", "stopped", "failed"]
 ALIVE = ("queued", "in_progress")
-Series = tuple[str, str]
-"""A metric and its variant, such as ("loss", "train")."""
-
 
 _SELECT_RUNS = """
-    SELECT *, (
+    SELECT runs.*, (SELECT task_id FROM mirrors WHERE run_id = runs.id) AS clearml_id, (
         SELECT id FROM runs later
         WHERE later.output = runs.output AND later.status = 'completed' AND later.finished > runs.finished
     ) AS replaced_by FROM runs
@@ -48,8 +45,22 @@ class Run:
     created: float
     updated: float
     finished: float | None
+    archived: bool
+    attempt: int
+    """Counts from 1, and rises each time that the run is resumed."""
+    facts: dict[str, Any]
+    """About its machine, its code and its data."""
+    seconds_per_step: float | None
+    tokens_per_second: float | None
+    tracking_problem: str
+    clearml_id: str | None
     replaced_by: str | None
-    """A later run that wrote its own adapter to the same folder."""
+    """A later run in this store that wrote its own adapter to the same folder."""
+
+    def overwritten_by(self) -> str | None:
+        """The run whose adapter is now in this one's folder, from whichever store."""
+        writer = recorded_run(Path(self.output)).task_id
+        return self.replaced_by if writer is None else writer if writer != self.id else None
 
 
 def new_run_id(seed: str | None = None) -> str:
@@ -57,15 +68,27 @@ def new_run_id(seed: str | None = None) -> str:
 
 
 def all_runs() -> list[Run]:
-    return _select_runs("ORDER BY created")
+    return select_runs("ORDER BY created")
 
 
 def queued_runs() -> list[Run]:
-    return _select_runs("WHERE status = 'queued' ORDER BY created")
+    return select_runs("WHERE status = 'queued' ORDER BY created")
+
+
+def runs_starting_with(prefix: str, limit: int = 10) -> list[Run]:
+    """By the local id, with or without its local-, or by the id of the run's ClearML task."""
+    clauses = """
+        WHERE id IN (
+            SELECT id FROM runs WHERE id >= ?1 AND id < ?1 || '~'
+            UNION SELECT id FROM runs WHERE id >= 'local-' || ?1 AND id < 'local-' || ?1 || '~'
+            UNION SELECT run_id FROM mirrors WHERE task_id >= ?1 AND task_id < ?1 || '~'
+        ) ORDER BY id LIMIT ?2
+    """
+    return select_runs(clauses, [prefix, limit])
 
 
 def find_run(id_or_prefix: str) -> Run:
-    runs = _select_runs("WHERE substr(id, 1, length(?1)) = ?1 ORDER BY id LIMIT 2", id_or_prefix)
+    runs = runs_starting_with(id_or_prefix, limit=2)
     if not runs:
         raise NotFound("task_not_found", f"No run has the id {id_or_prefix}.", "See: mlkit tasks list --source local")
     if len(runs) > 1 and runs[0].id != id_or_prefix:
@@ -73,13 +96,14 @@ def find_run(id_or_prefix: str) -> Run:
     return runs[0]
 
 
-def _select_runs(clauses: str, *values: str) -> list[Run]:
-    _mark_dead_runs()
+def select_runs(clauses: str, values: Sequence[Any] = ()) -> list[Run]:
+    end_dead_runs()
     with transaction() as db:
         rows = [dict(row) for row in db.execute(_SELECT_RUNS + clauses, values)]
     for row in rows:
         del row["stop_wanted"]
-        row |= {column: json.loads(row[column] or "null") for column in ("tags", "parameters", "result")}
+        row |= {column: json.loads(row[column] or "null") for column in ("tags", "parameters", "result", "facts")}
+        row["archived"] = bool(row["archived"])
     return [Run(**row) for row in rows]
 
 
@@ -88,102 +112,46 @@ def request_stop(run_id: str) -> None:
         db.execute("UPDATE runs SET stop_wanted = 1 WHERE id = ? AND status IN (?, ?)", (run_id, *ALIVE))
 
 
-def _mark_dead_runs() -> None:
+def update_run(run_id: str, **columns: Any) -> None:
+    with transaction() as db:
+        db.execute(
+            f"UPDATE runs SET {', '.join(f'{name} = :{name}' for name in columns)} WHERE id = :id",
+            columns | {"id": run_id},
+        )
+
+
+def delete_run(run_id: str) -> None:
+    with transaction() as db:
+        db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+
+
+def complete_run(run_id: str, figures: Mapping[str, float]) -> None:
+    now = time.time()
+    with transaction(durable=True) as db:
+        add_points(db, run_id, SINGLE_STEP, {(SINGLE_VALUES, name): value for name, value in figures.items()})
+        query = "UPDATE runs SET status = 'completed', status_reason = '', finished = ?1, updated = ?1 WHERE id = ?2"
+        db.execute(query, (now, run_id))
+
+
+def complete_if_saved(run_id: str, output: Path) -> bool:
+    """For a run that was cut off: it has finished if its adapter is in its folder."""
+    if (output / STAGING).exists():
+        with suppress(MlkitError, OSError), sole_writer(output):  # which clears up after an interrupted write
+            pass
+    if (recorded := recorded_run(output)).task_id == run_id:
+        complete_run(run_id, recorded.figures)
+    return recorded.task_id == run_id
+
+
+def end_dead_runs() -> None:
     """A live run holds its lock, so a run in progress whose lock is free has lost its process."""
     with transaction() as db:
-        for run_id, updated in db.execute("SELECT id, updated FROM runs WHERE status IN (?, ?)", ALIVE).fetchall():
-            if not is_held(run_id):
-                # Matching on `updated` spares a run that finished or resumed since the query above.
+        alive = db.execute("SELECT id, output, updated FROM runs WHERE status IN (?, ?)", ALIVE).fetchall()
+    for run_id, output, updated in alive:
+        if not is_held(run_id) and not complete_if_saved(run_id, Path(output)):
+            with transaction() as db:  # matching on `updated` spares a run that ended or resumed since the query above
                 db.execute(
-                    "UPDATE runs SET status = 'failed', status_reason = ?, finished = updated"
+                    "UPDATE runs SET status = 'failed', status_reason = ?, result = NULL, finished = updated"
                     " WHERE id = ? AND updated = ?",
                     ("The training process died.", run_id, updated),
                 )
-
-
-class RunRecorder:
-    """Writes one run to the store."""
-
-    def __init__(self, run_id: str) -> None:
-        self.id = run_id
-
-    def log(self, text: str, level: Literal["info", "warning", "error"] = "info") -> None:
-        with transaction() as db:
-            db.execute(
-                "INSERT INTO logs (run_id, level, text, time) VALUES (?, ?, ?, ?)", (self.id, level, text, time.time())
-            )
-
-    def start_at(self, step: int, total_steps: int, parameters: Mapping[str, Any]) -> None:
-        """Record the resolved settings, and forget points past `step`: a resumed run takes those steps again."""
-        with transaction() as db:
-            db.execute("DELETE FROM metrics WHERE run_id = ? AND step > ?", (self.id, step))
-        self._update(step=step, total_steps=total_steps, parameters=json.dumps(parameters))
-
-    def report(self, step: int, values: Mapping[Series, float]) -> None:
-        now = time.time()
-        points = [
-            (self.id, *series, step, value if math.isfinite(value) else None, now) for series, value in values.items()
-        ]
-        with transaction() as db:
-            db.executemany("INSERT OR REPLACE INTO metrics VALUES (?, ?, ?, ?, ?, ?, 0)", points)
-            db.execute("UPDATE runs SET step = ?, updated = ? WHERE id = ?", (step, now, self.id))
-
-    def stop_wanted(self) -> bool:
-        with transaction() as db:
-            return bool(db.execute("SELECT stop_wanted FROM runs WHERE id = ?", (self.id,)).fetchone()[0])
-
-    def set_queued(self, queued: bool) -> None:
-        self._update(status="queued" if queued else "in_progress")
-
-    def complete(self, result_json: str) -> None:
-        self._update(status="completed", result=result_json, finished=time.time())
-
-    def fail(self, error: MlkitError) -> None:
-        stopped = isinstance(error, Interrupted)
-        self._update(status="stopped" if stopped else "failed", status_reason=str(error), finished=time.time())
-        self.log(str(error), "info" if stopped else "error")
-
-    def _update(self, **columns: str | float) -> None:
-        columns["updated"] = time.time()
-        assignments = ", ".join(f"{name} = :{name}" for name in columns)
-        with transaction() as db:
-            db.execute(f"UPDATE runs SET {assignments} WHERE id = :id", {**columns, "id": self.id})
-
-
-@contextmanager
-def recording(
-    run_id: str, *, name: str, project: str, tags: Sequence[str], output: str, parameters: Mapping[str, Any]
-) -> Iterator[RunRecorder]:
-    """Create or reopen a run. An exception that leaves the block marks it as stopped or failed."""
-    try:
-        held = named_lock(run_id).acquire(timeout=1)
-    except Timeout:
-        hint = f"Stop it with: mlkit optimize cancel {run_id}"
-        raise BadInput("run_in_progress", f"The run {run_id} is still in progress.", hint) from None
-    with held:
-        now = time.time()
-        with transaction() as db:
-            db.execute(
-                """
-                INSERT INTO runs (id, name, project, tags, user, output, parameters, status, created, updated)
-                VALUES (?, ?, ?, ?, ?, ?, ?, 'in_progress', ?, ?)
-                ON CONFLICT (id) DO UPDATE SET status = 'in_progress', status_reason = '', stop_wanted = 0,
-                    finished = NULL, output = excluded.output, updated = excluded.updated
-                """,
-                (run_id, name, project, json.dumps(list(tags)), _user(), output, json.dumps(parameters), now, now),
-            )
-        recorder = RunRecorder(run_id)
-        try:
-            yield recorder
-        except BaseException as error:
-            # On a full disk this write fails too; the freed lock then marks the run as failed.
-            with suppress(MlkitError):
-                recorder.fail(explain(error))
-            raise
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return ""

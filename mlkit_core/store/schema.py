@@ -96,4 +96,66 @@ MIGRATIONS: tuple[str, ...] = (
         created          REAL NOT NULL
     );
     """,
+    """
+    ALTER TABLE runs ADD archived INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE runs ADD attempt INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE runs ADD facts TEXT NOT NULL DEFAULT '{}';  -- JSON object
+    ALTER TABLE runs ADD seconds_per_step REAL;
+    ALTER TABLE runs ADD tokens_per_second REAL;
+    ALTER TABLE runs ADD tracking_problem TEXT NOT NULL DEFAULT '';
+    CREATE INDEX runs_by_status ON runs (status);
+    CREATE INDEX runs_by_creation ON runs (archived, created);
+
+    ALTER TABLE mirrors ADD status TEXT;
+    ALTER TABLE mirrors ADD attempt INTEGER;
+    UPDATE mirrors SET status = json_extract(state, '$[0]'), attempt = 1, state = json_extract(state, '$[2]');
+    CREATE INDEX mirrors_by_task ON mirrors (task_id);
+
+    ALTER TABLE conversations ADD tools TEXT;  -- JSON array
+    ALTER TABLE conversations ADD thinking INTEGER;
+    ALTER TABLE turns ADD tool_results TEXT NOT NULL DEFAULT '[]';  -- JSON array
+
+    INSERT INTO metrics
+    SELECT runs.id, 'Summary', figure.key, -2147483648, figure.value, runs.updated, 0
+    FROM runs, json_each(runs.result) AS figure
+    WHERE figure.key IN ('eval_loss', 'best_step', 'final_loss') AND figure.value IS NOT NULL;
+
+    -- A summary of each series, so that a look at a run never reads its points.
+    CREATE TABLE series (
+        run_id     TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        metric     TEXT NOT NULL,
+        variant    TEXT NOT NULL,
+        iterations INTEGER NOT NULL,
+        last_step  INTEGER NOT NULL,
+        last_value REAL,
+        min_step   INTEGER,
+        min_value  REAL,
+        max_step   INTEGER,
+        max_value  REAL,
+        PRIMARY KEY (run_id, metric, variant)
+    ) WITHOUT ROWID;
+    -- Beside one min() or max(), SQLite takes a bare column from the first row that has that value.
+    CREATE VIEW series_from_points AS
+    SELECT run_id, metric, variant, iterations, last_step, last_value, min_step, min_value, max_step, max_value FROM
+        (SELECT run_id, metric, variant, count(*) AS iterations, max(step) AS last_step, value AS last_value
+         FROM metrics GROUP BY run_id, metric, variant)
+        JOIN (SELECT run_id, metric, variant, min(value) AS min_value, iif(value IS NULL, NULL, step) AS min_step
+              FROM metrics GROUP BY run_id, metric, variant) USING (run_id, metric, variant)
+        JOIN (SELECT run_id, metric, variant, max(value) AS max_value, iif(value IS NULL, NULL, step) AS max_step
+              FROM metrics GROUP BY run_id, metric, variant) USING (run_id, metric, variant);
+    INSERT INTO series SELECT * FROM series_from_points;
+    CREATE TRIGGER summarize_point AFTER INSERT ON metrics BEGIN
+        INSERT OR IGNORE INTO series (run_id, metric, variant, iterations, last_step)
+        VALUES (NEW.run_id, NEW.metric, NEW.variant, 0, NEW.step);
+        UPDATE series SET
+            iterations = iterations + 1,
+            last_step  = max(last_step, NEW.step),
+            last_value = iif(NEW.step >= last_step, NEW.value, last_value),
+            min_step   = iif(NEW.value < coalesce(min_value, 9e999), NEW.step, min_step),
+            min_value  = iif(NEW.value < coalesce(min_value, 9e999), NEW.value, min_value),
+            max_step   = iif(NEW.value > coalesce(max_value, -9e999), NEW.step, max_step),
+            max_value  = iif(NEW.value > coalesce(max_value, -9e999), NEW.value, max_value)
+        WHERE run_id = NEW.run_id AND metric = NEW.metric AND variant = NEW.variant;
+    END
+    """,
 )

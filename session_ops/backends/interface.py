@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -13,7 +13,8 @@ from mlkit_core.progress import Progress
 
 MAX_CHARACTERS = 1_000_000
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+BROKEN_CALL = "A tool call could not be read, so it was left in the text."
 OnText = Callable[[str], None]
 """Called for each token with the text that it settles, which may be none. Raises to stop the reply."""
 
@@ -40,11 +41,27 @@ class Sampling(Request):
     """Makes a random reply repeatable."""
 
 
+class ToolCall(Result):
+    id: str
+    """The call's id."""
+    name: str
+    """The function."""
+    arguments: dict[str, Any]
+    """Its arguments."""
+
+
 class Reply(Result):
     text: str
-    """The reply."""
+    """The reply, without its reasoning and its tool calls."""
+    tool_calls: list[ToolCall] = []
+    """The calls that the model makes. The next turn gives their results."""
+    reasoning: str | None = None
+    """What the model thought first."""
+    refusal: str | None = None
+    """An endpoint's refusal, which is then also the text."""
     finish_reason: FinishReason
-    """stop: the model or a stop string ended it. length: max_tokens or the context did."""
+    """stop: the model or a stop string ended it. length: max_tokens or the context did. tool_calls: it waits for
+    their results. content_filter: an endpoint cut it."""
     prompt_tokens: int | None
     """The tokens that the model was given, earlier turns included; null if an endpoint does not say."""
     cached_tokens: int | None
@@ -64,16 +81,31 @@ class Reply(Result):
 class Question(BaseModel):
     conversation_id: str
     system: str | None
-    history: list[tuple[str, str]]
-    prompt: str
+    turns: list[list[dict[str, Any]]]
+    """The messages of each turn. The last has no reply yet."""
+    dropped: int = 0
+    """The turns that the reply before was written without."""
+    tools: list[Any] | None = None
+    thinking: bool | None = None
     sampling: Sampling
     with_adapter: bool = True
 
-    def messages(self, dropped: int) -> list[dict[str, str]]:
+    def messages(self, dropped: int) -> list[dict[str, Any]]:
         """The conversation without its first `dropped` turns."""
-        texts = [*(text for turn in self.history[dropped:] for text in turn), self.prompt]
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return system + [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        return system + [message for turn in self.turns[dropped:] for message in turn]
+
+    def ways_to_drop(self) -> Iterator[int]:
+        """Ever more turns to leave out. Half of the rest go at once, so that the next turns can reuse the KV cache."""
+        starts = [index for index, turn in enumerate(self.turns) if turn[0]["role"] == "user" and index >= self.dropped]
+        yield starts[0]
+        while len(starts) > 1:
+            starts = starts[len(starts) // 2 :]
+            yield starts[0]
+
+    def call_id(self, number: int) -> str:
+        """Nine letters and digits, as Mistral's templates require."""
+        return f"c{len(self.turns):05}n{number:02}"
 
 
 class LocalModel(BaseModel, frozen=True):

@@ -1,15 +1,13 @@
 """A transformers model in this process."""
 
-from bisect import bisect_left
-
 from lora_ops.data.messages import Conversation
 from lora_ops.data.records import InvalidRow
-from lora_ops.data.template import ChatTemplate
+from lora_ops.data.template import ChatTemplate, features_of
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generation import Decoding, generate
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
-from session_ops.backends.interface import LocalModel, OnText, Question, Reply, ReplyText
+from session_ops.backends.interface import BROKEN_CALL, LocalModel, OnText, Question, Reply, ReplyText, ToolCall
 from session_ops.backends.model_cache import Loaded, load
 
 
@@ -24,22 +22,35 @@ class LocalBackend:
 
 
 def _reply(loaded: Loaded, question: Question, text: ReplyText, progress: Progress) -> Reply:
-    model, stop_ids = loaded.model, loaded.stop_ids
+    model, stop_ids, parser = loaded.model, loaded.stop_ids, loaded.parser
     prompt, dropped = _fitted_prompt(loaded, question, progress)
     room = (loaded.context or 2**31) - len(prompt)
     decoding = question.sampling.pick(Decoding, max_tokens=min(question.sampling.max_tokens, room))
     cache, cached = loaded.kv_caches.take(question.conversation_id, prompt)
+    if question.tools and not parser.reads_calls:
+        progress.warn("mlkit cannot read this chat template's tool calls, so they stay in the text.")
 
     def on_token(new: list[int]) -> bool:
-        text.grow_to(loaded.tokenizer.decode(new[:-1] if new[-1] in stop_ids else new, skip_special_tokens=True))
+        text.grow_to(
+            parser.parse(prompt, new[:-1] if new[-1] in stop_ids else new, question.tools, is_whole=False).text
+        )
         return text.stopped
 
     tokens = generate(model, prompt, decoding, stop_ids, cache, on_token)
     loaded.kv_caches.put(question.conversation_id, prompt + tokens[:-1], cache)
+    has_ended = tokens[-1] in stop_ids
+    parsed = parser.parse(prompt, tokens[:-1] if has_ended else tokens, question.tools)
+    text.grow_to(parsed.text)
+    if parsed.has_broken_call:
+        progress.warn(BROKEN_CALL)
     return Reply(
         **text.finish(),
         text=text.text,
-        finish_reason="stop" if text.stopped or tokens[-1] in stop_ids else "length",
+        tool_calls=[
+            ToolCall(id=question.call_id(number), **call._asdict()) for number, call in enumerate(parsed.calls)
+        ],
+        reasoning=parsed.reasoning or None,
+        finish_reason="length" if not (has_ended or text.stopped) else "tool_calls" if parsed.calls else "stop",
         prompt_tokens=len(prompt),
         cached_tokens=cached,
         completion_tokens=len(tokens),
@@ -50,24 +61,26 @@ def _reply(loaded: Loaded, question: Question, text: ReplyText, progress: Progre
 
 def _fitted_prompt(loaded: Loaded, question: Question, progress: Progress) -> tuple[list[int], int]:
     """The prompt's tokens, and how many turns had to go to leave room for the reply."""
-    template = ChatTemplate(loaded.tokenizer, ["system"] if question.system else [], progress.warn)
 
-    def tokens(dropped: int) -> list[int]:
-        messages = question.messages(dropped)
+    def chat(dropped: int) -> Conversation:
+        return Conversation(messages := question.messages(dropped), [False] * len(messages), question.tools)
+
+    features = features_of(chat(0)) - {"reasoning"}  # a template without a place for it needs no earlier reasoning
+    template = ChatTemplate(loaded.tokenizer, features, progress.warn, question.thinking)
+    if question.thinking is not None and not template.heeds_thinking:
+        progress.warn("The chat template has no thinking mode, so --thinking does nothing.")
+    context = loaded.context or 2**31
+    for dropped in question.ways_to_drop():
         try:
-            fitted = template.fit(Conversation(messages, [False] * len(messages)))
-            rendered = template.renderer.render(fitted.messages, prompt_reply=True)
+            rendered = template.prompt(chat(dropped))
         except InvalidRow as problem:
             raise BadInput(
                 "bad_prompt", f"Cannot write the prompt: {problem}.", "Check the chat template."
             ) from problem
-        return list(loaded.tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
-
-    prompt, context = tokens(0), loaded.context
-    if context is None or len(prompt) <= (room := context - min(question.sampling.max_tokens, context // 2)):
-        return prompt, 0
-    dropped = bisect_left(range(len(question.history)), True, key=lambda count: len(tokens(count)) <= room)
-    if len(prompt := tokens(dropped)) >= context:
+        prompt = list(loaded.tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
+        if len(prompt) <= context - min(question.sampling.max_tokens, context // 2):
+            break
+    if len(prompt) >= context:
         message = f"With the system prompt, the prompt has {len(prompt):,} tokens, and the model takes {context:,}."
         raise BadInput("prompt_too_long", message, "Shorten it.")
     return prompt, dropped

@@ -5,19 +5,19 @@ Each is known by its files as they are now, so one that has been trained again i
 
 import copy
 import gc
-import hashlib
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from lora_ops.data.parsing import ReplyParser
 from lora_ops.inference.generation import stop_token_ids
 from lora_ops.inference.kv_cache import KvCaches
+from lora_ops.inference.projections import fast_forwards
+from lora_ops.loading.adapter_files import file_stamps
 from lora_ops.loading.adapters import load_adapter
 from lora_ops.loading.hardware import HardwareConfig, choose_device, choose_hardware
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
@@ -35,6 +35,7 @@ Held = TypeVar("Held")
 class Loaded:
     model: Any
     tokenizer: Any
+    parser: ReplyParser
     context: int | None
     stop_ids: list[int]
     kv_caches: KvCaches
@@ -52,13 +53,9 @@ _bases: OrderedDict[Hashable, _Base] = OrderedDict()
 def load(wanted: LocalModel, with_adapter: bool, progress: Progress) -> Loaded:
     """Without its adapter, a model still has the adapter's chat template, so that the two see the same prompt."""
     pretrained = find_pretrained(wanted.name, wanted.adapter, wanted.trust_remote_code)
-    key = (wanted.model_copy(update={"adapter": None}), _stamps(Path(wanted.name), "*"))
+    key = (wanted.model_copy(update={"adapter": None}), file_stamps(Path(wanted.name), "*"))
     base = _recent(_bases, key, MAX_BASES, lambda: _load_base(pretrained, wanted, progress))
-    adapter = pretrained.adapter
-    content = adapter and (
-        _content(_stamps(adapter.folder, "adapter_*", "token*", "*template*", "generation*")),
-        with_adapter,
-    )
+    content = pretrained.adapter and (pretrained.adapter.digest(), with_adapter)
     return _recent(base.variants, content, MAX_ADAPTERS, lambda: _vary(base.model, pretrained, with_adapter))
 
 
@@ -103,8 +100,10 @@ def _vary(base: Any, pretrained: Pretrained, with_adapter: bool) -> Loaded:
     stop_ids = stop_token_ids(model, pretrained.tokenizer)
     if adapter:
         model = load_adapter(model, pretrained.spec, adapter, trainable=False).get_base_model()
-        _shorten_calls(model)
-    return Loaded(model, pretrained.tokenizer, pretrained.spec.max_positions, stop_ids, KvCaches(model.config))
+    for layer, forward in fast_forwards(model).items():
+        layer.forward = forward
+    tokenizer, context = pretrained.tokenizer, pretrained.spec.max_positions
+    return Loaded(model, tokenizer, ReplyParser(tokenizer), context, stop_ids, KvCaches(model.config))
 
 
 def _copy(model: Any, share_weights: bool) -> Any:
@@ -114,39 +113,3 @@ def _copy(model: Any, share_weights: bool) -> Any:
         return torch.nn.Parameter(weight.data, requires_grad=False) if type(weight) is torch.nn.Parameter else weight
 
     return copy.deepcopy(model, {id(weight): alias(weight) for weight in model.parameters() if share_weights})
-
-
-def _shorten_calls(model: Any) -> None:
-    """PEFT's own arithmetic without its checks at every call, which for one token take longer than the adapter."""
-    from peft.tuners.lora import Linear
-
-    def shortened(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-        base, a, b, scale = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"], layer.scaling["default"]
-        a, b, bias, linear = a.weight, b.weight, b.bias, torch.nn.functional.linear
-
-        def forward(x: torch.Tensor) -> torch.Tensor:
-            y: torch.Tensor = base.forward(x)
-            return linear(linear(x.to(a.dtype), a), b, bias).mul_(scale).add_(y).to(y.dtype)
-
-        return forward
-
-    for layer in model.modules():
-        if type(layer) is Linear and not layer.lora_variant:
-            layer.forward = shortened(layer)
-
-
-Stamps = tuple[tuple[Path, int, int, int], ...]
-
-
-def _stamps(folder: Path, *patterns: str) -> Stamps:
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-    states = map(os.stat, paths) if folder.is_absolute() else ()
-    return tuple((path, s.st_ino, s.st_size, s.st_ctime_ns) for path, s in zip(paths, states, strict=False))
-
-
-@lru_cache(maxsize=64)
-def _content(stamps: Stamps) -> str:
-    digest = hashlib.sha256()
-    for path, *_ in stamps:
-        digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest()

@@ -4,24 +4,54 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import requests
 from sseclient import SSEClient
 
 from mlkit_core.errors import BadInput, Failed, Misconfigured, MlkitError, NotFound, Unavailable
+from mlkit_core.http import Bearer
 from mlkit_core.progress import Progress
 from mlkit_core.store.registry import Registered
 from mlkit_core.text import shortened
-from session_ops.backends.interface import OnText, Question, Reply, ReplyText
+from session_ops.backends.interface import BROKEN_CALL, OnText, Question, Reply, ReplyText, ToolCall
 
 CONNECT_SECONDS, SILENCE_SECONDS = 5, 300
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum (model )?length|too (long|many tokens)", re.IGNORECASE)
+_FAILURES = ("error", "abort", "insufficient_system_resource")
+
+
+@dataclass
+class _Streamed:
+    """What the events have said so far, apart from the text."""
+
+    finish_reason: str | None = None
+    reasoning: str = ""
+    refusal: str = ""
+    calls: dict[int, dict[str, str]] = field(default_factory=dict)
+    usage: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, event: dict[str, Any]) -> str:
+        """Return the event's text. A refusal is the model's reply, and so is text too."""
+        self.usage, text = event.get("usage") or self.usage, ""
+        for choice in event.get("choices") or ():
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            delta = choice.get("delta") or choice.get("message") or {}
+            self.reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+            self.refusal += delta.get("refusal") or ""
+            text += delta.get("content") or delta.get("refusal") or ""
+            for place, part in enumerate(delta.get("tool_calls") or ()):
+                call = self.calls.setdefault(part.get("index", place), {"id": "", "name": "", "arguments": ""})
+                function, call["id"] = part.get("function") or {}, part.get("id") or call["id"]
+                arguments, call["name"] = function.get("arguments") or "", function.get("name") or call["name"]
+                call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+        return text
 
 
 class OpenAiBackend:
     def __init__(self, registered: Registered) -> None:
-        self._registered = registered
+        self._registered, self._limit_name = registered, "max_tokens"
         self._key = os.environ.get(registered.api_key_env or "", "").strip()
         if registered.api_key_env and not re.fullmatch(r"[!-~]+", self._key):
             message = f"{registered.api_key_env}, which should hold the key for {registered.name}, is not set to one."
@@ -29,77 +59,106 @@ class OpenAiBackend:
 
     def reply(self, question: Question, on_text: OnText, progress: Progress) -> Reply:
         """An endpoint does not say how long its context is, so more and more turns are dropped until it accepts."""
-        dropped, turns = 0, len(question.history)
-        while True:
+        *earlier, last = question.ways_to_drop()
+        for dropped in earlier:
             try:
-                return self._ask(question, dropped, on_text)
+                return self._ask(question, dropped, on_text, progress)
             except BadInput as refusal:
-                if refusal.code != "prompt_too_long" or dropped == turns:
+                if refusal.code != "prompt_too_long":
                     raise
-            dropped = min(turns, dropped + 1 + dropped // 2)
+        return self._ask(question, last, on_text, progress)
 
-    def _ask(self, question: Question, dropped: int, on_text: OnText) -> Reply:
-        sampling = question.sampling
-        body = {"model": self._registered.model, "messages": question.messages(dropped), "stream": True}
-        # Stop strings are applied here, because endpoints differ in how many they take and whether they heed them.
-        body |= sampling.model_dump(exclude={"stop"}, exclude_none=True) | {"stream_options": {"include_usage": True}}
-        text, finish_reason = ReplyText(sampling.stop, on_text), None
-        usage: dict[str, Any] = {}
+    def _ask(self, question: Question, dropped: int, on_text: OnText, progress: Progress) -> Reply:
+        text, streamed, name = ReplyText(question.sampling.stop, on_text), _Streamed(), self._registered.name
         try:
-            for event in self._events(body):
+            for event in self._events(question, dropped):
                 on_text("")  # lets the caller stop a model that is only reasoning
-                usage = event.get("usage") or usage
-                for choice in event.get("choices") or ():
-                    finish_reason = choice.get("finish_reason") or finish_reason
-                    if piece := (choice.get("delta") or choice.get("message") or {}).get("content"):
-                        text.grow_to(text.text + piece)
+                if piece := streamed.add(event):
+                    text.grow_to(text.text + piece)
                 if text.stopped:
                     break
         except (ValueError, TypeError, AttributeError):
             message = f"{self._registered.url} does not answer as an OpenAI-compatible API does."
             raise Misconfigured("bad_endpoint", message, "Check the registered URL; it usually ends in /v1.") from None
-        if not (finish_reason or text.stopped):
-            raise Unavailable("endpoint_failed", f"{self._registered.name} broke off its reply.", "Try again.")
+        if (reason := "stop" if text.stopped else streamed.finish_reason) is None or reason in _FAILURES:
+            raise Unavailable("endpoint_failed", f"{name} broke off its reply.", "Try again.")
+        try:
+            calls = [
+                ToolCall(
+                    id=call["id"] or question.call_id(number),
+                    name=call["name"],
+                    arguments=json.loads(call["arguments"] or "{}"),
+                )
+                for number, call in enumerate(streamed.calls.values())
+            ]
+        except ValueError:
+            progress.warn(BROKEN_CALL)
+            calls = []
+            text.grow_to(
+                text.text + "\n".join(f"{each['name']}({each['arguments']}" for each in streamed.calls.values())
+            )
+        if reason == "content_filter" or streamed.refusal:
+            progress.warn(f"{name} refused to answer." if streamed.refusal else f"{name} filtered the reply.")
         return Reply(
             **text.finish(),
             text=text.text,
-            finish_reason="length" if finish_reason == "length" and not text.stopped else "stop",
-            prompt_tokens=usage.get("prompt_tokens"),
-            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-            completion_tokens=usage.get("completion_tokens"),
+            tool_calls=calls,
+            reasoning=streamed.reasoning or None,
+            refusal=streamed.refusal or None,
+            finish_reason=reason if reason in ("length", "content_filter") else "tool_calls" if calls else "stop",
+            prompt_tokens=streamed.usage.get("prompt_tokens"),
+            cached_tokens=(streamed.usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+            completion_tokens=streamed.usage.get("completion_tokens"),
             dropped_turns=list(range(1, dropped + 1)),
             device=str(self._registered.url),
         )
 
-    def _events(self, body: dict[str, Any]) -> Iterator[Any]:
-        url, headers = f"{self._registered.url}/chat/completions", {"Authorization": f"Bearer {self._key}"}
+    def _body(self, question: Question, dropped: int) -> dict[str, Any]:
+        sampling, messages = question.sampling, list(map(_on_the_wire, question.messages(dropped)))
+        body = {"model": self._registered.model, "messages": messages, self._limit_name: sampling.max_tokens}
+        # Stop strings are applied here, because endpoints differ in how many they take and whether they heed them.
+        body |= sampling.model_dump(exclude={"stop", "max_tokens"}, exclude_none=True)
+        body |= {"tools": question.tools} if question.tools else {}
+        body |= {} if question.thinking is None else {"chat_template_kwargs": {"enable_thinking": question.thinking}}
+        return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def _events(self, question: Question, dropped: int) -> Iterator[Any]:
         try:
             with requests.post(
-                url,
-                json=body,
-                headers=headers if self._key else None,
+                f"{self._registered.url}/chat/completions",
+                json=self._body(question, dropped),
+                auth=Bearer(self._key),
                 stream=True,
                 timeout=(CONNECT_SECONDS, SILENCE_SECONDS),
                 allow_redirects=False,
             ) as response:
-                if response.status_code != 200:
-                    raise self._refusal(response.status_code, response.text)
-                streams = "event-stream" in response.headers.get("Content-Type", "")
-                events = (event.data for event in SSEClient(response.iter_content(chunk_size=None)).events())
-                for data in events if streams else [response.content.decode()]:
-                    if data.strip() == "[DONE]":
-                        return
-                    if "error" in (event := json.loads(data)):
-                        raise self._refusal(400, data)
-                    yield event
+                if response.status_code == 200:
+                    yield from self._read(response)
+                elif self._limit_name == "max_tokens" and "max_completion_tokens" in response.text:
+                    self._limit_name = "max_completion_tokens"  # older servers would ignore it, so it is tried second
+                    yield from self._events(question, dropped)
+                else:
+                    raise self._refusal(response.status_code, response.text, f"answered {response.status_code}")
         except requests.RequestException as error:
             message = f"{self._registered.url} does not answer ({type(error).__name__})."
             raise Unavailable("endpoint_unreachable", message, "Check that the server runs, and try again.") from None
 
-    def _refusal(self, status: int, answer: str) -> MlkitError:
+    def _read(self, response: requests.Response) -> Iterator[Any]:
+        streams = "event-stream" in response.headers.get("Content-Type", "")
+        events = (event.data for event in SSEClient(response.iter_content(chunk_size=None)).events())
+        for data in events if streams else [response.content.decode()]:
+            if data.strip() == "[DONE]":
+                return
+            if error := (event := json.loads(data)).get("error"):
+                code = error.get("code") if isinstance(error, dict) else None
+                status = code if isinstance(code, int) else 400 if _OVERFLOW.search(data) else 500
+                raise self._refusal(status, data, "failed in the middle of its reply")
+            yield event
+
+    def _refusal(self, status: int, answer: str, what: str) -> MlkitError:
         name = self._registered.name
         said = shortened(" ".join((answer.replace(self._key, "***") if self._key else answer).split()), 300)
-        message = f"{name} answered {status}: {said}"
+        message = f"{name} {what}: {said}"
         if status in (401, 403):
             return Misconfigured("bad_credentials", f"{name} refuses the key.", "Check the registered --api-key-env.")
         if status == 404 or 300 <= status < 400:
@@ -111,3 +170,12 @@ class OpenAiBackend:
         if status in (408, 429) or status >= 500:
             return Unavailable("endpoint_failed", message, "Try again.")
         return Failed("endpoint_refused", message, "Check the settings against what the endpoint supports.")
+
+
+def _on_the_wire(message: dict[str, Any]) -> dict[str, Any]:
+    """The API takes arguments as text, and some endpoints refuse earlier reasoning."""
+    sent = {key: value for key, value in message.items() if key not in ("reasoning_content", "name")}
+    if calls := sent.get("tool_calls"):
+        as_text = (each["function"] | {"arguments": json.dumps(each["function"]["arguments"])} for each in calls)
+        sent["tool_calls"] = [call | {"function": function} for call, function in zip(calls, as_text, strict=True)]
+    return sent

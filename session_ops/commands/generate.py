@@ -1,5 +1,6 @@
 """`session generate`: one turn of a conversation."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from lora_ops.loading.pretrained import find_pretrained
@@ -10,9 +11,10 @@ from mlkit_core.progress import Progress
 from mlkit_core.store import conversations as store
 from mlkit_core.store.registry import find_registered
 from mlkit_core.units import counted
-from session_ops.backends.interface import Backend, LocalModel, Question, Sampling
+from session_ops.backends.interface import Backend, LocalModel, Question, Reply, Sampling
 from session_ops.commands.requests import GenerateRequest
 from session_ops.commands.results import Generated
+from session_ops.commands.turns import asking, messages_of, turn_of
 
 
 def generate(request: GenerateRequest, progress: Progress) -> Generated:
@@ -31,13 +33,7 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
             raise BadInput("invalid_argument", "The conversation has no adapter to compare with its base model.", hint)
 
         store.touch(session_id)
-        question = Question(
-            conversation_id=session_id,
-            system=conversation.system,
-            history=[(turn.prompt, turn.result["text"]) for turn in turns],
-            prompt=request.prompt,
-            sampling=Sampling(**request.model_dump(include=set(Sampling.model_fields))),
-        )
+        question = _question(conversation, turns, request)
         ran_in, backend = _backend(conversation, request)
 
         def on_text(text: str) -> None:
@@ -48,20 +44,39 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
             reply = backend.reply(question, on_text, progress)
             without = question.model_copy(update={"with_adapter": False})
             base = backend.reply(without, on_text, progress) if request.compare else None
-        if reply.finish_reason == "length" and not reply.text:
-            warnings += progress.warn_all(["The reply is empty: --max-tokens ran out first, perhaps on reasoning."])
-        if dropped := len(reply.dropped_turns):
-            warnings += progress.warn_all([f"The context had no room for the first {counted(dropped, 'turn')}."])
+        warnings += progress.warn_all(list(_caveats(reply)))
         result = Generated(
             **dict(reply), session_id=session_id, turn=len(turns) + 1, ran_in=ran_in, base=base, warnings=warnings
         )
-        store.add_turn(
-            session_id,
-            store.StoredTurn(
-                result.turn, request.prompt, result.model_dump(), request.request_id, request.arguments_digest()
-            ),
-        )
+        asked = request.request_id, request.arguments_digest(), request.tool_result
+        store.add_turn(session_id, store.StoredTurn(result.turn, request.prompt or "", result.model_dump(), *asked))
     return result
+
+
+def _question(conversation: store.Conversation, stored: list[store.StoredTurn], request: GenerateRequest) -> Question:
+    turns = list(map(turn_of, stored))
+    calls = turns[-1].tool_calls if turns else []
+    if request.tool_result and len(request.tool_result) != len(calls):
+        message = f"The last reply made {counted(len(calls), 'tool call')}, not {len(request.tool_result)}."
+        raise BadInput("invalid_argument", message, "Give --tool-result once for each call, or else a prompt.")
+    return Question(
+        conversation_id=conversation.id,
+        system=conversation.system,
+        turns=[*messages_of(turns), asking(request.prompt or "", request.tool_result, calls)],
+        dropped=len(stored[-1].result["dropped_turns"]) if stored else 0,
+        tools=conversation.tools,
+        thinking=conversation.thinking,
+        sampling=Sampling(**request.model_dump(include=set(Sampling.model_fields))),
+    )
+
+
+def _caveats(reply: Reply) -> Iterator[str]:
+    if dropped := len(reply.dropped_turns):
+        yield f"The context had no room for the first {counted(dropped, 'turn')}."
+    if reply.finish_reason == "length" and not reply.text:
+        yield "The reply is empty: --max-tokens ran out first, perhaps on reasoning."
+    elif reply.finish_reason == "length":
+        yield "The reply was cut off at the token limit. --max-tokens raises it."
 
 
 def _backend(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlkit_core.operation import Operation, Safety
+from mlkit_core.operation import Operation, Request, Safety
 from mlkit_core.page import PageRequest
 from session_ops.commands import requests, results
 
@@ -15,7 +15,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     Operation(
         command="session chat",
         tool=None,
-        description="Chat with a model and its adapter. Ctrl-C stops a reply, and Ctrl-D or /exit leaves.",
+        description="Chat with a model and its adapter. Ctrl-C stops a reply, Ctrl-D leaves, and /help says more.",
         request=requests.ChatRequest,
         result=results.Generated,
         safety=_ADDS,
@@ -46,21 +46,25 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         result=results.Session,
         safety=_ADDS,
         handler="session_ops.commands.conversations:create",
-        examples=("--adapter my-adapter", '--model my-endpoint --system "Answer briefly."'),
+        examples=("--adapter my-adapter --tools tools.json", '--model my-endpoint --system "Answer briefly."'),
     ),
     Operation(
         command="session generate",
         tool="generate_response",
-        description="Get the reply to a prompt. Without PROMPT, or with -, it is read from standard input.",
-        guidance="Add a prompt to a conversation from create_session. Returns the model's reply and token counts. "
-        "Give a request_id, so that a retry adds no second turn.",
+        description="Get the reply to a prompt. With - or no PROMPT, it is read from standard input.",
+        guidance="Add a prompt or a tool_result to a conversation from create_session. Returns the reply and its "
+        "tool_calls. Give a request_id, so that a retry adds no second turn.",
         request=requests.GenerateRequest,
         result=results.Generated,
         safety=_ADDS,
         handler="session_ops.commands.generate:generate",
         needs_torch=lambda request: request.no_worker,
         positional=("session_id", "prompt"),
-        examples=(f'{_ID} "How do I reset my password?"', f"{_ID} --compare < question.txt"),
+        examples=(
+            f'{_ID} "How do I reset my password?"',
+            f"{_ID} --compare < question.txt",
+            f'{_ID} --tool-result "21 degrees"',
+        ),
     ),
     Operation(
         command="session list",
@@ -99,6 +103,16 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         handler="session_ops.commands.conversations:close",
         positional=("session_id",),
         examples=(_ID,),
+    ),
+    Operation(
+        command="session unload",
+        tool=None,
+        description="Free the memory of the worker's models. Conversations stay, and can go on.",
+        request=Request,
+        result=results.Unloaded,
+        safety=_REMOVES,
+        handler="session_ops.commands.conversations:unload",
+        examples=("",),
     ),
     Operation(
         command="models register",

@@ -1,18 +1,23 @@
 """The arguments of the `session` operations, and of registering a model."""
 
+import json
 import re
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from lora_ops.choices import DType, Quantization
+from lora_ops.choices import DType, Quantization, Thinking
 from lora_ops.launch.settings import Device, RemoteCodeOption
-from mlkit_core.operation import Flag, Repeatable, Request, Text
+from mlkit_core.operation import Flag, OneOrMany, Repeatable, Request, Text
 from mlkit_core.page import PageRequest
-from session_ops.backends.interface import Prose, Sampling
+from session_ops.backends.interface import MAX_CHARACTERS, Prose, Sampling
 
 IDLE_SECONDS = 7 * 24 * 3600
+
+
+_AS_JSON = BeforeValidator(lambda value: json.dumps(value) if isinstance(value, dict | list) else value)
+"""An agent may send the object itself."""
 
 
 class _Setting(Request):
@@ -30,6 +35,10 @@ class _Setting(Request):
     """A local model's type. auto is float32 on a CPU, and 16 bits on a GPU."""
     quantize: Quantization = "none"
     """nf4 holds a local model's layers in 4 bits."""
+    tools: Annotated[Prose | None, _AS_JSON, Flag("FILE")] = None
+    """The functions that the model may call: a JSON list in OpenAI's form, or a file that holds one."""
+    thinking: Thinking = "auto"
+    """The chat template's thinking mode. auto is as the adapter was trained, or else the template's default."""
 
 
 class CreateRequest(Repeatable, _Setting):
@@ -52,10 +61,18 @@ class _Generating(RemoteCodeOption, Sampling):
 
 
 class GenerateRequest(Repeatable, _Generating, SessionRequest):
-    prompt: Annotated[Prose, Flag(from_stdin=True)]
-    """The user's next message."""
+    prompt: Annotated[Prose | None, Flag(from_stdin=True, unless="tool_result")] = None
+    """The user's next message. Needed unless there is a tool_result."""
     compare: bool = False
     """Also give the base model's reply. Only the adapter's joins the conversation."""
+    tool_result: Annotated[list[Annotated[Annotated[str, Field(max_length=MAX_CHARACTERS)], _AS_JSON]], OneOrMany] = []
+    """What a tool returned: one for each of the last reply's tool_calls, in their order."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if bool(self.prompt) == bool(self.tool_result):
+            raise ValueError("Give either a prompt or --tool-result")
+        return self
 
 
 class ChatRequest(_Generating, _Setting):

@@ -1,11 +1,11 @@
 """What the `session` operations return."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from mlkit_core.operation import Result
 from mlkit_core.page import Page
-from session_ops.backends.interface import FinishReason, Reply
+from session_ops.backends.interface import FinishReason, Reply, ToolCall
 
 
 class Session(Result):
@@ -31,9 +31,15 @@ class Turn(Result):
     turn: int
     """Its number, from 1."""
     prompt: str
-    """What the user wrote."""
+    """What the user wrote; empty in a turn of tool results."""
+    tool_results: list[str]
+    """What the tools of the turn before returned."""
     reply: str
     """What the model answered."""
+    tool_calls: list[ToolCall] = []
+    """The tools that it called."""
+    reasoning: str | None = None
+    """What it thought first."""
     finish_reason: FinishReason
     """Why the reply ended."""
 
@@ -41,6 +47,13 @@ class Turn(Result):
 class Transcript(Page[Turn], Session):
     system: str | None
     """The system prompt."""
+    tools: list[dict[str, Any]] | None
+    """The functions that the model may call."""
+
+
+class Unloaded(Result):
+    unloaded: bool
+    """Whether a worker was running."""
 
 
 class Closed(Result):

@@ -43,7 +43,19 @@ class WorkerBackend:
         raise Unavailable("worker_died", "The worker died before it had finished the reply.", hint)
 
 
-def _exchange(connection: socket.socket, job: dict[str, Any], progress: Progress) -> Iterator[Any]:
+def retire_worker(progress: Progress) -> bool:
+    """Have the worker exit once its reply is written. False if there is none."""
+    if not hasattr(socket, "AF_UNIX") or not is_held(LOCK):
+        return False
+    with _connect(progress) as connection:
+        list(_exchange(connection, None, progress))
+    deadline = time.monotonic() + START_SECONDS
+    while is_held(LOCK) and not address().exists() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return True
+
+
+def _exchange(connection: socket.socket, job: dict[str, Any] | None, progress: Progress) -> Iterator[Any]:
     """The worker's messages, which end early if it dies or is out of date."""
     try:
         messages = _messages(connection, progress)
@@ -56,20 +68,20 @@ def _exchange(connection: socket.socket, job: dict[str, Any], progress: Progress
 
 def _messages(connection: socket.socket, progress: Progress) -> Iterator[Any]:
     connection.settimeout(0.2)
-    unfinished, greeting_due = b"", time.monotonic() + 2
+    unfinished, count, answer_due = b"", 0, time.monotonic() + 2
     while True:
         progress.check_stop()
         try:
             received = connection.recv(65536)
         except TimeoutError:
-            if time.monotonic() > greeting_due:
+            if count < 2 and time.monotonic() > answer_due:  # the first message is only the greeting
                 progress.note("Waiting for another reply to end")
-                greeting_due = math.inf
+                answer_due = math.inf
             continue
         if not received:
             return
-        greeting_due = math.inf
         *lines, unfinished = (unfinished + received).split(b"\n")
+        count += len(lines)
         connection.settimeout(None)  # for what the caller sends meanwhile
         yield from map(json.loads, lines)
         connection.settimeout(0.2)

@@ -1,12 +1,19 @@
-"""The worker. It answers one job at a time, and exits when it is idle, out of date, or its socket is gone."""
+"""The worker. It writes one reply at a time, and exits when it is idle, out of date, or its socket is gone.
+
+Each connection has a thread that does its reading and writing, so a caller that is suspended holds up no other.
+"""
 
 import json
 import os
+import queue
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
 
@@ -17,49 +24,75 @@ from mlkit_core.process import Channel
 from session_ops.backends.interface import LocalModel, Question
 from session_ops.worker.protocol import LOCK, address, send, version
 
-IDLE_SECONDS = 600
+IDLE_SECONDS, PARTING_SECONDS = 600, 2
 _FROM_THE_ENVIRONMENT = {"model_not_found", "hub_access_denied", "hub_unreachable"}
 """After these the worker exits, so that the next one has the caller's corrected variables."""
 
 
+@dataclass
+class _Job:
+    request: dict[str, Any] | None
+    """None asks the worker to exit."""
+    outbox: queue.SimpleQueue[bytes | None] = field(default_factory=queue.SimpleQueue)
+    hung_up: threading.Event = field(default_factory=threading.Event)
+
+    def write(self, line: bytes) -> None:
+        if self.hung_up.is_set():
+            raise ConnectionError
+        self.outbox.put(line)
+
+
 def serve(path: Path, idle_seconds: float) -> None:
-    own_version = version()
+    jobs, own_version = queue.SimpleQueue[_Job](), version()
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         listener.listen(128)
-        listener.settimeout(0.5)
+        threading.Thread(target=_accept, args=(listener, own_version, jobs), daemon=True).start()
         last_used, wanted = time.monotonic(), True
         while wanted and path.exists() and time.monotonic() - last_used < idle_seconds:
-            with suppress(TimeoutError), listener.accept()[0] as connection:
-                with suppress(ConnectionError):  # the caller has cancelled
-                    wanted = _answer(connection, own_version)
-                if not wanted:
+            with suppress(queue.Empty):
+                job = jobs.get(timeout=0.5)
+                if not (wanted := _answer(job)):
                     path.unlink(missing_ok=True)  # before the caller looks again
+                job.outbox.put(None)
+                if not wanted:
+                    job.hung_up.wait(PARTING_SECONDS)
                 last_used = time.monotonic()
         path.unlink(missing_ok=True)
 
 
-def _answer(connection: socket.socket, own_version: str) -> bool:
-    """Whether to go on."""
-    send(connection, own_version)
-    connection.settimeout(30)
-    with connection.makefile("rb") as lines:
-        if not (line := lines.readline()).endswith(b"\n"):
-            return True
-    if (job := json.loads(line)) is None:
-        return False
-    channel = Channel(connection.sendall)
-    try:
-        from session_ops.backends.local import LocalBackend
+def _accept(listener: socket.socket, own_version: str, jobs: queue.SimpleQueue[_Job]) -> None:
+    with suppress(OSError):  # the listener is closed
+        while True:
+            threading.Thread(target=_converse, args=(listener.accept()[0], own_version, jobs), daemon=True).start()
 
-        backend, question = LocalBackend(LocalModel(**job["model"])), Question(**job["question"])
-        reply = backend.reply(question, lambda text: channel.send(text=text), channel)
-    except (ConnectionError, TimeoutError):
-        return True
-    except Exception as raised:  # noqa: BLE001 - the caller reports it
-        return channel.fail(raised).code not in {*_FROM_THE_ENVIRONMENT, "internal_error"}
-    channel.send(result=reply.model_dump())
+
+def _converse(connection: socket.socket, own_version: str, jobs: queue.SimpleQueue[_Job]) -> None:
+    with suppress(OSError, ValueError), connection, connection.makefile("rb") as lines:
+        send(connection, own_version)
+        jobs.put(job := _Job(json.loads(lines.readline())))
+        try:
+            while line := job.outbox.get():
+                connection.sendall(line)
+        finally:
+            job.hung_up.set()
+
+
+def _answer(job: _Job) -> bool:
+    """Whether to go on."""
+    if job.request is None:
+        return False
+    channel = Channel(job.write)
+    with suppress(ConnectionError):  # the caller has cancelled
+        try:
+            channel.send(text="")  # tells the caller that its wait is over
+            from session_ops.backends.local import LocalBackend
+
+            backend, question = LocalBackend(LocalModel(**job.request["model"])), Question(**job.request["question"])
+            channel.send(result=backend.reply(question, lambda text: channel.send(text=text), channel).model_dump())
+        except Exception as raised:  # noqa: BLE001 - the caller reports it
+            return job.hung_up.is_set() or channel.fail(raised).code not in {*_FROM_THE_ENVIRONMENT, "internal_error"}
     return True
 
 

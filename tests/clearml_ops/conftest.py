@@ -3,8 +3,11 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from mlkit_core.store.runs import recording
+from clearml_ops.server.client import Client
+from mlkit_core.store.recorder import recording
+from mlkit_core.store.runs import complete_run
 from tests.clearml_ops.servers import LIVE, Replay, serving
+from tests.clearml_ops.team_server import TeamServer
 
 PROJECT = "LLM/finetune/lora"
 
@@ -27,6 +30,13 @@ def clearml(serve, monkeypatch):
         return server
 
     return configure
+
+
+@pytest.fixture
+def team(clearml, monkeypatch):
+    monkeypatch.setattr(Client.call.retry, "sleep", lambda seconds: None)
+    clearml(server := TeamServer())
+    return server
 
 
 @pytest.fixture
@@ -61,7 +71,7 @@ def local(tmp_path):
             if name == "lora-r16":
                 output.mkdir(parents=True)
                 (output / "adapter_config.json").write_text('{"r": 16}')
-            recorder.complete("{}")
+            complete_run(recorder.id, {})
 
     arguments = {"lr": 1e-3, "epochs": 3, "bf16": True, "resume": None, "run_id": "007"}
     train, val = {step: round(2 - step * 0.015, 6) for step in range(100)}, {0: 2.1, 25: 1.2, 50: 0.8, 75: 0.9, 99: 1.0}

@@ -38,7 +38,8 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            request = SimpleNamespace(path=self.path, body=body, authorization=self.headers.get("Authorization"))
+            request = SimpleNamespace(path=self.path, body=body, method=self.command, headers=self.headers)
+            request.authorization = self.headers.get("Authorization")
             server.requests.append(request)
             status, content, *extra = answer(request)
             content = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -48,7 +49,7 @@ def serving(answer):
             self.end_headers()
             self.wfile.write(content)
 
-        do_GET = do_POST  # noqa: N815
+        do_GET = do_DELETE = do_POST  # noqa: N815
 
         def log_message(self, *arguments):
             pass

@@ -1,7 +1,10 @@
 """Settings, failures and retries."""
 
+import base64
+import json
 import socket
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -21,7 +24,7 @@ api {
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(client.Client._post.retry, "sleep", lambda seconds: None)
+    monkeypatch.setattr(client.Client.call.retry, "sleep", lambda seconds: None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -66,7 +69,7 @@ def test_a_dead_server_is_an_error_and_not_the_local_store(mlkit, clearml, local
 
 @pytest.mark.parametrize("alive", [False, True])
 def test_a_silent_server_is_told_from_a_slow_one(mlkit, clearml, monkeypatch, alive):
-    for name in ("CONNECT_SECONDS", "PROMPT_SECONDS"):
+    for name in ("PING_SECONDS", "PROMPT_SECONDS"):
         monkeypatch.setattr(client, name, 0.5)
     pinged = threading.Event()
 
@@ -135,3 +138,53 @@ def test_a_servers_text_stays_text(mlkit, clearml):
 def test_a_prefix_of_both_a_model_and_a_task_is_refused(mlkit, clearml):
     clearml(lambda request: data(models=[{"id": "ab" * 16}], tasks=[{"id": "ac" * 16}]))
     assert mlkit("models download", "a").error(2)["code"] == "ambiguous_id"
+
+
+@pytest.mark.parametrize(
+    ("api", "web", "files"),
+    [
+        ("http://host:8080/api", "http://host:8080", "http://host:8081"),
+        ("http://host:8080/api", "", "http://host:8081"),
+        ("http://host:8008", "", "http://host:8081"),
+        ("https://backend.example.test", "https://app.example.test", "https://files.example.test"),
+    ],
+)
+def test_the_file_server_follows_the_web_host(monkeypatch, api, web, files):
+    for name, value in {"API_HOST": api, "WEB_HOST": web, "AUTH_TOKEN": "t", "API_HOST_VERIFY_CERT": "n"}.items():
+        monkeypatch.setenv(f"CLEARML_{name}", value)
+    assert (find_settings().files, find_settings().verify) == (files, False)
+
+
+def test_a_bare_token_is_renewed_before_it_expires(mlkit, clearml, monkeypatch):
+    def token(age):
+        claims = json.dumps({"iat": time.time() - age, "exp": time.time() - age + 100}).encode()
+        return f"a.{base64.urlsafe_b64encode(claims).decode().rstrip('=')}.b"
+
+    old, new = token(age=70), token(age=0)
+    server = clearml(lambda request: data(tasks=[], token=new))
+    monkeypatch.delenv("CLEARML_API_ACCESS_KEY")
+    monkeypatch.setenv("CLEARML_AUTH_TOKEN", old)
+    assert [mlkit("tasks list").code for _ in range(2)] == [0, 0]
+    assert [request.authorization for request in server.requests] == [f"Bearer {each}" for each in (old, new, new)]
+
+
+def test_retry_after_is_heeded(mlkit, clearml, monkeypatch):
+    answers, pauses = iter([(429, b"", {"Retry-After": "20"}), data(tasks=[]), (429, b"", {"Retry-After": "900"})]), []
+    monkeypatch.setattr(client.Client.call.retry, "sleep", pauses.append)
+    clearml(lambda request: next(answers))
+    assert (mlkit("tasks list").code, "900 s" in mlkit("tasks list").error(5)["message"], pauses) == (0, True, [20])
+
+
+def test_a_slow_server_is_asked_once(mlkit, clearml, monkeypatch):
+    monkeypatch.setattr(client, "PROMPT_SECONDS", 0.05)
+    server = clearml(lambda request: time.sleep(0.3) or data(tasks=[]))
+    assert (mlkit("tasks list").code, [each.path for each in server.requests]) == (
+        0,
+        ["/tasks.get_all_ex", "/debug.ping"],
+    )
+
+
+@pytest.mark.parametrize("body", [{"meta": {"result_msg": "No write permission"}, "data": {}}, b"No write permission"])
+def test_a_403_says_why(mlkit, clearml, body):
+    clearml(lambda request: (403, body))
+    assert "No write permission" in mlkit("tasks list").error(4)["message"]

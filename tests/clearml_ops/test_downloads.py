@@ -68,6 +68,15 @@ def test_the_token_goes_to_the_file_server_alone_and_is_renewed(download, serve)
     assert [request.authorization for request in stranger.requests] == [None, None]
 
 
+def test_legacy_file_servers_and_substitutions_are_heeded(download, serve, monkeypatch):
+    old = serve(lambda request: (200, CONTENT))
+    rule = f'{{registered_prefix: "http://gone.test", local_prefix: "{old.url}"}}'
+    Path("conf").write_text(f'sdk.storage {{ http.legacy_fileservers: ["{old.url}"], path_substitution: [{rule}] }}')
+    monkeypatch.setenv("CLEARML_CONFIG_FILE", "conf")
+    assert download("http://gone.test/w.bin").code == 0
+    assert [(request.path, request.authorization) for request in old.requests] == [("/w.bin", "Bearer first")]
+
+
 def test_files_stay_inside_the_folder(download):
     assert download("{}/x/..%2F..%2Fup", "{}/a/same", "{}/b/same").code == 0
     assert written() == ["out/2-k1/same", "out/3-k2/same", "out/_._.._up"]

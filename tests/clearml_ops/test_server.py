@@ -99,3 +99,22 @@ def test_wrong_keys(live, mlkit, monkeypatch, variable):
 )
 def test_a_check_goes_by_the_exact_points(server, mlkit, task, condition, exit_code):
     assert mlkit("tasks check", task("lora-r16"), condition).code == exit_code
+
+
+def test_pipelines_are_listed(server, mlkit):
+    assert [task["name"] for task in mlkit("tasks list", project="LLM", type="controller").result["items"]] == [
+        "nightly"
+    ]
+
+
+def test_queues_and_datasets(server, mlkit):
+    queues = {
+        each["name"]: [task["name"] for task in each["waiting"]] for each in mlkit("tasks queues").result["items"]
+    }
+    (dataset,) = mlkit("tasks datasets", project="LLM").result["items"]
+    assert (queues["gpu"], dataset["name"], dataset["project"], dataset["files"]) == (
+        ["waiting"],
+        "alpaca-mini",
+        "LLM/data",
+        1,
+    )

@@ -1,67 +1,26 @@
-import json
 import math
 import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 import requests
 
-from clearml_ops.tracking import mirror
 from mlkit_core.errors import Interrupted
-from mlkit_core.store.runs import recording
+from mlkit_core.store.recorder import recording
 from tests.clearml_ops.servers import LIVE
-from tests.clearml_ops.servers import data as reply
+
+ON_THE_SERVER_ONLY = ("tokens_per_second", "peak_memory_mib")
 
 
 def record(run_id="local-1"):
     return recording(run_id, name="mirrored", project="Tracked", tags=["t"], output="none", parameters={"rank": 2})
 
 
-@pytest.fixture
-def sdk(clearml, monkeypatch):
-    """A stand-in for the SDK that keeps the events it is sent. The real one is in the live tests below."""
-    sdk = MagicMock(events=[], down=False)
-    task = sdk.Task.create.return_value = sdk.Task.get_task.return_value
-    task.id = "a" * 32
-
-    def send_request(*arguments, data, **options):
-        if sdk.down:
-            raise ConnectionError
-        sdk.events += map(json.loads, data.splitlines())
-        return MagicMock(json=lambda: {"data": {"errors": 0}})
-
-    task.session.send_request = send_request
-    clearml(lambda request: reply(tasks=[{"id": task.id}] * sdk.Task.create.called))
-    monkeypatch.setattr(mirror, "load_sdk", lambda: sdk)
-    return sdk
-
-
-def test_each_point_is_sent_once_through_an_outage_and_nan_never(sdk):
-    with record() as recorder:
-        recorder.report(1, {("loss", "train"): 2.0})
-        assert not mirror.Mirror("local-1").sync()
-        recorder.report(2, {("loss", "train"): 1.0})
-        sdk.down = True
-        with pytest.raises(ConnectionError):
-            mirror.Mirror("local-1").sync()
-        sdk.down = False
-        recorder.report(3, {("loss", "train"): math.nan})
-        recorder.complete("{}")
-    assert all(mirror.Mirror("local-1").sync() for _ in range(2))
-    assert [(event.get("iter"), event.get("value", event.get("msg"))) for event in sdk.events] == [
-        (1, 2.0),
-        (2, 1.0),
-        (None, "loss/train is not finite at step 3"),
-    ]
-    assert (sdk.Task.create.call_count, sdk.Task.get_task().mark_completed.call_count) == (1, 1)
-
-
 def test_the_sdks_update_check_is_off():
     code = """
-from clearml_ops.tracking.mirror import load_sdk
+from clearml_ops.sources.sdk import load_sdk
 updates = load_sdk().utilities.check_updates
 updates.requests.get = lambda *_, **__: print("asked")
 updates.CheckPackageUpdates.check_new_package_available(only_once=True)
@@ -76,7 +35,7 @@ def test_training_goes_on_when_the_server_is_down(clearml, train, mlkit, monkeyp
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
     try:
         assert not train(max_steps=1, no_track=True, output="untracked").result["clearml_task_id"]
-        assert not started
+        assert not [each for each in started if "follow" in str(each.args)]
         outcome = train(max_steps=1)
         assert (outcome.result["status"], outcome.result["clearml_task_id"]) == ("completed", None)
         assert f"mlkit tasks push {outcome.result['task_id']}" in outcome.err
@@ -97,7 +56,7 @@ def test_a_tracked_run_is_whole_on_the_server(live, train, mlkit, data):
     local, remote = result["task_id"], result["clearml_task_id"]
     assert mlkit("tasks show", remote).result["status"] == "completed"
     assert mlkit("tasks show", remote).result["tags"] == sorted(["mine", local])
-    assert curves(mlkit, remote) == curves(mlkit, local)
+    assert [each for each in curves(mlkit, remote) if each[1] not in ON_THE_SERVER_ONLY] == curves(mlkit, local)
     assert mlkit("tasks params", remote).result["parameters"] == mlkit("tasks params", local).result["parameters"]
     assert mlkit("tasks logs", remote, json=False).out == mlkit("tasks logs", local, json=False).out
 

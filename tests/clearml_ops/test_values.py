@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from clearml_ops.domain.curves import downsample
 from clearml_ops.domain.entities import Point
 from clearml_ops.sources.server_values import configuration_value, log_lines, typed_value
-from mlkit_core.store.runs import recording
+from mlkit_core.store.recorder import recording
+from mlkit_core.store.runs import complete_run
 
 
 @given(st.lists(st.none() | st.floats(-1e6, 1e6), min_size=1, max_size=200), st.integers(4, 50))
@@ -61,7 +62,7 @@ def running(monkeypatch):
         def sleep(seconds):
             recorder.log(f"{(turn := next(turns))}\n{turn}")
             if turn == "c":
-                recorder.complete("{}")
+                complete_run(recorder.id, {})
 
         monkeypatch.setattr(time, "sleep", sleep)
         yield

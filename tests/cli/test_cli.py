@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from mlkit_cli.manpages import pages
+from mlkit_cli.views.tables import table
+from wcwidth import wcswidth
 
 from clearml_ops.commands.operations import OPERATIONS as QUERIES
 from lora_ops.commands import inspect
@@ -87,3 +89,13 @@ def test_a_closed_pipe_is_silent(model, data):
     process = spawn("optimize", "inspect", "--model", model, "--data", data, stdout=writing)
     os.close(writing)
     assert (process.communicate()[1], process.returncode) == ("", 0)
+
+
+def test_wide_characters_and_line_breaks_keep_a_table_aligned():
+    lines = table([("微调模型", 1), ("two\nlines", 2), ("plain", 3)]).split("\n")
+    assert [wcswidth(line) for line in lines] == [13] * 3
+
+
+def test_a_plot_and_a_picture_can_be_had_together(train, mlkit):
+    out = mlkit("tasks compare", train().result["task_id"], metric="loss", plot=True, png="c.png", json=False).out
+    assert ("└" in out, "Wrote" in out) == (True, True)

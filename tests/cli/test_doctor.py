@@ -11,7 +11,7 @@ def by_name(outcome):
 def test_a_sound_installation(mlkit, home):
     outcome = mlkit("doctor")
     found = by_name(outcome)
-    assert (outcome.code, found.keys()) == (0, {"device", "backend", "versions", "clearml", "state"})
+    assert (outcome.code, found.keys()) == (0, {"device", "backend", "versions", "clearml", "llama.cpp", "state"})
     assert found["backend"]["detail"].startswith(("native (", "triton ("))
     assert str(home) in found["state"]["detail"]
 
@@ -20,6 +20,7 @@ def test_each_problem_comes_with_its_fix(mlkit, home, tmp_path, monkeypatch):
     (home / "mlkit.db").write_text("not a database")
     (tmp_path / "torch.py").write_text("raise ImportError('libtorch is missing')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("LLAMA_CPP_DIR", str(tmp_path))
     installed = checks._installed
     monkeypatch.setattr(checks, "_installed", lambda name: "0.1" if name == "peft" else installed(name))
     with socket.socket() as closed:

@@ -1,13 +1,19 @@
+import math
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from clearml_ops.domain.curves import summarise
+from clearml_ops.sources.local import LocalSource
 from mlkit_core.errors import BadInput, Misconfigured, NotFound
 from mlkit_core.store import database
 from mlkit_core.store.database import transaction
-from mlkit_core.store.runs import find_run, recording
+from mlkit_core.store.recorder import recording
+from mlkit_core.store.runs import complete_run, find_run, new_run_id
 from mlkit_core.store.schema import MIGRATIONS
 
 
@@ -39,7 +45,7 @@ def test_many_writers_can_start_on_an_empty_home():
     def write(number):
         with record(f"local-{number}") as recorder:
             recorder.report(1, {("loss", "train"): number})
-            recorder.complete("{}")
+            complete_run(recorder.id, {})
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(16)))
@@ -50,7 +56,7 @@ def test_many_writers_can_start_on_an_empty_home():
 
 def test_a_migration_keeps_the_data_and_a_failed_one_changes_nothing(monkeypatch):
     with record() as recorder:
-        recorder.complete("{}")
+        complete_run(recorder.id, {})
     monkeypatch.setattr(database, "MIGRATIONS", (*MIGRATIONS, "DELETE FROM runs; not sql"))
     with pytest.raises(Misconfigured):
         find_run("local-1")
@@ -88,3 +94,21 @@ def test_a_version_1_database_opens_whole(home):
         assert [
             db.execute(query).fetchone()[0] for query in ("SELECT value FROM metrics", "SELECT count(*) FROM turns")
         ] == [0.5, 0]
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 6), st.sampled_from([math.nan, -1.0, 0.0, 2.0, 2.0, 5.0]), st.booleans()), min_size=1
+    )
+)
+@settings(max_examples=40)
+def test_a_summary_is_that_of_the_points_however_they_came(reports):
+    with record(run_id := new_run_id()) as recorder:
+        for step, value, resumes in reports:
+            if resumes:
+                recorder.start_at(step - 1, 9, {})
+            recorder.report(step, {("loss", "train"): value})
+    source = LocalSource()
+    assert source.tasks_starting_with([run_id])[0].metrics == [
+        summarise("loss", "train", source.points(run_id, "loss")["train"])
+    ]

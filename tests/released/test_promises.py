@@ -58,7 +58,7 @@ def test_every_released_flag_tool_argument_and_key_exists():
 def test_the_database_opens_whole(project, mlkit):
     runs = mlkit("tasks list").result["items"]
     assert {run["id"]: run["status"] for run in runs} == {FINISHED: "completed", STOPPED: "stopped"}
-    assert mlkit("tasks check", FINISHED, "loss/val<4.26", "loss/val>4.25").code == 0
+    assert mlkit("tasks check", FINISHED, "loss/val<4.26", "loss/val>4.25", "eval_loss<4.26").code == 0
     assert "1,500 trainable parameters" in mlkit("tasks logs", FINISHED).out
     assert "tuned" in [each["name"] for each in mlkit("session models").result["items"]]
 

@@ -57,7 +57,7 @@ def test_a_repeated_request_returns_the_stored_result(mlkit, create, say):
 
 def test_calls_at_once_take_turns(create, monkeypatch):
     session, reply, seen = create(), LocalBackend.reply, []
-    monkeypatch.setattr(LocalBackend, "reply", lambda *given: (seen.append(len(given[1].history)), reply(*given))[1])
+    monkeypatch.setattr(LocalBackend, "reply", lambda *given: (seen.append(len(given[1].turns) - 1), reply(*given))[1])
     requests = [GenerateRequest(session_id=session, prompt=f"Q{n}", max_tokens=4, no_worker=True) for n in range(4)]
     with ThreadPoolExecutor(4) as pool:
         turns = [result.turn for result in pool.map(lambda request: generate(request, Progress()), requests)]
@@ -87,10 +87,11 @@ def test_an_unusable_prompt_is_refused(create, say, monkeypatch, content, words)
 
 
 def test_chat_answers_each_line(mlkit, model, monkeypatch):
-    pipe_in(monkeypatch, b"One\n\nTwo\n/exit\nThree\n")
+    pipe_in(monkeypatch, b"One\n\n/help\nTwo\n/exit\nThree\n")
     outcome = mlkit("session chat", model=model, no_worker=True, max_tokens=3, json=False)
     (session,) = mlkit("session list").result["items"]
     assert (outcome.code, session["turns"], session["session_id"][:8] in outcome.err) == (0, 2, True)
+    assert ("/tool RESULT" in outcome.err, outcome.err.count("cut off at the token limit")) == (True, 2)
     pipe_in(monkeypatch, b"Three\n")
     assert mlkit("session chat", session["session_id"], no_worker=True, max_tokens=3).result["turn"] == 3
 
@@ -121,14 +122,3 @@ def test_names_and_finished_runs_are_listed_and_usable(mlkit, train, create, mod
 def test_a_secret_is_neither_stored_nor_shown(mlkit, options):
     outcome = mlkit("models register", "remote", **options)
     assert (outcome.code, "sk-secret" in outcome.err, mlkit("session models").result["total"]) == (2, False, 1)
-
-
-def test_a_clearml_model_is_fetched_once(train, create, mlkit, home, monkeypatch):
-    """The local store stands in for the server, behind the same interface."""
-    run = train(max_steps=1).result
-    monkeypatch.setattr("session_ops.commands.catalog.find_settings", lambda: True)
-    first = mlkit("session show", create(adapter=run["task_id"][6:])).result["adapter"]
-    monkeypatch.setattr("clearml_ops.commands.downloads.fetch", None)
-    assert mlkit("session show", create(adapter=run["task_id"][6:])).result["adapter"] == first
-    assert Path(first).is_relative_to(home)
-    assert Path(first, "adapter_model.safetensors").read_bytes() == Path("out/adapter_model.safetensors").read_bytes()

@@ -69,7 +69,7 @@ def test_overflow_drops_turns_until_the_endpoint_accepts(endpoint, create, say):
         ((404, "text/plain", "no model for sk-secret"), 3),
         ((503, "text/plain", "loading"), 5),
         ((200, "text/html", "<html>"), 4),
-        ((200, "text/event-stream", 'data: {"error": "it broke"}\n\n'), 1),
+        ((200, "text/event-stream", 'data: {"error": "it broke"}\n\n'), 5),
         (stream("half", finish=None), 5),
     ],
 )
@@ -87,3 +87,41 @@ def test_what_an_endpoint_cannot_do(endpoint, mlkit, create, say, train, monkeyp
     assert "TEST_KEY" in say(session, "Hi").error(4)["message"]
     mlkit("models unregister", "remote")
     assert (say(session, "Hi").error(3)["code"], endpoint.calls) == ("model_not_found", [])
+
+
+def events(*deltas, finish="stop"):
+    chunks = [*({"choices": [{"delta": each}]} for each in deltas), {"choices": [{"finish_reason": finish}]}]
+    return 200, "text/event-stream", "".join(f"data: {json.dumps(each)}\n\n" for each in chunks)
+
+
+def test_tool_calls_and_reasoning(endpoint, mlkit, create, say):
+    parts = ({"id": "x1", "function": {"name": "weather", "arguments": '{"ci'}}, {"function": {"arguments": 'ty": 1}'}})
+    deltas = [{"reasoning": "Hm."}, *({"tool_calls": [{"index": 0} | each]} for each in parts)]
+    endpoint.answer, session = lambda body: events(*deltas), create(model="remote", tools='{"name": "weather"}')
+    result = say(session, "Hi").result
+    assert (result["tool_calls"], result["reasoning"]) == (
+        [{"id": "x1", "name": "weather", "arguments": {"city": 1}}],
+        "Hm.",
+    )
+    assert mlkit("session generate", session, tool_result="mild").code == 0
+    body = endpoint.calls[-1][2]
+    assert (body["tools"][0]["function"], body["messages"][1]["tool_calls"][0]["function"]["arguments"]) == (
+        {"name": "weather"},
+        '{"city": 1}',
+    )
+    assert body["messages"][2] == {"role": "tool", "content": "mild", "tool_call_id": "x1"}
+
+
+def test_a_filter_a_refusal_and_the_newer_limit(endpoint, create, say, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    answers = iter([events({"content": "Ha"}, finish="content_filter"), events({"refusal": "I cannot."})])
+    refusal = 400, "application/json", '{"error": "Use max_completion_tokens instead."}'
+    endpoint.answer = lambda body: refusal if "max_tokens" in body else next(answers)
+    filtered, refused = (say(create(model="remote"), "Hi").result for _ in range(2))
+    assert (filtered["finish_reason"], refused["refusal"], refused["text"]) == (
+        "content_filter",
+        "I cannot.",
+        "I cannot.",
+    )
+    assert (endpoint.calls[-1][1], endpoint.calls[-1][2]["max_completion_tokens"]) == ("Bearer sk-secret", 12)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from session_ops.backends import model_cache
 from session_ops.backends.interface import ReplyText
@@ -15,7 +15,8 @@ def by_transformers(model, adapter, *texts):
     reference = PeftModel.from_pretrained(reference, adapter) if adapter else reference
     messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    tokens = reference.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    config = GenerationConfig.from_pretrained(adapter or model, max_new_tokens=12, do_sample=False)
+    tokens = reference.generate(**inputs, generation_config=config)[0, inputs["input_ids"].shape[1] :]
     return tokenizer.decode(tokens, skip_special_tokens=True)
 
 

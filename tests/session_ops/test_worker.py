@@ -1,10 +1,12 @@
 import signal
+import socket
 import stat
 
 import psutil
 import pytest
 
 from mlkit_core.locks import is_held
+from mlkit_core.progress import Progress
 from session_ops.worker import client, protocol
 from tests.workspace import spawn, wait_until
 
@@ -20,7 +22,7 @@ def workers(monkeypatch):
         process.wait()
 
 
-def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, create, say, workers, monkeypatch):
+def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, create, say, workers, model, monkeypatch):
     def ask(session, prompt, **options):
         return mlkit("session generate", session, prompt, **{"max_tokens": 12} | options)
 
@@ -40,6 +42,28 @@ def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, cr
     psutil.Process(workers[0].pid).resume()
     assert (ask(session, "Three").result["turn"], len(workers)) == (3, 1)
 
+    # Callers that are suspended: before they have asked, and while a long reply is written.
+    with socket.socket(socket.AF_UNIX) as silent, socket.socket(socket.AF_UNIX) as deaf:
+        for connection in (silent, deaf):
+            connection.connect(str(protocol.address()))
+        question = {
+            "conversation_id": "c",
+            "system": None,
+            "turns": [[{"role": "user", "content": "Hi"}]],
+            "sampling": {"max_tokens": 400},
+        }
+        local = {
+            "name": str(model),
+            "adapter": None,
+            "trust_remote_code": False,
+            "device": "auto",
+            "dtype": "auto",
+            "quantize": "none",
+        }
+        protocol.send(deaf, {"model": local, "question": question})
+        assert (ask(create(), "Meanwhile").result["turn"], len(workers)) == (1, 1)
+        assert any('"result"' in line for line in deaf.makefile())
+
     workers[0].kill()
     result = ask(session, "Four").result
     assert (result["turn"], result["cached_tokens"], len(workers)) == (4, 0, 2)
@@ -49,6 +73,12 @@ def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, cr
     monkeypatch.setenv("MLKIT_WORKER_IDLE_SECONDS", "2")
     assert (ask(session, "Five").result["turn"], workers[1].wait(10)) == (5, 0)
     assert (workers[-1].wait(30), protocol.address().exists()) == (0, False)
+
+
+def test_unload_ends_the_worker(mlkit, workers):
+    client._connect(Progress()).close()
+    assert [mlkit("session unload").result["unloaded"] for _ in range(2)] == [True, False]
+    assert workers[0].wait(10) == 0
 
 
 def test_a_deep_home_still_gets_a_private_socket(tmp_path, monkeypatch):

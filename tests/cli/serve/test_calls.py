@@ -5,12 +5,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from mlkit_cli.serve.cutting import MAX_CHARACTERS, as_json
-from mlkit_cli.serve.tools import TOOLS
+from mlkit_cli.serve.catalog import TOOLS
+from mlkit_cli.serve.cutting import MAX_BYTES, as_json
 
 from clearml_ops.commands import tasks
 from mlkit_core.store.database import transaction
-from mlkit_core.store.runs import all_runs, recording
+from mlkit_core.store.recorder import recording
+from mlkit_core.store.runs import all_runs
 from tests.workspace import wait_until
 
 
@@ -21,7 +22,8 @@ def record(run_id="local-1", **options):
 
 
 def assert_small(document):
-    assert len(as_json(document)) < MAX_CHARACTERS + 1000
+    sent = {"content": [{"type": "text", "text": as_json(document)}], "structuredContent": document}
+    assert len(as_json(sent).encode()) <= MAX_BYTES
 
 
 def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train, model, data):
@@ -32,7 +34,7 @@ def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train,
         before = list(db.iterdump())
     agent = connect()
     for name, operation in TOOLS.items():
-        if operation.safety.read_only:
+        if operation.safety.read_only and name not in ("list_queues", "list_datasets"):
             required = [key for key, field in operation.request.model_fields.items() if field.is_required()]
             arguments = {key: values[key] for key in operation.positional or required}
             options = {"adapter": task, "data": str(data)} if "data" in operation.request.model_fields else {}
@@ -57,7 +59,18 @@ def test_a_long_series_is_cut_and_keeps_its_spike(connect):
     answer = connect().call("get_task_metrics", task_id="local-1", points=60_000)
     assert_small(answer)
     assert [31_337, 99.0] in answer["metrics"][0]["curve"]
-    assert ("points was lowered" in answer["cut"], "mlkit tasks metrics" in answer["cut"]) == (True, True)
+    assert ("points was lowered" in answer["cut"], "mlkit" in answer["cut"]) == (True, False)
+
+
+def test_a_plot_comes_as_an_image_and_a_cut_reply_is_read_once(connect, monkeypatch):
+    with record() as recorder:
+        recorder.log("\n".join(["x" * 200] * 1000))
+        recorder.report(1, {("loss", "train"): 1.0})
+    agent, reads, read = connect(), [], tasks.task_log
+    text, image = agent.start("compare_tasks", task_ids=["local-1"], plot=True).result().content
+    assert (image.mime_type, image.data[:5], '"curve":null' in text.text) == ("image/png", "iVBOR", True)
+    monkeypatch.setattr(tasks, "task_log", lambda *arguments: reads.append(1) or read(*arguments))
+    assert ("cut" in agent.call("get_task_logs", task_id="local-1", tail=1000), reads) == (True, [1])
 
 
 def test_cut_pages_lose_nothing(connect):

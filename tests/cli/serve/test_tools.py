@@ -16,6 +16,7 @@ NEEDS_NO_PAGES = {
     "compare_tasks",
     "check_task_metrics",
     "get_model_info",
+    "evaluate_lora_adapter",
     "inspect_training_data",
     "optimize_lora_backpropagation",
 }
@@ -75,7 +76,7 @@ def test_writes_survive_a_retry_and_lists_have_pages(name):
 
 
 def test_unknown_arguments_and_tools_are_refused_by_name(connect):
-    agent = connect()
+    agent = connect(toolsets="optimize,tasks,models,session,manage")
     for name in TOOLS:
         error = agent.error(name, trust_remote_code=True)
         assert (error["code"], error["category"]) == ("unknown_argument", "user_fixable")
@@ -102,7 +103,45 @@ def test_toolsets_and_read_only(connect):
         "session",
         "models",
     }
-    agent = connect(read_only=True)
+    agent = connect(read_only=True, toolsets="optimize,tasks,models,session,manage")
     offered = agent.tools()
     assert all(tool.annotations.read_only_hint for tool in offered.values())
     assert {agent.error(name)["code"] for name in TOOLS.keys() - offered.keys()} == {"read_only"}
+
+
+def test_the_default_list_is_small_titled_and_in_an_agents_terms(connect):
+    tools = [
+        tool.model_dump(by_alias=True, exclude_none=True, exclude={"output_schema"})
+        for tool in connect().tools().values()
+    ]
+    assert len(json.dumps(tools, separators=(",", ":"))) < 60_000
+    assert all(tool["title"] for tool in tools)
+    assert (
+        re.findall(r"--\w+|standard input|mlkit [a-z]+ [a-z]+\b(?<=list)", json.dumps(list(map(describe, TOOLS)))) == []
+    )
+    assert list(describe("start_lora_training")["inputSchema"]["properties"])[:3] == ["model", "data", "output"]
+
+
+@pytest.mark.parametrize("toolset", ["optimize", "tasks", "models", "session", "manage"])
+def test_a_toolset_stands_alone(connect, toolset):
+    agent = connect(toolsets=toolset)
+    offered = agent.tools()
+    named = re.findall(r"\w+", " ".join([agent.client.instructions, *(tool.description for tool in offered.values())]))
+    assert TOOLS.keys() & named <= offered.keys()
+    assert "wait_for_task" in offered or toolset in ("models", "session")
+
+
+def test_only_manage_changes_clearml(connect):
+    usual, managing = connect(), connect(toolsets="optimize,manage")
+    assert managing.tools().keys() - usual.tools().keys() == {"update_task", "update_model", "clone_task"}
+    assert "manage" in usual.error("start_lora_training", clearml_queue="gpu")["hint"]
+    assert managing.error("start_lora_training", clearml_queue="gpu")["code"] == "clearml_not_configured"
+
+
+def test_results_speak_of_arguments_and_either_spelling_is_taken(connect):
+    agent = connect()
+    plan = agent.call("optimize_lora_backpropagation", model="LLAMA_3_70B_INSTRUCT", gpu="H100", rank=8)
+    assert (plan["lora_rank"], "--" in json.dumps(plan)) == (8, False)
+    assert any(re.fullmatch(r"nproc=\d+ shard=true", each) for each in plan["would_fit_with"])
+    assert agent.error("list_tasks", project="none", tag="t")["code"] == "project_not_found"
+    assert agent.error("start_lora_training", lora_rank=4, rank=8)["code"] == "invalid_argument"

@@ -141,3 +141,13 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, limit, expected):
     monkeypatch.setattr(host, "CGROUP", tmp_path)
     monkeypatch.setattr(host.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 10**9}))
     assert host.available_host_bytes() == expected
+
+
+def test_so_does_that_of_a_slurm_job_above_this_process(tmp_path, monkeypatch):
+    (tmp_path / "slurm/job/step").mkdir(parents=True)
+    for name, text in {"memory.max": "1000", "memory.current": "700", "memory.stat": "inactive_file 300"}.items():
+        (tmp_path / "slurm/job" / name).write_text(text)
+    (tmp_path / "own").write_text("0::/slurm/job/step\n")
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "OWN_GROUPS", tmp_path / "own")
+    assert host.available_host_bytes() == 600

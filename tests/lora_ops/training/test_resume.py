@@ -13,7 +13,8 @@ from lora_ops.training.state import read_metadata, read_state
 from lora_ops.training.trainer import Trainer
 from mlkit_core.errors import Unavailable
 from mlkit_core.store.database import transaction
-from mlkit_core.store.runs import RunRecorder, find_run, request_stop
+from mlkit_core.store.recorder import RunRecorder
+from mlkit_core.store.runs import find_run, request_stop
 from tests.tokenizer import CHATML
 from tests.workspace import chat, save_model, spawn, wait_until, write_jsonl
 

@@ -1,0 +1,106 @@
+"""`tasks update` and `models update`. A run that is in both the local store and ClearML changes in both."""
+
+import json
+from typing import Any
+
+from clearml_ops.commands.lookup import find_task, find_tasks, server_source
+from clearml_ops.commands.models import find_models
+from clearml_ops.commands.requests import Changes, ModelRequest, UpdateModelRequest, UpdateTaskRequest
+from clearml_ops.commands.results import ModelInfo, TaskInfo
+from clearml_ops.commands.tasks import task_info
+from clearml_ops.domain.entities import ENDED
+from clearml_ops.server.client import Client
+from clearml_ops.server.settings import find_settings
+from clearml_ops.sources.interface import Source, TaskRecord
+from clearml_ops.sources.queues import enqueue, find_queue
+from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.progress import Progress
+from mlkit_core.store.mirrors import find_link
+from mlkit_core.store.runs import Run, runs_starting_with, update_run
+
+
+def update_task(request: UpdateTaskRequest, progress: Progress) -> TaskInfo:
+    source, task = find_task(request.source, request.task_id)
+    details = task.details
+    if request.archive and details.status not in (*ENDED, "created"):
+        message = f"The task is {details.status}, so it cannot be archived yet."
+        raise BadInput("run_in_progress", message, f"Stop it with: mlkit optimize cancel {details.id}")
+    with progress.collecting_warnings() as warnings:
+        if request.clearml_queue and not details.clearml_id:
+            raise BadInput(
+                "not_in_clearml", "The run is not in ClearML.", f"Send it with: mlkit tasks push {details.id}"
+            )
+        if details.clearml_id and (request.clearml_queue or _reaches_server(source, request, progress)):
+            server = server_source()
+            queue = find_queue(server.client, request.clearml_queue, progress) if request.clearml_queue else None
+            if queue:
+                require_runnable(find_tasks(server, [details.clearml_id])[0], progress)
+            _update_on_server(server.client, "task", details.clearml_id, request)
+            if queue:
+                enqueue(server.client, details.clearml_id, queue)
+        for run in runs_starting_with(details.id):
+            _update_locally(run, request)
+    info = task_info(source, find_tasks(source, [details.id])[0])
+    return info.model_copy(update={"warnings": info.warnings + warnings})
+
+
+def update_model(request: UpdateModelRequest, progress: Progress) -> ModelInfo:
+    source, found = find_models(ModelRequest(source=request.source, model_id=request.model_id))
+    if not (model := found.model or next(reversed(found.output), None)):
+        raise NotFound("model_not_found", f"The task {request.model_id} has made no model.", "See: mlkit models list")
+    link = find_link(model.id) if source.name == "local" else None
+    on_server = model.id if source.name == "clearml" else link and link.model_id
+    if request.publish and not on_server:
+        message = "Only a model in ClearML can be published, and this one is not there."
+        raise BadInput("not_in_clearml", message, f"Send it with: mlkit tasks push {model.id}")
+    if on_server and (request.publish or _reaches_server(source, request, progress)):
+        server = server_source()
+        _update_on_server(server.client, "model", on_server, request)
+        if request.publish and not server.models_starting_with([on_server])[0].published:
+            server.client.call_once("models.set_ready", model=on_server, publish_task=False)
+    for run in runs_starting_with(model.id) if source.name == "local" else ():
+        _update_locally(run, request)
+    return find_models(ModelRequest(source=source.name, model_id=model.id))[1]
+
+
+def require_runnable(task: TaskRecord, progress: Progress, changed: tuple[str, ...] = ()) -> None:
+    """`changed` names the parameters that the worker will be given other values for."""
+    if not task.entry_point:
+        message = f"The task {task.details.id} has no script, so an agent cannot run it."
+        raise BadInput("not_runnable", message, "Start it again with: mlkit optimize train --clearml-queue NAME")
+    for name, value in task.parameters.get("Args", {}).items():
+        paths = [
+            each for each in (value if isinstance(value, list) else [value]) if str(each).startswith("/") or each == "-"
+        ]
+        if (
+            paths
+            and name in ("model", "adapter", "data", "eval_data", "chat_template")
+            and f"Args/{name}" not in changed
+        ):
+            progress.warn(f"Its {name} is {paths[0]}, so the job fails on a worker that does not have that path.")
+
+
+def _reaches_server(source: Source, request: UpdateTaskRequest | UpdateModelRequest, progress: Progress) -> bool:
+    if source.name == "clearml" or (request.source == "auto" and find_settings()):
+        return True
+    progress.warn("Only the local record was changed, and not the one in ClearML.")
+    return False
+
+
+def _update_on_server(client: Client, kind: str, identity: str, changes: Changes) -> None:
+    if changes.name:
+        client.call(f"{kind}s.update", **{kind: identity}, name=changes.name)
+    if changes.add_tag or changes.remove_tag:
+        client.call(f"{kind}s.update_tags", ids=[identity], add_tags=changes.add_tag, remove_tags=changes.remove_tag)
+    if changes.archive is not None:
+        outcome = client.call(f"{kind}s.{'archive' if changes.archive else 'unarchive'}_many", ids=[identity])
+        for failure in outcome.get("failed") or ():
+            raise BadInput(
+                "server_refused", f"ClearML refused to archive it: {failure['error']['msg']}.", "Check its state."
+            )
+
+
+def _update_locally(run: Run, changes: Changes) -> None:
+    tags = [tag for tag in dict.fromkeys([*run.tags, *changes.add_tag]) if tag not in changes.remove_tag]
+    columns: dict[str, Any] = {"name": changes.name or run.name, "tags": json.dumps(tags)}
+    update_run(run.id, **columns, archived=run.archived if changes.archive is None else changes.archive)

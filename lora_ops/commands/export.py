@@ -1,0 +1,71 @@
+"""`optimize export`."""
+
+import tempfile
+from pathlib import Path
+
+from lora_ops.choices import CONVERTER_TYPES
+from lora_ops.commands.requests import ExportRequest
+from lora_ops.commands.results import ExportResult
+from lora_ops.export import llama_cpp
+from lora_ops.launch.output import require_writable
+from lora_ops.launch.recorded import quantization_for
+from lora_ops.loading.pretrained import Pretrained, find_pretrained
+from mlkit_core.confinement import permitted
+from mlkit_core.errors import BadInput
+from mlkit_core.files import STAGING, sole_writer, staged
+from mlkit_core.idempotency import idempotent
+from mlkit_core.progress import Progress
+
+
+@idempotent(ExportResult)
+def export(request: ExportRequest, progress: Progress) -> ExportResult:
+    pretrained = find_pretrained(request.model, request.adapter, request.trust_remote_code)
+    is_merged, output = request.format == "gguf", permitted(request.output, writing=True).resolve()
+    if not is_merged and not pretrained.adapter:
+        raise BadInput("missing_argument", "--format gguf-adapter needs --adapter.", "Give the adapter to export.")
+    gguf = output if output.suffix.lower() == ".gguf" else output / ("model.gguf" if is_merged else "adapter.gguf")
+    folder, companion = gguf.parent, gguf.with_name("Modelfile") if is_merged else gguf.with_suffix(".jinja")
+    llama_cpp.find_converter(llama_cpp.MODEL_CONVERTER if is_merged else llama_cpp.ADAPTER_CONVERTER)
+    if request.gguf_type not in CONVERTER_TYPES:
+        llama_cpp.find_quantizer()
+    require_writable(folder, overwrite=True, inputs=[])
+    with sole_writer(folder), progress.collecting_warnings() as warnings:
+        if existing := [path for path in (gguf, companion) if path.exists() and not request.overwrite]:
+            raise BadInput("output_exists", f"{existing[0]} exists.", "Choose another --output, or pass --overwrite.")
+        # The scratch folder is on the output's disk, because the merged weights may be more than /tmp holds.
+        with staged(folder) as staging, tempfile.TemporaryDirectory(dir=folder / STAGING) as scratch:
+            text = _convert(request, pretrained, staging / gguf.name, Path(scratch), progress)
+            if text:
+                (staging / companion.name).write_text(text, encoding="utf-8")
+    files = [gguf, companion] if text else [gguf]
+    return ExportResult(
+        files=list(map(str, files)),
+        format=request.format,
+        gguf_type=request.gguf_type,
+        size_bytes=gguf.stat().st_size,
+        model=pretrained.name,
+        warnings=warnings,
+    )
+
+
+def _convert(request: ExportRequest, pretrained: Pretrained, target: Path, scratch: Path, progress: Progress) -> str:
+    """Write the GGUF, and return the text of the file that goes with it."""
+    from lora_ops.export import gguf
+    from lora_ops.export.chat_formats import ChatFormat
+
+    tokenizer, recorded = pretrained.tokenizer, pretrained.recorded
+    chat = ChatFormat(tokenizer, recorded.get("system"), progress) if tokenizer.chat_template else None
+    if request.format == "gguf-adapter":
+        if recorded.get("quantize") == "nf4":
+            progress.warn("The adapter was trained on NF4 weights, so on a GGUF base model its results will differ.")
+        gguf.convert_adapter(pretrained, target, request.gguf_type, scratch, progress)
+        if chat:
+            progress.note(
+                f"A GGUF adapter has no chat template: pass llama-server --chat-template-file {target.stem}.jinja"
+            )
+        return chat.jinja if chat else ""
+    if pretrained.spec.multimodal:
+        progress.warn("Only the language model is exported, without its vision or audio tower.")
+    quantize = quantization_for(request, pretrained.adapter, progress)
+    stop_tokens = gguf.convert_model(pretrained, target, request.gguf_type, quantize, chat, scratch, progress)
+    return chat.modelfile(target.name, stop_tokens) if chat else f"FROM ./{target.name}\n"

@@ -1,0 +1,105 @@
+"""`optimize predict`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lora_ops.commands.requests import PredictRequest
+from lora_ops.commands.results import PredictResult
+from lora_ops.data.loader import read_dataset
+from lora_ops.data.prompts import Prompt, prompts_to_answer
+from lora_ops.data.sources import as_list, locate
+from lora_ops.evaluation.metrics import as_text
+from lora_ops.evaluation.predictions import PredictionsFile
+from lora_ops.failures import translating_oom_errors
+from lora_ops.launch.recorded import data_config, quantization_for, tokenizer_for
+from lora_ops.loading.pretrained import find_pretrained
+from mlkit_core.confinement import permitted
+from mlkit_core.errors import BadInput, Interrupted
+from mlkit_core.idempotency import idempotent
+from mlkit_core.progress import Progress
+from mlkit_core.units import counted
+
+if TYPE_CHECKING:
+    from lora_ops.evaluation.generation import Answer
+
+
+@idempotent(PredictResult)
+def predict(request: PredictRequest, progress: Progress) -> PredictResult:
+    pretrained, data = find_pretrained(request.model, request.adapter, request.trust_remote_code), locate(request.data)
+    output = permitted(request.output, writing=True).resolve()
+    if output.is_dir() or output in (Path(each).resolve() for each in as_list(data)):
+        raise BadInput("bad_path", f"{output} is a folder, or an input of this command.", "Give --output a new file.")
+    with translating_oom_errors(), progress.collecting_warnings() as warnings:
+        config = replace(data_config(request, pretrained, progress), prompts_suffice=True)
+        dataset = read_dataset(data, config, progress)
+        prompts = prompts_to_answer(dataset, config, tokenizer_for(request, pretrained))
+
+        from lora_ops.evaluation.generation import Questionnaire
+        from lora_ops.loading.assembly import load_for_generation
+        from lora_ops.loading.hardware import HardwareConfig, choose_hardware
+
+        wanted = request.pick(HardwareConfig, quantize=quantization_for(request, pretrained.adapter, progress))
+        hardware = choose_hardware(wanted, pretrained.spec, pretrained.lora).upcast()
+        adapter = pretrained.adapter.digest() if pretrained.adapter else None
+        work = [
+            pretrained.name,
+            adapter,
+            hardware.described(),
+            request.max_tokens,
+            [each.token_ids for each in prompts],
+        ]
+        with PredictionsFile(output, json.dumps(work), len(prompts), request.overwrite) as file:
+            if file.lines:
+                progress.note(f"Continuing after the {counted(len(file.lines), 'row')} of an interrupted run")
+            missing = [index for index in range(len(prompts)) if index not in file.lines]
+            questionnaire = Questionnaire(
+                [prompts[index] for index in missing], request.max_tokens, pretrained, progress
+            )
+            with closing(questionnaire.answers(load_for_generation(pretrained, hardware), hardware)) as answers:
+                _write_all(answers, missing, prompts, file, progress)
+        if cut := sum(line["finish_reason"] == "length" for line in file.lines.values()):
+            progress.warn(f"{cut:,} of the {len(prompts):,} replies reached the token limit. --max-tokens raises it.")
+    return PredictResult(
+        output=str(output),
+        rows=len(prompts),
+        cut_replies=cut,
+        model=pretrained.name,
+        adapter=pretrained.adapter_folder,
+        skipped_rows=dataset.counts()["skipped_rows"],
+        thinking=dataset.counts()["thinking"],
+        warnings=warnings,
+        **hardware.described(),
+    )
+
+
+def _write_all(
+    answers: Iterator[tuple[int, "Answer"]],
+    indices: list[int],
+    prompts: Sequence[Prompt],
+    file: PredictionsFile,
+    progress: Progress,
+) -> None:
+    try:
+        for number, answer in answers:
+            file.add(indices[number], _line(prompts[indices[number]], answer))
+            progress.advance(len(file.lines), len(prompts), unit="row")
+    except KeyboardInterrupt:
+        message = f"Stopped after {len(file.lines):,} of {counted(len(prompts), 'row')}, which are kept."
+        raise Interrupted("interrupted", message, "Run the same command again to go on.") from None
+
+
+def _line(prompt: Prompt, answer: "Answer") -> dict[str, Any]:
+    reply = answer.reply
+    optional = {
+        "id": prompt.row.id,
+        "tool_calls": None if prompt.tools is None else [call._asdict() for call in reply.calls],
+        "reasoning": reply.reasoning or None,
+        "reference": as_text(prompt.references[0]) if prompt.references else None,
+    }
+    line = {"row": prompt.row.place, "prompt": prompt.text, "prediction": reply.text}
+    line |= {key: value for key, value in optional.items() if value is not None}
+    return line | {"finish_reason": "length" if answer.is_cut else "stop"}

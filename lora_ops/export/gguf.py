@@ -1,0 +1,97 @@
+"""Prepares a model or an adapter so that llama.cpp's converters keep what was trained, and runs them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file, save_file
+
+from lora_ops.choices import CONVERTER_TYPES, GgufType, Quantization
+from lora_ops.data.parsing import ReplyParser
+from lora_ops.export import llama_cpp
+from lora_ops.export.base_files import base_file
+from lora_ops.export.chat_formats import ChatFormat
+from lora_ops.export.merge import save_merged
+from lora_ops.loading.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, Adapter
+from lora_ops.loading.pretrained import Pretrained
+from mlkit_core.errors import BadInput
+from mlkit_core.progress import Progress
+
+
+def convert_model(
+    pretrained: Pretrained, target: Path, kind: GgufType, quantize: Quantization, chat: ChatFormat | None,
+    scratch: Path, progress: Progress,
+) -> list[str]:  # fmt: skip
+    """Return the stop tokens."""
+    folder, log = scratch / target.stem, scratch / "log"
+    progress.note("Merging the adapter" if pretrained.adapter else f"Loading {pretrained.name}")
+    merged = save_merged(pretrained, folder, "float32", quantize)
+    if chat:
+        _carry_chat_format(pretrained.tokenizer, chat, folder)
+    progress.note(f"Converting to {kind} with llama.cpp")
+    first, first_kind = (target, kind) if kind in CONVERTER_TYPES else (scratch / "whole.gguf", "f32")
+    arguments: list[str | Path] = [folder, "--outfile", first, "--outtype", first_kind]
+    llama_cpp.run(llama_cpp.find_converter(llama_cpp.MODEL_CONVERTER), arguments, log, progress)
+    if first != target:
+        llama_cpp.run(llama_cpp.find_quantizer(), [first, target, kind.upper()], log, progress)
+    return list(filter(None, pretrained.tokenizer.convert_ids_to_tokens(merged.stop_ids)))
+
+
+def convert_adapter(pretrained: Pretrained, target: Path, kind: GgufType, scratch: Path, progress: Progress) -> None:
+    assert pretrained.adapter is not None
+    _require_plain_lora(pretrained.adapter)
+    folder, base = scratch / target.stem, scratch / "base"
+    for each in (folder, base):
+        each.mkdir()
+    with pretrained.loading("configuration"):
+        (base / "config.json").write_bytes(Path(str(base_file(pretrained, "config.json"))).read_bytes())
+    save_file(_with_one_alpha(pretrained.adapter), folder / ADAPTER_WEIGHTS)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(pretrained.adapter.config | {"base_model_name_or_path": None}))
+    progress.note(f"Converting to {kind} with llama.cpp")
+    arguments: list[str | Path] = [folder, "--base", base, "--outfile", target, "--outtype", kind]
+    llama_cpp.run(llama_cpp.find_converter(llama_cpp.ADAPTER_CONVERTER), arguments, scratch / "log", progress)
+
+
+def _carry_chat_format(tokenizer: Any, chat: ChatFormat, folder: Path) -> None:
+    """The converter reads one stop token, from tokenizer_config.json, and never generation_config.json."""
+    changes: dict[str, Any] = {
+        "chat_template": chat.jinja,
+        "eos_token": ReplyParser(tokenizer).stop_token or tokenizer.eos_token,
+    }
+    if not chat.begins_with_bos:  # llama.cpp would add the BOS that the tokenizer adds, and that training never saw
+        changes["add_bos_token"] = False
+        _update(folder / "tokenizer.json", {"post_processor": None})
+    _update(folder / "tokenizer_config.json", changes)
+    (folder / "chat_template.jinja").write_text(chat.jinja, encoding="utf-8")
+
+
+def _update(path: Path, changes: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding="utf-8")
+
+
+def _require_plain_lora(adapter: Adapter) -> None:
+    config = adapter.config
+    obstacles = {
+        "is DoRA": config.get("use_dora"),
+        "adapts a MoE's experts": config.get("target_parameters"),
+        "changes whole weights or rows of the embeddings": adapter.changes_base_weights,
+        "has biases": config.get("lora_bias"),
+    }
+    if found := [what for what, applies in obstacles.items() if applies]:
+        message = f"A GGUF adapter holds only LoRA's two matrices, and this adapter {found[0]}."
+        raise BadInput("bad_adapter", message, "Export the merged model, with --format gguf.")
+
+
+def _with_one_alpha(adapter: Adapter) -> dict[str, Any]:
+    """llama.cpp scales every matrix by the one alpha over its rank, so any other scale is folded into B."""
+    config, tensors = adapter.config, load_file(adapter.folder / ADAPTER_WEIGHTS)
+    alphas = config.get("alpha_pattern") or {}
+    for name, tensor in tensors.items():
+        module, _, matrix = name.removeprefix(PEFT_PREFIX).rpartition(".lora_")
+        if matrix in ("B.weight", "embedding_B"):
+            alpha = alphas.get(get_pattern_key(alphas.keys(), module), config["lora_alpha"])
+            stabilizer = math.sqrt(tensor.shape[1]) if config.get("use_rslora") else 1
+            tensors[name] = tensor.float() * (alpha / config["lora_alpha"] * stabilizer)
+    return dict(tensors)

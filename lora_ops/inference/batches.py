@@ -1,0 +1,120 @@
+"""Greedy replies to many prompts. A batch holds prompts of like length, and a row leaves it when its reply ends."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from lora_ops.architectures.spec import ModelSpec
+from lora_ops.failures import is_out_of_memory
+from lora_ops.inference.generation import Decoding, cache_argument, generate
+from lora_ops.inference.kv_cache import make_growing
+from lora_ops.kernels.reference.attention import SDPA_BACKENDS
+from mlkit_core.progress import Progress
+
+MAX_ROWS = 128
+MAX_PROMPT_TOKENS = {"cpu": 8192, "cuda": 32768}
+"""In a batch, padding included."""
+MAX_PADDING = 0.25
+WINDOW_ROWS = 256
+"""Prompts are sorted only within this many, so that replies are finished roughly in the input's order."""
+_ALTER_GREEDY_OUTPUT = (
+    *("no_repeat_ngram_size", "min_length", "min_new_tokens", "bad_words_ids", "sequence_bias", "suppress_tokens"),
+    *("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+)
+
+
+class BatchGenerator:
+    def __init__(self, model: Any, spec: ModelSpec, stop_ids: list[int], max_tokens: int, progress: Progress) -> None:
+        self._model, self._spec, self._stop_ids, self._max_tokens = model, spec, stop_ids, max_tokens
+        self._progress, self._max_rows = progress, MAX_ROWS
+
+    def replies(self, prompts: Sequence[list[int]]) -> Iterator[tuple[int, list[int]]]:
+        """Each prompt's index and its reply's tokens, as it is finished."""
+        if obstacle := self._obstacle(prompts):
+            self._progress.warn(f"The replies are generated one at a time, because {obstacle}.")
+            for index, prompt in enumerate(prompts):
+                self._progress.check_stop()
+                yield index, generate(self._model, prompt, Decoding(max_tokens=self._room(prompt)), self._stop_ids)
+            return
+        for start in range(0, len(prompts), WINDOW_ROWS):
+            window = range(start, min(start + WINDOW_ROWS, len(prompts)))
+            waiting = {index: prompts[index] for index in sorted(window, key=lambda index: -len(prompts[index]))}
+            while waiting:
+                yield from self._one_batch(waiting)
+
+    def _one_batch(self, waiting: dict[int, list[int]]) -> Iterator[tuple[int, list[int]]]:
+        indices = list(waiting)[: self._batch_rows(list(map(len, waiting.values())))]
+        try:
+            for row, tokens in self._decode([waiting[index] for index in indices]):
+                del waiting[indices[row]]
+                yield indices[row], tokens
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or len(indices) == 1:
+                raise
+        gc.collect()
+        self._max_rows = len(indices) // 2
+        self._progress.warn(f"The device ran out of memory, so mlkit goes on with batches of {self._max_rows}.")
+
+    def _batch_rows(self, lengths: list[int]) -> int:
+        """`lengths` descend. A batch of a few rows is not worth ending to save padding."""
+        most = min(len(lengths), self._max_rows, max(1, MAX_PROMPT_TOKENS[self._model.device.type] // lengths[0]))
+        padded = (rows for rows in range(32, most) if sum(lengths[:rows]) < (1 - MAX_PADDING) * rows * lengths[0])
+        return next(padded, most)
+
+    def _decode(self, prompts: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
+        device, width = self._model.device, max(map(len, prompts))
+        # A row is padded with its own first token, which adds nothing to what a repetition penalty sees.
+        ids = torch.tensor([each[:1] * (width - len(each)) + each for each in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device)
+        rows, replies, cache = list(range(len(prompts))), {row: list[int]() for row in range(len(prompts))}, None
+        while replies:
+            self._progress.check_stop()
+            chosen, cache = self._step(ids, mask, cache)
+            ids, mask = torch.cat([ids, chosen[:, None]], dim=1), torch.cat([mask, mask[:, -1:]], dim=1)
+            for row, token in zip(rows, chosen.tolist(), strict=True):
+                if (reply := replies.get(row)) is not None:
+                    reply.append(token)
+                    if token in self._stop_ids or len(reply) == self._room(prompts[row]):
+                        yield row, replies.pop(row)
+            if replies and 8 * len(replies) <= 7 * len(rows):  # dropping rows copies the cache, so they go in bunches
+                kept = torch.tensor([place for place, row in enumerate(rows) if row in replies], device=device)
+                with torch.inference_mode():
+                    cache.reorder_cache(kept)
+                ids, mask, rows = ids[kept], mask[kept], list(replies)
+
+    def _step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        model, name, new = self._model, cache_argument(self._model), slice(None if cache is None else -1, None)
+        last_position = (self._spec.max_positions or 2**31) - 1  # a finished row stays a while, and could pass it
+        positions = (mask.cumsum(1) - 1).clamp(0, last_position)[:, new]
+        with torch.inference_mode(), sdpa_kernel(SDPA_BACKENDS):
+            output = model(
+                ids[:, new],
+                attention_mask=mask,
+                position_ids=positions,
+                use_cache=True,
+                logits_to_keep=1,
+                **{name: cache},
+            )
+            scores = output.logits[:, -1].float()
+            if (penalty := model.generation_config.repetition_penalty) not in (None, 1):
+                scores = RepetitionPenaltyLogitsProcessor(float(penalty))(ids, scores)
+            return scores.argmax(1), make_growing(output[name]) if cache is None else cache
+
+    def _room(self, prompt: list[int]) -> int:
+        return min(self._max_tokens, (self._spec.max_positions or 2**31) - len(prompt))
+
+    def _obstacle(self, prompts: Sequence[list[int]]) -> str | None:
+        is_set: Callable[[str], Any] = vars(self._model.generation_config).get
+        if settings := [name for name in _ALTER_GREEDY_OUTPUT if is_set(name)]:
+            return f"the model's generation config sets {settings[0]}"
+        if (limit := self._spec.long_rope_from) and max(map(len, prompts), default=0) + self._max_tokens > limit:
+            return "LongRoPE would give a row the frequencies of the longest in its batch"
+        if any(getattr(self._model.config, name, False) for name in ("conv_bias", "mamba_proj_bias")):
+            return "a bias would carry the padding into the model's recurrent state"
+        return None if self._spec.exact or self._spec.family == "gpt2" else "mlkit does not know the model's family"

@@ -1,0 +1,12 @@
+"""A reply beside its prompt, for a result."""
+
+from lora_ops.data.prompts import Prompt
+from lora_ops.evaluation.metrics import as_text
+from lora_ops.launch.results import SampleReply
+
+
+def sample_of(prompt: Prompt, reply: str, base_reply: str | None) -> SampleReply:
+    reference = as_text(prompt.references[0]) if prompt.references else None
+    return SampleReply(
+        row=prompt.row.place, prompt=prompt.text, reference=reference, reply=reply, base_reply=base_reply
+    )

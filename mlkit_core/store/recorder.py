@@ -1,0 +1,129 @@
+"""Writing a run to the store while it trains."""
+
+import getpass
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import Timeout
+
+from mlkit_core.errors import BadInput, Interrupted, Misconfigured, MlkitError, NotFound, explain
+from mlkit_core.locks import named_lock
+from mlkit_core.store import history
+from mlkit_core.store.database import transaction
+from mlkit_core.store.history import Series
+from mlkit_core.store.runs import complete_if_saved, complete_run, delete_run, update_run
+
+_RESTORED = ("status", "status_reason", "finished", "updated", "output", "attempt")
+
+
+class RunRecorder:
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
+        self.is_kept = False
+        """Whether the record stays even if the request is then refused: it has trained, or someone has its id."""
+
+    def log(self, text: str, level: Literal["info", "warning", "error"] = "info") -> None:
+        with transaction() as db:
+            db.execute(
+                "INSERT INTO logs (run_id, level, text, time) VALUES (?, ?, ?, ?)", (self.id, level, text, time.time())
+            )
+
+    def start_at(self, step: int, total_steps: int, parameters: Mapping[str, Any]) -> None:
+        """Record the resolved settings, and forget points past `step`: a resumed run takes those steps again."""
+        self.is_kept = True
+        history.forget_after(self.id, step)
+        self._update(step=step, total_steps=total_steps, parameters=json.dumps(parameters))
+
+    def add_facts(self, facts: Mapping[str, Any]) -> None:
+        with transaction() as db:
+            db.execute("UPDATE runs SET facts = json_patch(facts, ?) WHERE id = ?", (json.dumps(facts), self.id))
+
+    def report(self, step: int, values: Mapping[Series, float], pace: tuple[float, float] | None = None) -> None:
+        """`pace` is the seconds a step and the tokens a second."""
+        with transaction() as db:
+            history.add_points(db, self.id, step, values)
+            db.execute("UPDATE runs SET step = ?, updated = ? WHERE id = ?", (step, time.time(), self.id))
+            if pace:
+                db.execute("UPDATE runs SET seconds_per_step = ?, tokens_per_second = ? WHERE id = ?", (*pace, self.id))
+
+    def stop_wanted(self) -> bool:
+        with transaction() as db:
+            return bool(db.execute("SELECT stop_wanted FROM runs WHERE id = ?", (self.id,)).fetchone()[0])
+
+    def set_queued(self, queued: bool) -> None:
+        self._update(status="queued" if queued else "in_progress")
+
+    @contextmanager
+    def finishing(self, result_json: str, figures: Mapping[str, float]) -> Iterator[None]:
+        """The block saves the adapter. The result is stored first, in case the process dies just after."""
+        self._update(result=result_json)
+        yield
+        complete_run(self.id, figures)
+
+    def fail(self, error: MlkitError) -> None:
+        status = "stopped" if isinstance(error, Interrupted) else "failed"
+        self.log(str(error), "info" if status == "stopped" else "error")
+        self._update(status=status, status_reason=str(error), result=None, finished=time.time())
+
+    def _update(self, **columns: str | float | None) -> None:
+        update_run(self.id, **columns, updated=time.time())
+
+
+@contextmanager
+def recording(
+    run_id: str, *, name: str, project: str, tags: Sequence[str], output: str, parameters: Mapping[str, Any]
+) -> Iterator[RunRecorder]:
+    """Create or reopen a run. An exception marks it as stopped or failed, but a refusal leaves the store as it was."""
+    try:
+        held = named_lock(run_id).acquire(timeout=1)
+    except Timeout:
+        hint = f"Stop it with: mlkit optimize cancel {run_id}"
+        raise BadInput("run_in_progress", f"The run {run_id} is still in progress.", hint) from None
+    with held:
+        now = time.time()
+        with transaction() as db:
+            before = db.execute(f"SELECT {', '.join(_RESTORED)} FROM runs WHERE id = ?", (run_id,)).fetchone()
+            db.execute(
+                """
+                INSERT INTO runs (id, name, project, tags, user, output, parameters, status, created, updated)
+                VALUES (?, ?, ?, ?, ?, ?, ?, 'in_progress', ?, ?)
+                ON CONFLICT (id) DO UPDATE SET status = 'in_progress', status_reason = '', stop_wanted = 0,
+                    finished = NULL, output = excluded.output, updated = excluded.updated, attempt = attempt + 1
+                """,
+                (run_id, name, project, json.dumps(list(tags)), _user(), output, json.dumps(parameters), now, now),
+            )
+        recorder = RunRecorder(run_id)
+        try:
+            yield recorder
+        except BaseException as raised:
+            error = explain(raised)
+            with suppress(MlkitError):  # on a full disk this write fails too; the freed lock then ends the run
+                if not recorder.is_kept and _is_refusal(error):
+                    _withdraw(run_id, before, now)
+                elif not complete_if_saved(run_id, Path(output)):
+                    recorder.fail(error)
+            raise
+
+
+def _is_refusal(error: MlkitError) -> bool:
+    return isinstance(error, BadInput | NotFound | Misconfigured) or error.code in ("does_not_fit", "hub_unreachable")
+
+
+def _withdraw(run_id: str, before: Mapping[str, Any] | None, since: float) -> None:
+    if before is None:
+        delete_run(run_id)
+        return
+    update_run(run_id, **before)
+    with transaction() as db:
+        db.execute("DELETE FROM logs WHERE run_id = ? AND time >= ?", (run_id, since))
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return ""

@@ -1,0 +1,27 @@
+"""The file in an adapter's folder that names the run which wrote it. It arrives at the same moment as the weights."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+RUN_FILE = "mlkit_run.json"
+CARD_MARK = "<!-- Written by mlkit, which replaces this file as long as this line is in it. -->"
+"""Tells the run's model card from a README.md that someone wrote."""
+
+
+class RecordedRun(NamedTuple):
+    task_id: str | None
+    figures: Mapping[str, float]
+
+    def write(self, folder: Path) -> None:
+        (folder / RUN_FILE).write_text(json.dumps(self._asdict(), indent=2) + "\n", encoding="utf-8")
+
+
+def recorded_run(folder: Path) -> RecordedRun:
+    """Without an id for an adapter that is older than this file, or is not mlkit's."""
+    try:
+        content = json.loads((folder / RUN_FILE).read_bytes())
+        return RecordedRun(content["task_id"], dict(content["figures"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return RecordedRun(None, {})

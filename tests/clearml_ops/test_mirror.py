@@ -1,0 +1,217 @@
+"""Tracking, against a server that people also act on. The mirror runs in this process, a round at a time."""
+
+import math
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from clearml_ops.server.client import Client
+from clearml_ops.server.settings import require_settings
+from clearml_ops.tracking import follow, mirror
+from clearml_ops.tracking.mirror import Mirror
+from mlkit_core.errors import Interrupted, MlkitError, Unavailable
+from mlkit_core.process import Channel
+from mlkit_core.store.recorder import recording
+from mlkit_core.store.runs import complete_run, find_run
+
+RUN = "local-000000000001"
+
+
+@contextmanager
+def running(output="none"):
+    """A run after its first step, and its mirror after one round."""
+    options = {"name": "mirrored", "project": "Tracked", "tags": ["t"], "output": str(Path(output).resolve())}
+    with suppress(Interrupted), recording(RUN, **options, parameters={"rank": 2, "lr": 0.1}) as recorder:
+        recorder.start_at(0, 9, {"rank": 2, "lr": 0.1})
+        recorder.report(1, {("loss", "train"): 2.0}, pace=(2.0, 50.0))
+        recorder.mirror = Mirror(RUN, Client(require_settings()))
+        with suppress(MlkitError):
+            recorder.mirror.sync()
+        yield recorder
+
+
+def stop():
+    raise Interrupted("stopped", "Stopped.", "Resume.")
+
+
+@pytest.fixture
+def finished(team, mlkit):
+    """A run with an adapter, of which the server has only the start."""
+    Path("out").mkdir()
+    Path("out/adapter_config.json").write_text("{}")
+    with running("out"):
+        complete_run(RUN, {"eval_loss": 0.5})
+    return find_run(RUN).clearml_id
+
+
+def test_each_point_is_sent_once_through_an_outage_and_nan_never(team):
+    with running() as run:
+        run.report(2, {("loss", "train"): 1.0})
+        team.fault = lambda request: request.path == "/events.add_batch" and (503, b"")
+        with pytest.raises(Unavailable):
+            run.mirror.sync()
+        team.fault = lambda request: None
+        run.report(3, {("loss", "train"): math.nan})
+        complete_run(RUN, {})
+    assert [run.mirror.sync() for _ in range(2)] == ["", ""]
+    ((task_id, task),) = team.tasks.items()
+    assert (team.points(task_id), task["status"], team.calls["tasks.completed"]) == (
+        [(1, 2.0), (2, 1.0)],
+        "completed",
+        1,
+    )
+    assert [each["msg"] for each in team.events[task_id] if "msg" in each] == ["loss/train is not finite at step 3"]
+
+
+def test_a_quiet_run_is_kept_alive_and_shows_its_pace_and_machine(team, mlkit, monkeypatch):
+    with running() as run:
+        task_id = find_run(RUN).clearml_id
+        monkeypatch.setattr(mirror, "HEARTBEAT_SECONDS", 0)
+        team.call("tasks.stopped", task=task_id, status_reason="Forced stop (non-responsive)")
+        assert (run.mirror.sync(), team.calls["tasks.ping"], run.stop_wanted()) == ("", 2, False)
+        for reference in (RUN, task_id):
+            shown = mlkit("tasks show", reference).result
+            assert (shown["status"], shown["local_id"], shown["clearml_id"]) == ("in_progress", RUN, task_id)
+            assert (shown["estimated_seconds_left"], shown["tokens_per_second"]) == (16, 50)
+            assert (
+                "an estimated 16 s left"
+                in mlkit("tasks wait", reference, timeout=1e-9, interval=1e-9).error(5)["message"]
+            )
+    assert team.points(task_id, ":monitor:machine")
+
+
+def test_a_failed_upload_leaves_no_model_and_gives_the_real_error(team, finished, mlkit):
+    team.fault = lambda request: request.path == "/" and (413, b"")
+    for _ in range(2):
+        assert "HTTP 413" in mlkit("tasks push", RUN).error(1)["message"]
+    assert (team.models, team.tasks[finished]["status"]) == ({}, "completed")
+    team.fault = lambda request: request.path == "/tasks.add_or_update_model" and (503, b"")
+    assert mlkit("tasks push", RUN).code == 5
+    team.fault = lambda request: None
+    assert [mlkit("tasks push", finished).result["clearml_model_id"]] == list(team.models)
+
+
+def test_a_clone_is_never_taken_for_the_run(team, finished, mlkit):
+    clone = team.call("tasks.clone", task=finished)["id"]
+    team.call("tasks.delete", task=finished)
+    assert mlkit("tasks push", RUN).result["clearml_task_id"] not in (clone, finished)
+    assert (team.tasks[clone]["status"], team.events[clone]) == ("created", [])
+
+
+@pytest.mark.parametrize("stops_in_time", [True, False])
+def test_abort_stops_the_run_and_stands(team, mlkit, stops_in_time):
+    with running() as run:
+        team.call("tasks.stop", task=(task_id := find_run(RUN).clearml_id))
+        assert ("aborted" in run.mirror.sync(), run.stop_wanted()) == (True, True)
+        stop() if stops_in_time else complete_run(RUN, {})
+    assert ("aborted" in run.mirror.sync(), mlkit("tasks push", RUN).code, team.tasks[task_id]["status"]) == (
+        True,
+        0,
+        "stopped",
+    )
+
+
+def test_resuming_takes_an_aborted_task_up_again_but_not_a_published_one(team, mlkit):
+    with running():
+        team.call("tasks.stop", task=(task_id := find_run(RUN).clearml_id))
+        stop()
+    with running():
+        assert team.tasks[task_id]["status"] == "in_progress"
+        stop()
+    mlkit("tasks push", RUN)
+    team.call("tasks.publish", task=task_id)
+    assert (mlkit("tasks push", RUN).code, mlkit("tasks wait", task_id).error(1)["code"]) == (0, "task_stopped")
+    with running():
+        complete_run(RUN, {})
+    assert ("is published" in mlkit("tasks push", RUN).error(2)["message"], team.tasks[task_id]["status"]) == (
+        True,
+        "published",
+    )
+
+
+@pytest.mark.parametrize("action", ["reset", "delete"])
+def test_in_mid_run_a_reset_or_deleted_task_is_left_so(team, action):
+    with running() as run:
+        team.call(f"tasks.{action}", task=find_run(RUN).clearml_id)
+        with pytest.raises(MlkitError, match=f"was {action}"):
+            run.mirror.sync()
+        assert run.stop_wanted() == (action == "reset")
+    assert [task["status"] for task in team.tasks.values()] == (["created"] if action == "reset" else [])
+
+
+@pytest.mark.parametrize("loss", ["model", "reset"])
+def test_push_sends_again_what_the_server_has_lost(team, finished, mlkit, loss):
+    mlkit("tasks push", RUN)
+    team.models.clear() if loss == "model" else team.call("tasks.reset", task=finished)
+    assert mlkit("tasks push", RUN).result["clearml_task_id"] == finished
+    assert (len(team.models), team.points(finished), team.tasks[finished]["status"]) == (1, [(1, 2.0)], "completed")
+
+
+def test_a_task_that_someone_has_enqueued_is_theirs(team, finished, mlkit):
+    team.call("tasks.reset", task=finished)
+    team.call("tasks.enqueue", task=finished, queue="q1")
+    assert mlkit("tasks push", RUN).result["clearml_task_id"] != finished
+    assert team.tasks[finished]["status"] == "queued"
+
+
+@pytest.mark.parametrize("chosen_by", ["project", "variable"])
+def test_the_weights_go_where_the_team_keeps_them(team, finished, mlkit, tmp_path, monkeypatch, chosen_by):
+    monkeypatch.setenv("CLEARML_DEFAULT_OUTPUT_URI", (tmp_path / "variable").as_uri())
+    if chosen_by == "project":
+        next(iter(team.projects.values()))["default_output_destination"] = (tmp_path / "project").as_uri()
+    mlkit("tasks push", RUN)
+    assert [path.parts[0] for path in Path().rglob("adapter.zip")] == [chosen_by]
+    assert mlkit("models download", finished, output="back").result["files"][0]["verified"]
+
+
+def test_a_proxys_404_is_sat_out_and_told(team, finished, mlkit, monkeypatch):
+    answers, problems = iter([(404, b"<html>")] * 2), []
+    team.fault = lambda request: next(answers, None)
+    monkeypatch.setattr(follow, "RETRY_SECONDS", 0)
+    channel = Channel(lambda line: problems.extend(mlkit("tasks show", RUN).result["warnings"]))
+    follow.follow(Mirror(RUN, Client(require_settings())), channel)
+    assert (len(problems), "HTTP 404" in problems[0], mlkit("tasks show", RUN).result["warnings"]) == (2, True, [])
+    assert team.tasks[finished]["status"] == "completed"
+
+
+@pytest.mark.parametrize("evidence", ["mark", "log", None])
+def test_a_task_that_failed_and_was_then_published_is_still_a_failure(team, mlkit, evidence):
+    series = {"m": {"v": {"metric": "loss", "variant": "val", "value": 1.0}}}
+    runtime = {"mlkit_status": "failed"} if evidence == "mark" else {}
+    task_id = team.call("tasks.create", status="published", runtime=runtime, last_metrics=series)["id"]
+    team.events[task_id] += [{"msg": "Process failed, exit code 1", "timestamp": 1}] if evidence == "log" else []
+    waited, checked = mlkit("tasks wait", task_id), mlkit("tasks check", task_id, "loss/val<2")
+    assert (waited.code, checked.code) == ((1, 6) if evidence else (0, 0))
+    assert evidence or "does not keep whether" in checked.result["warnings"][0]
+
+
+def test_updating_changes_both_records_and_survives_a_retry(team, finished, mlkit):
+    mlkit("tasks push", RUN)
+    for reference in (RUN, finished):
+        assert mlkit("tasks update", reference, name="winner", add_tag="best", remove_tag="t", archive=True).code == 0
+        assert mlkit("models update", reference, publish=True).code == 0
+    run, task, (model,) = find_run(RUN), team.tasks[finished], team.models.values()
+    assert (run.name, run.tags, run.archived, mlkit("tasks list", source="local").result["total"]) == (
+        "winner",
+        ["best"],
+        True,
+        0,
+    )
+    assert (task["name"], task["tags"], task["system_tags"]) == ("winner", ["best", RUN], ["archived"])
+    assert (model["ready"], team.calls["models.set_ready"], mlkit("tasks update", RUN).code) == (True, 1, 2)
+
+
+def test_a_clone_is_checked_changed_and_enqueued_once(team, finished, mlkit, home):
+    for change, words in (("lrr=1", "Args/lr"), ("rank=big", "a value like 2"), ("lr", "NAME=VALUE")):
+        assert words in mlkit("tasks clone", RUN, set=change).error(2)["hint"]
+    assert ("gpu" in mlkit("tasks clone", RUN, clearml_queue="gpus").error(3)["hint"], len(team.tasks)) == (True, 1)
+    team.fault = lambda request: request.path == "/tasks.enqueue" and (503, b"")
+    assert mlkit("tasks clone", RUN, set="lr=1e-3", clearml_queue="gpu", request_id="r").code == 5
+    team.fault = lambda request: None
+    clone = mlkit("tasks clone", RUN, set="lr=1e-3", clearml_queue="gpu", request_id="r").result
+    assert (clone["status"], clone["tags"], clone["parent"], len(team.tasks)) == ("queued", ["t"], finished, 2)
+    assert (
+        "No worker" in clone["warnings"][0],
+        mlkit("tasks params", clone["id"]).result["parameters"]["Args"]["lr"],
+    ) == (True, 0.001)

@@ -1,0 +1,172 @@
+"""Runs on a queue. The test plays the agent, and a folder stands in for the SDK's Datasets."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from clearml_ops.sources import datasets
+from lora_ops.launch import remote
+from lora_ops.training.trainer import Trainer
+from mlkit_core.store.runs import find_run
+from tests.workspace import wait_until
+
+
+@pytest.fixture(autouse=True)
+def sdk(team, monkeypatch, tmp_path_factory):
+    kept = tmp_path_factory.mktemp("datasets")
+
+    def through_sdk(action, failure, progress, **given):
+        if action == "download_dataset":
+            return shutil.copytree(kept / given["dataset_id"], given["target"])
+        project = team.call("projects.create", name=f"{given['project']}/.datasets/{given['name']}")["id"]
+        fields = {"name": given["name"], "tags": [given["tag"]], "system_tags": ["dataset"], "status": "completed"}
+        dataset_id = team.call("tasks.create", project=project, **fields)["id"]
+        (kept / dataset_id).mkdir()
+        for file in given["files"]:
+            shutil.copy(file, kept / dataset_id)
+        return dataset_id
+
+    monkeypatch.setattr(datasets, "through_sdk", through_sdk)
+
+
+@pytest.fixture
+def enqueue(train, monkeypatch):
+    """As if the model's folder were on the Hub."""
+    monkeypatch.setattr(remote, "_reachable_model", lambda *_: {})
+    return lambda **options: train(clearml_queue="gpu", output=None, **options).result["task_id"]
+
+
+@pytest.fixture
+def worker(team, monkeypatch, tmp_path_factory):
+    @contextmanager
+    def taking(task_id):
+        team.tasks[task_id].update(status="in_progress", last_worker="agent")
+        with monkeypatch.context() as patch:
+            patch.setenv("MLKIT_HOME", str(tmp_path_factory.mktemp("worker")))
+            patch.setenv("CLEARML_TASK_ID", task_id)
+            yield patch
+
+    return taking
+
+
+def weights(folder):
+    return Path(folder, "adapter_model.safetensors").read_bytes()
+
+
+def test_a_job_is_aborted_enqueued_again_and_used_from_another_machine(team, enqueue, worker, mlkit, train):
+    task_id, step = enqueue(epochs=2, dropout=0.1), Trainer._step
+
+    def aborted_in_step_2(trainer):
+        if trainer.state.step == 1:
+            team.call("tasks.stop", task=task_id)
+            wait_until(trainer.recorder.stop_wanted)
+        return step(trainer)
+
+    with worker(task_id) as patch:
+        patch.setattr(Trainer, "_step", aborted_in_step_2)
+        assert "aborted" in mlkit("optimize train").err
+    assert mlkit("optimize cancel", task_id).result["status"] == "stopped"
+    assert mlkit("tasks update", task_id, clearml_queue="gpu").result["status"] == "queued"
+    with worker(task_id):
+        outcome = mlkit("optimize train")
+    assert ("Resuming after step 2" in outcome.err, outcome.result["clearml_task_id"]) == (True, task_id)
+    assert ([step for step, _ in team.points(task_id)], len(team.tasks)) == ([1, 2, 3, 4, 5, 6], 2)
+    assert (team.tasks[task_id]["execution"]["artifacts"], [name for name in team.files if "checkpoint" in name]) == (
+        [],
+        [],
+    )
+    for reference in (task_id, outcome.result["task_id"]):
+        assert mlkit("tasks wait", reference).result["local_id"] == outcome.result["task_id"]
+        fetched = mlkit("session create", adapter=reference).result["adapter"]
+    assert weights(fetched) == weights(train(epochs=2, dropout=0.1, no_track=True).result["adapter"])
+
+
+def test_an_edited_clone_trains_with_the_edits(team, enqueue, worker, mlkit):
+    original = enqueue(max_steps=1)
+    clone = mlkit("tasks clone", original, "--set=rank=4", "--set=epochs=0.5", clearml_queue="gpu").result["id"]
+    with worker(clone):
+        result = mlkit("optimize train").result
+    config = json.loads(Path(result["adapter"], "adapter_config.json").read_text())
+    assert (config["r"], config["lora_alpha"], result["steps"], team.tasks[clone]["status"]) == (4, 8, 2, "completed")
+    team.call("tasks.edit_hyper_params", task=original, hyperparams=[{"section": "Args", "name": "rnak", "value": "4"}])
+    with worker(original):
+        assert mlkit("optimize train").code == 2
+    assert (team.tasks[original]["status"], "Args/rnak" in team.tasks[original]["status_reason"]) == ("failed", True)
+
+
+def test_the_same_data_is_uploaded_once_and_linked(team, enqueue, mlkit, data, model):
+    shutil.copy(data, "renamed.jsonl")
+    first, second = (team.tasks[enqueue(data=name)]["hyperparams"] for name in (data, "renamed.jsonl"))
+    (dataset,) = mlkit("tasks datasets").result["items"]
+    assert (first["Datasets"]["data"]["value"], second["Args"]["data"]["value"]) == (
+        dataset["id"],
+        f"clearml://{dataset['id']}",
+    )
+    for reference in (dataset["id"][:8], "mlkit/chats.jsonl"):
+        assert mlkit("optimize inspect", model=model, data=f"clearml://{reference}").result["rows"] == 10
+    assert (
+        mlkit("optimize inspect", model=model, data="clearml://other/chats.jsonl").error(3)["code"] == "data_not_found"
+    )
+    assert [Path(file["path"]).name for file in mlkit("tasks download", dataset["id"], output="d").result["files"]] == [
+        data.name
+    ]
+
+
+def test_what_a_worker_cannot_run_is_refused_here(team, train, monkeypatch):
+    assert "hf upload" in train(clearml_queue="gpu").error(2)["hint"]
+    assert "Choose from gpu" in train(clearml_queue="cpu").error(3)["hint"]
+    monkeypatch.setattr(remote, "_reachable_model", lambda *_: {})
+    Path("bad.csv").write_text("a,b\n1,2\n")
+    assert (train(clearml_queue="gpu", data="bad.csv").error(2)["code"], team.tasks, team.files) == (
+        "unknown_format",
+        {},
+        {},
+    )
+
+
+def test_the_script_brings_its_own_mlkit(team, enqueue, tmp_path):
+    script = team.tasks[enqueue()]["script"]
+    Path("job.py").write_text(
+        script["diff"].replace(
+            'run(["optimize", "train"])', 'print(sys.modules["mlkit_cli"].__file__) or run(["--version"])'
+        )
+    )
+    Path("clearml.py").write_text(
+        "import urllib.request as u\nclass StorageManager:\n get_local_copy = lambda url, **_: u.urlretrieve(url)[0]"
+    )
+    done = subprocess.run(
+        [sys.executable, "job.py"],
+        capture_output=True,
+        text=True,
+        check=True,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    )
+    assert (done.stdout.startswith(str(tmp_path)), "mlkit 0." in done.stdout) == (True, True)
+    assert [line for line in script["requirements"]["pip"].split() if line.startswith("torch==") and "+" not in line]
+
+
+def test_a_tracked_run_has_its_facts_and_follows_a_failure(team, train, monkeypatch, data):
+    result = train(eval_fraction=0.2, eval_metric="chrf", max_steps=1).result
+    task = team.tasks[result["clearml_task_id"]]
+    assert task["runtime"]["data_sha256"] == subprocess.check_output(["sha256sum", data], text=True).split()[0]
+    single = {each["variant"] for each in team.events[task["id"]] if each.get("metric") == "Summary"}
+    assert single >= {"eval_loss", "chrf", "best_step", "tokens_per_second", "peak_memory_mib"}
+    assert ("hush" in json.dumps(team.tasks), team.events[task["id"]][-1]["type"]) == (False, "plot")
+    monkeypatch.setattr(Trainer, "_step", lambda trainer: os.kill(os.getpid(), 15) or time.sleep(0.01) or 1 / 0)
+    train(output="other").error(1)
+    assert [each["status"] for each in team.tasks.values()] == ["completed", "failed"]
+
+
+def test_offline_mode_keeps_to_the_local_store(team, train, mlkit, monkeypatch):
+    monkeypatch.setenv("CLEARML_OFFLINE_MODE", "1")
+    result = train(max_steps=1).result
+    assert ("local store alone" in result["warnings"][0], mlkit("tasks list").result["source"]) == (True, "local")
+    assert ("OFFLINE" in mlkit("tasks push", result["task_id"]).error(4)["message"], team.calls) == (True, {})
+    assert find_run(result["task_id"]).clearml_id is None

@@ -1,0 +1,83 @@
+"""A reply that any template writes is read back as it was."""
+
+import pytest
+
+from lora_ops.data.messages import Conversation
+from lora_ops.data.parsing import Reply, ReplyParser
+from lora_ops.data.replies import Replies
+from lora_ops.data.template import ChatTemplate, features_of
+from tests.lora_ops.data.templates import NAMES, stock_tokenizer
+from tests.tokenizer import byte_tokenizer
+
+KINDS = {"city": "string", "zip": "string", "days": "integer", "metric": "boolean", "hours": "array"}
+PROPERTIES = {name: {"type": kind, "description": name} for name, kind in KINDS.items()}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": name, "parameters": {"type": "object", "properties": PROPERTIES}},
+    }
+    for name in ("get_weather", "now")
+]
+ARGUMENTS = {"city": "São Paulo, {SP}", "zip": "007", "days": 3, "metric": True, "hours": [6, 18]}
+
+
+def calling(*calls):
+    made = [
+        {"id": f"abcdefgh{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for number, (name, arguments) in enumerate(calls)
+    ]
+    return {"content": "", "tool_calls": made}
+
+
+REPLIES = [
+    {"content": "Sunny, and 7 < 9."},
+    {"content": "Sunny.", "reasoning_content": "Look outside."},
+    calling(("get_weather", ARGUMENTS)),
+    calling(("now", {})),
+    calling(("get_weather", {"city": "Oslo"}), ("get_weather", {"days": 2})),
+]
+
+
+def written(tokenizer, fields):
+    """The prompt's tokens and the reply's, as training has them, and the reply that they hold."""
+    chat = Conversation(
+        [{"role": "user", "content": "Weather?"}, {"role": "assistant", **fields}], [False, True], TOOLS
+    )
+    template = ChatTemplate(tokenizer, features_of(chat), lambda _: None, thinking="reasoning_content" in fields)
+    _, turn = next(Replies(template, tokenizer, lambda _: None).turns(template.fit(chat)))
+    expected = Reply.of(chat.messages[1])
+    texts = turn.prompt, turn.reply.removesuffix(turn.stop)
+    calls = expected.calls if template.abilities.parallel_calls else expected.calls[:1]
+    return *(tokenizer.encode(each, add_special_tokens=False) for each in texts), expected._replace(calls=calls)
+
+
+@pytest.mark.parametrize("name", ["plain", *NAMES])
+def test_a_reply_is_read_back_and_no_markup_is_streamed(name):
+    tokenizer = byte_tokenizer() if name == "plain" else stock_tokenizer(name)
+    parser = ReplyParser(tokenizer)
+    for fields in REPLIES:
+        prompt, tokens, expected = written(tokenizer, fields)
+        found = parser.parse(prompt, tokens, TOOLS)
+        assert found._replace(text=found.text.strip(), calls=list(found.calls)) == expected, tokenizer.decode(tokens)
+        for end in range(len(tokens) if fields is not REPLIES[2] else 0):
+            assert found.text.startswith(parser.parse(prompt, tokens[:end], TOOLS, is_whole=False).text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "now", "arguments": {"city": "Os',
+        '<tool_call>{"name": "now", "arguments": {x}}</tool_call>',
+    ],
+)
+def test_a_broken_call_stays_in_the_text(text):
+    tokenizer = byte_tokenizer()
+    assert ReplyParser(tokenizer).parse([5], tokenizer.encode(text, add_special_tokens=False), TOOLS) == Reply(
+        text, [], "", True
+    )
+
+
+def test_without_tools_a_call_is_only_text():
+    tokenizer = byte_tokenizer()
+    prompt, tokens, _ = written(tokenizer, REPLIES[3])
+    assert ReplyParser(tokenizer).parse(prompt, tokens, None) == Reply(tokenizer.decode(tokens))

@@ -1,0 +1,100 @@
+"""Model cards, and what `optimize export` hands to llama.cpp. Stand-ins for its converters zip their input."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from lora_ops.export.model_card import write_model_card
+
+CONVERTER = """
+import shutil, sys
+target = sys.argv[sys.argv.index("--outfile") + 1]
+shutil.move(shutil.make_archive(target, "zip", sys.argv[1]), target)
+if "q8_0" in sys.argv:
+    sys.exit("Model Tiny is not supported")
+"""
+
+
+@pytest.fixture
+def export(mlkit, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("llama.cpp")
+    for name in ("convert_hf_to_gguf.py", "convert_lora_to_gguf.py"):
+        (folder / name).write_text(CONVERTER)
+    monkeypatch.setenv("LLAMA_CPP_DIR", str(folder))
+    return lambda **options: mlkit("optimize export", **{"adapter": "out", "output": "gguf"} | options)
+
+
+def converter_input(result):
+    zipfile.ZipFile(result["files"][0]).extractall("seen")
+    return Path("seen")
+
+
+def test_the_trained_format_reaches_the_converter(train, export):
+    train(max_steps=1, system='Be "brief".')
+    seen = converter_input(export().result)
+    config, tokenizer = json.loads((seen / "tokenizer_config.json").read_text()), AutoTokenizer.from_pretrained(seen)
+    assert (config["eos_token"], config["add_bos_token"], len(tokenizer.encode("a"))) == ("<|im_end|>", False, 1)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert prompt == '<|im_start|>system\nBe "brief".<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n'
+    modelfile = Path("gguf/Modelfile").read_text()
+    for part in (
+        "FROM ./model.gguf\n",
+        'PARAMETER stop "<|im_end|>"',
+        '{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}"""',
+    ):
+        assert part in modelfile
+
+
+def test_an_adapters_scale_is_folded_into_b(train, export):
+    train(max_steps=2, rslora=True, rank=4)
+    seen = load_file(
+        converter_input(export(format="gguf-adapter", output="a.gguf").result) / "adapter_model.safetensors"
+    )
+    for name, tensor in load_file("out/adapter_model.safetensors").items():
+        torch.testing.assert_close(seen[name], tensor * (2 if "lora_B" in name else 1))
+    train(max_steps=1, dora=True, overwrite=True)
+    assert "--format gguf." in export(format="gguf-adapter").error(2)["hint"]
+
+
+def test_a_failure_leaves_nothing_and_nothing_is_overwritten(train, export, monkeypatch):
+    train(max_steps=1)
+    assert ("Tiny is not supported" in export(gguf_type="q8_0").error(1)["message"], Path("gguf").exists()) == (
+        True,
+        False,
+    )
+    Path("Modelfile").write_text("mine")
+    assert export(output=".").error(2)["code"] == "output_exists"
+    assert (export(output=".", overwrite=True, gguf_type="q8_0").code, Path("Modelfile").read_text()) == (1, "mine")
+    monkeypatch.delenv("LLAMA_CPP_DIR")
+    assert "LLAMA_CPP_DIR" in export().error(4)["hint"]
+
+
+def test_cards_have_the_figures_and_no_path(train, mlkit, model, tmp_path):
+    loss = train(eval_fraction=0.2, rank=4).result["eval_loss"]
+    mlkit("optimize merge", adapter="out", output="merged")
+    for folder, library in (("out", "peft"), ("merged", "transformers")):
+        text = Path(folder, "README.md").read_text()
+        assert ModelCard(text).data.library_name == library
+        assert [part in text for part in (f"{loss:.6g}", "chats.jsonl", "| rank | 4 |", str(tmp_path.parent))] == [
+            True
+        ] * 3 + [False]
+    Path("out/README.md").write_text("Mine")
+    train(overwrite=True, max_steps=1)
+    assert (Path("out/README.md").read_text(), Path("out/MODEL_CARD.md").exists()) == ("Mine", True)
+
+
+def test_a_card_names_what_is_on_the_hub(tmp_path):
+    settings = {"data": ["openai/gsm8k:main@train", "/private/rows.csv", "clearml://abc"]}
+    write_model_card(tmp_path, tmp_path, "Qwen/Qwen3-8B", settings, {}, merged=False, multimodal=False)
+    data = ModelCard.load(tmp_path / "README.md").data
+    assert (data.base_model, data.datasets, data["base_model_relation"]) == (
+        "Qwen/Qwen3-8B",
+        ["openai/gsm8k"],
+        "adapter",
+    )

@@ -1,0 +1,150 @@
+"""Batched replies, `optimize predict`, `eval --metric` and `train --eval-metric`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from lora_ops.architectures.registry import describe
+from lora_ops.evaluation import predictions
+from lora_ops.inference.batches import BatchGenerator
+from lora_ops.inference.projections import fast_forwards
+from lora_ops.kernels.cpu.decoding import FewRowsProjection
+from lora_ops.training.validation import Validation
+from mlkit_core.progress import Progress
+from tests.models import FAMILIES, MULTIMODAL, family_peft
+from tests.session_ops.test_local import by_transformers
+from tests.workspace import chat, save_model, write_jsonl
+
+
+def lines_of(path="p.jsonl"):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n")[:-1]]
+
+
+@pytest.fixture
+def predict(mlkit, model):
+    defaults = {"model": model, "output": "p.jsonl", "max_tokens": 12, "dtype": "float32"}
+    return lambda **options: mlkit("optimize predict", **defaults | options)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [*((family, {}) for family in (*FAMILIES, *MULTIMODAL)), ("lfm2", {"conv_bias": False})]
+)
+def test_batched_replies_equal_transformers_one_at_a_time(family, changes):
+    model, generator = family_peft(family, **changes).cpu().eval().get_base_model(), torch.Generator().manual_seed(0)
+    model.generation_config.repetition_penalty = 1.3 if family == "qwen2" else None
+    prompts = [torch.randint(3, 60, (length,), generator=generator).tolist() for length in (3, 11, 7, 2, 9, 4, 8, 5)]
+    stops, options = list(range(3, 97, 9)), {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    expected = [
+        model.generate(torch.tensor([each]), eos_token_id=stops, **options)[0, len(each) :].tolist() for each in prompts
+    ]
+    for layer, forward in fast_forwards(model).items():
+        layer.forward = forward
+    found = BatchGenerator(model, describe(model.config.to_dict()), stops, 8, Progress()).replies(prompts)
+    assert dict(found) == dict(enumerate(expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "inputs", "outputs", "rank"), [(1, 64, 32, 4), (5, 37, 11, 3), (2, 3, 1, 0)])
+def test_the_native_projection(dtype, rows, inputs, outputs, rank):
+    x, w, a, b = (
+        torch.randn(shape) for shape in ((1, rows, inputs), (outputs, inputs), (rank, inputs), (outputs, rank))
+    )
+    found = FewRowsProjection(w.to(dtype), (a, b, 0.5) if rank else None)(x)
+    torch.testing.assert_close(found, x @ (w.to(dtype).float() + 0.5 * b @ a).T, atol=1e-4, rtol=1e-5)
+
+
+def test_predictions_are_transformers_in_the_inputs_order(train, predict, model):
+    train(lr=0.05)
+    prompts = ["Say 1", "A much longer question, that is", "Hi", "Say 1"]
+    Path("prompts.csv").write_text("id,question\n" + "".join(f'r{n},"{text}"\n' for n, text in enumerate(prompts)))
+    result = predict(adapter="out", data="prompts.csv").result
+    assert [(line["id"], line["prediction"]) for line in lines_of()] == [
+        (f"r{n}", by_transformers(model, "out", text)) for n, text in enumerate(prompts)
+    ]
+    assert (result["rows"], result["cut_replies"]) == (4, sum(line["finish_reason"] == "length" for line in lines_of()))
+    assert predict(data="prompts.csv").error(2)["code"] == "output_exists"
+    assert predict(data="prompts.csv", output="prompts.csv", overwrite=True).error(2)["code"] == "bad_path"
+
+
+def test_a_row_is_answered_up_to_its_last_reply(predict, model):
+    write_jsonl(Path("rows.jsonl"), [chat("A", "B", "C"), chat("A", "B", "C", "D"), chat("x" * 600)])
+    assert "line 3" in predict(data="rows.jsonl").error(2)["message"]
+    assert predict(data="rows.jsonl", skip_invalid=True).result["skipped_rows"] == 1
+    expected = by_transformers(model, None, "A", "B", "C")
+    assert [(line["prediction"], line.get("reference")) for line in lines_of()] == [(expected, None), (expected, "D")]
+
+
+def test_an_interrupted_run_keeps_its_rows_and_is_continued(predict, data, monkeypatch):
+    predict(data=data, output="whole.jsonl")
+    add, added = predictions.PredictionsFile.add, []
+
+    def interrupted(file, index, line):
+        if len(added) == 6:
+            added.append(None)
+            raise KeyboardInterrupt
+        added.append(index)
+        add(file, index, line)
+
+    monkeypatch.setattr(predictions.PredictionsFile, "add", interrupted)
+    assert "6 of 10" in predict(data=data).error(130)["message"]
+    assert lines_of() == lines_of("whole.jsonl")[: len(lines_of())] != []
+    assert "other data or settings" in predict(data=data, max_tokens=5).error(2)["message"]
+    assert (predict(data=data).result["rows"], len(added)) == (10, 11)
+    assert (lines_of(), [path.name for path in Path().glob(".*")]) == (lines_of("whole.jsonl"), [])
+
+
+def test_eval_scores_compares_and_checks(train, mlkit, model):
+    train(lr=0.05)
+    right = by_transformers(model, "out", "Say 1")
+    write_jsonl(Path("rows.jsonl"), [chat("Say 1", "other"), chat("Say 1", right), chat("Say 2", "never")])
+    options = {"adapter": "out", "data": "rows.jsonl", "max_tokens": 12, "dtype": "float32"}
+    result = mlkit("optimize eval", metric="chrf", compare=True, check="exact_match>baseline", **options).result
+    assert (result["replies"], result["metrics"]["exact_match"], result["base_metrics"]["exact_match"]) == (2, 0.5, 0)
+    assert (result["passed"], result["samples"][0]["base_reply"]) == (
+        True,
+        by_transformers(model, None, "Say 1").strip(),
+    )
+    assert result["base_loss"] == mlkit("optimize eval", model=model, data="rows.jsonl", dtype="float32").result["loss"]
+    failed = mlkit("optimize eval", check="exact_match>=0.6", json=False, **options)
+    assert (failed.code, "FAIL" in failed.out, "0.5 (0.0945 to 0.905)" in failed.out) == (6, True, True)
+    for bad in ({"metric": "last_number"}, {"metric": "tool_call"}, {"check": "blue>1"}, {"check": "loss<baseline"}):
+        assert mlkit("optimize eval", **options | bad).code == 2
+
+
+def test_prompts_alone_can_be_judged_only_as_json(mlkit, model):
+    options = {"model": model, "data": write_jsonl(Path("rows.jsonl"), [{"prompt": "Hi"}]), "max_tokens": 4}
+    result = mlkit("optimize eval", metric="valid_json", **options).result
+    assert (result["loss"], result["metrics"], result["cut_replies"]) == (None, {"valid_json": 0}, 1)
+    assert mlkit("optimize eval", metric="bleu", **options).error(2)["code"] == "no_reference"
+
+
+def test_a_metric_is_recorded_from_step_0_and_changes_no_weight(train, mlkit, tmp_path):
+    model = save_model(tmp_path / "model")
+    options = {"model": model, "eval_data": "chats.jsonl", "epochs": 2, "dropout": 0.1, "weight_dtype": "bfloat16"}
+    plain, result = train(output="plain", **options).result, train(eval_metric="chrf", **options).result
+    (series,) = mlkit("tasks metrics", result["task_id"], metric="chrf/val", all=True).result["metrics"]
+    assert [step for step, _ in series["curve"]] == [0, 3, 6]
+    assert (result["base_metrics"]["chrf"], result["final_loss"]) == (series["curve"][0][1], plain["final_loss"])
+    assert [result["best_step"], result["metrics"]["chrf"]] == max(series["curve"][1:], key=lambda point: point[::-1])
+    assert mlkit("tasks list", sort="chrf").result["items"][0]["metrics"] == result["metrics"]
+
+
+def test_the_metric_picks_the_adapter_and_patience_stops_the_run(train, mlkit, monkeypatch):
+    measure, scores = Validation.measure, iter([0.0, 0.2, 0.5, 0.4, 0.45, 0.9])
+
+    def scripted(*arguments):
+        validated = measure(*arguments)
+        return validated.model_copy(update={"figures": validated.figures | {"exact_match": next(scores)}})
+
+    monkeypatch.setattr(Validation, "measure", scripted)
+    result = train(eval_data="chats.jsonl", eval_metric="exact_match", eval_every=1, max_steps=9, patience=2).result
+    assert (result["steps"], result["best_step"], result["stopped_early"]) == (4, 2, True)
+    loss = mlkit("optimize eval", adapter="out", data="chats.jsonl", dtype="float32").result["loss"]
+    assert loss == pytest.approx(result["eval_loss"], rel=1e-5)
+    assert mlkit("tasks check", result["task_id"], "exact_match==0.5", f"eval_loss=={result['eval_loss']}").code == 0
+
+
+def test_validation_flags_without_validation_data_are_named(train):
+    assert "--eval-every and --patience had no effect" in train(eval_every=1, patience=1).result["warnings"][0]

@@ -1,0 +1,75 @@
+"""Tool calls and reasoning in a conversation with a local model, whose replies are scripted."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from session_ops.backends import local
+from tests.lora_ops.data.templates import TOOLS
+from tests.tokenizer import CHATML, byte_tokenizer
+from tests.workspace import save_model
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+@pytest.fixture
+def model(tmp_path):
+    switch = "{% if add_generation_prompt and enable_thinking is false %}<think></think>{% endif %}"
+    return save_model(tmp_path / "model", template=CHATML + switch, max_position_embeddings=2048)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Give it the replies. It then holds the prompts that the model was given."""
+    tokenizer, prompts = byte_tokenizer(), []
+
+    def set_replies(*texts):
+        replies = iter(texts)
+
+        def generate(model, prompt, decoding, stop_ids, cache, on_token):
+            prompts.append(tokenizer.decode(prompt))
+            tokens = [*tokenizer.encode(next(replies), add_special_tokens=False), stop_ids[0]]
+            return next((tokens[:end] for end in range(1, len(tokens)) if on_token(tokens[:end])), tokens)
+
+        monkeypatch.setattr(local, "generate", generate)
+        monkeypatch.setattr("lora_ops.inference.kv_cache.KvCaches.put", lambda *_: None)
+        return prompts
+
+    return set_replies
+
+
+def test_a_call_its_result_and_the_export_are_as_training_has_them(mlkit, create, say, script, model):
+    prompts = script(f"<think>\nAsk.\n</think>\n\n{CALL}", "It is mild.")
+    Path("tools.json").write_text(json.dumps([TOOLS[0]["function"]]), encoding="utf-16")
+    session = create(tools="tools.json")
+    first = say(session, "Weather?").result
+    assert (first["text"], first["reasoning"], first["finish_reason"]) == ("", "Ask.", "tool_calls")
+    assert [(call["name"], call["arguments"]) for call in first["tool_calls"]] == [("weather", {"city": "Oslo"})]
+    assert (
+        "1 tool call, not 2"
+        in mlkit("session generate", session, "--tool-result=a", "--tool-result=b").error(2)["message"]
+    )
+    assert mlkit("session generate", session, tool_result="12 C", no_worker=True).result["text"] == "It is mild."
+    Path("row.jsonl").write_text(mlkit("session show", session, format="jsonl", json=False).out)
+    (sample,) = mlkit("optimize inspect", model=model, data="row.jsonl", thinking="off").result["samples"][-1:]
+    assert "".join(each["text"] for each in sample["segments"]).partition("<think>")[0] == prompts[1]
+    assert 'tool call: weather({"city": "Oslo"})' in mlkit("session show", session, json=False).out
+
+
+def test_thinking_off_reaches_the_template(create, say, script):
+    prompts = script("A", "B")
+    assert [say(create(**options), "Hi").result["warnings"] for options in ({}, {"thinking": "off"})] == [[], []]
+    assert prompts[1] == prompts[0] + "<think></think>"
+
+
+@pytest.mark.parametrize(("tools", "exit_code"), [("none.json", 3), ("[1]", 2), ('{"tools": []}', 2), ("[{", 2)])
+def test_unusable_tools_are_refused(mlkit, model, tools, exit_code):
+    assert mlkit("session create", model=model, tools=tools).code == exit_code
+
+
+def test_a_full_context_is_dropped_in_blocks(create, say):
+    session = create()
+    results = [say(session, f"{n:03}" * 20, max_tokens=4).result for n in range(48)]
+    full = [each for each in results if each["dropped_turns"]]
+    assert sum(each["cached_tokens"] > 0.8 * each["prompt_tokens"] for each in full) > 0.8 * len(full) > 16
