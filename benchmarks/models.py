@@ -1,10 +1,11 @@
 """Random models at the widths of real ones, and the adapter that every benchmark trains."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.recipe import RANK
@@ -39,3 +40,15 @@ def sharing_parameters(model: Any) -> Any:
 
 def gradient(model: Any) -> torch.Tensor:
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def save_small_adapter(name: str, folder: Path) -> Any:
+    """One that changes the model's replies a little. Return the model with it."""
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")).eval()
+    for parameter_name, parameter in model.named_parameters():
+        if "lora_B" in parameter_name:
+            torch.nn.init.normal_(parameter, std=0.002)
+    model.save_pretrained(folder)
+    return model

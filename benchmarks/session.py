@@ -7,14 +7,14 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
 from tabulate import tabulate
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from benchmarks.models import save_small_adapter
 from benchmarks.recipe import SMALL_MODEL
 from benchmarks.timing import machine, seconds
 
@@ -29,12 +29,7 @@ def mlkit(*arguments: object) -> Any:
 
 def main(options: argparse.Namespace, folder: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")).eval()
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.002)
-    model.save_pretrained(f"{folder}/adapter")
+    model = save_small_adapter(options.model, Path(folder, "adapter"))
     inputs = tokenizer.apply_chat_template(
         [{"role": "user", "content": STORY}], add_generation_prompt=True, return_tensors="pt"
     )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from pydantic.fields import FieldInfo
 
-from mlkit_core.operation import Flag, Operation
+from mlkit_core.operation import CommaSeparated, Flag, Operation
 
 from .views import formats_of
 
@@ -43,10 +43,18 @@ def _option(name: str, field: FieldInfo, schema: dict[str, Any], look: Flag) -> 
     if look.metavar is None and (choices := schema.get("items", schema).get("enum")):
         if len(choices) <= 4:
             return click.Option([flag, name], type=click.Choice(choices), multiple=many, help=help_text)
-        metavar, kind, help_text = name.upper(), click.Choice(choices), f"{help_text} One of {', '.join(choices)}."
+        kind = _Choices(choices) if CommaSeparated in field.metadata else click.Choice(choices)
+        metavar, help_text = name.upper(), f"{help_text} One of {', '.join(choices)}."
     elif "FILE" in metavar or "DIR" in metavar:
         kind = click.Path(readable=False)  # for the shell's completion
     return click.Option([flag, name], type=kind, metavar=metavar, multiple=many, help=help_text)
+
+
+class _Choices(click.Choice[str]):
+    """For the shell's completion. The request splits them at the commas, and checks them."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
 
 
 def _help_text(field: FieldInfo) -> str:

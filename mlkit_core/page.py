@@ -47,7 +47,7 @@ class CursorRequest(Request):
     limit: Annotated[int, Field(ge=1, le=10_000)] = 10_000
     """The most rows to give."""
     cursor: str | None = None
-    """Where to go on from, as the page before gave it."""
+    """The next_cursor of the page before."""
 
     def window(self) -> Window:
         start = 0

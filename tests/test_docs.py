@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,16 +23,22 @@ from tests.workspace import write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = re.compile(r"\bserve\b|doctor|--resume|--nproc [2-9].*--data|train .*(\$PLAN|Qwen)|--model big")
-"""A server's port, an unfinished run, GPUs or an endpoint."""
+NEEDS_MORE = re.compile(
+    r"\bserve\b|doctor|--resume|--nproc [2-9].*--data|train .*(\$PLAN|Qwen)|--model big"
+    r"|export|--clearml-queue|--follow|--tool-result|banking77"
+)
+"""A server's port, an unfinished run, GPUs, an endpoint, llama.cpp, ClearML, a model that calls tools or real data."""
+
+
+def blocks_in(page):
+    return re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def commands_in(page):
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+    command = re.compile(r"(?:(\w+)=\$\()?mlkit (.*?)(?: \| jq -r \.(\w+)\))?")
+    for block in (each for each in blocks_in(page) if not each.startswith("for ")):
         for line in re.split(r"\n|&&", block.replace("\\\n", " ")):
-            if found := re.fullmatch(
-                r"(?:(\w+)=\$\()?mlkit (.*?)(?: \| jq -r \.(\w+)\))?", re.sub(r"\s+(#|>).*", "", line).strip()
-            ):
+            if found := command.fullmatch(re.sub(r"\s+(#|>).*", "", line).strip()):
                 yield found.groups()
 
 
@@ -46,8 +53,9 @@ def is_accepted(words):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands_in(page))], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
     shutil.copy(data, "validation.jsonl")
+    Path("tools.json").write_text('[{"type": "function", "function": {"name": "weather"}}]')
     write_jsonl(Path("pairs.jsonl"), [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "No"} for n in range(4)])
-    stand_ins = {DEFAULT_MODEL: str(model), "loss/val<0.9": "loss/val<99", "baseline+2%": "baseline+99"}
+    stand_ins = {DEFAULT_MODEL: str(model), "<0.9": "<99", "baseline+2%": "baseline+99", "chrf>=50": "chrf>=0"}
     for example_id in ("4bed24f3", "3b70fc36"):
         stand_ins[example_id] = train(output=example_id, project="LLM", eval_fraction=0.2, max_steps=1).result[
             "task_id"
@@ -63,6 +71,7 @@ def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
         words = shlex.split(command) + ["--no-worker", "--max-tokens=4"] * command.startswith(
             ("session generate", "session chat")
         )
+        words += ["--max-tokens=4"] * (("chrf" in command and "eval " in command) or "predict" in command)
         if not runs:
             assert is_accepted(words), command
             continue
@@ -71,6 +80,14 @@ def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
         assert outcome.code == 0, (command, outcome.err)
         if variable:
             stand_ins[f"${variable}"] = json.loads(outcome.out)[key]
+
+
+def test_the_sweep_runs_in_a_shell(mlkit, model, data):
+    (sweep,) = (block for block in blocks_in(ROOT / "docs/training.md") if block.startswith("for "))
+    functions = f"""mlkit() {{ '{sys.executable}' -m mlkit_cli "$@"; }}; jq() {{ grep -o -m1 'local-[0-9a-f]*'; }}"""
+    script = f"{functions}\n{sweep.replace(DEFAULT_MODEL, str(model))}"
+    printed = subprocess.run(["bash", "-e", "-c", script], capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"lr-\S+", printed)[-3:] == ["lr-1e-3", "lr-3e-4", "lr-1e-4"]
 
 
 def test_the_examples_in_the_help_are_accepted():

@@ -312,7 +312,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="models download",
         tool="download_model",
         description="Download a model. A task's id gives the last model that it made.",
-        guidance="Save a model from list_models, or a task's last one, to a folder. create_session needs no download. "
+        guidance="Save a model from list_models, or a task's last one, to a folder; create_session needs no download. "
         "Returns the files written.",
         request=requests.DownloadModelRequest,
         result=results.Download,

@@ -16,7 +16,7 @@ Seconds = Annotated[float, Field(gt=0, le=1e9), Flag("SECONDS")]
 
 class SourceOption(Request):
     source: Literal["auto", "clearml", "local"] = "auto"
-    """Where to look. auto takes ClearML if it is configured, except for ids that begin with local-."""
+    """auto takes ClearML if it is configured, except for local- ids."""
 
 
 class Filters(Request):
@@ -63,7 +63,7 @@ class FindExperimentRequest(SourceOption, PageRequest):
 
 class TaskRequest(SourceOption):
     task_id: Text
-    """A task's id, a unique start of it, or its address in the web app."""
+    """A task's id, a unique start of it, or its web address."""
 
 
 class ArtifactsRequest(CursorRequest, TaskRequest):
@@ -217,7 +217,7 @@ class ListModelsRequest(SourceOption, PageRequest, Filters):
 
 class ModelRequest(SourceOption):
     model_id: Text | None = None
-    """A model's id, a unique start of it, or its address in the web app. A task's id gives that task's models."""
+    """A model's id, a unique start of it, or its web address. A task's id gives its models."""
     task_id: Annotated[Text | None, Flag("ID", name="--task")] = None
     """A task whose models are wanted, instead."""
 

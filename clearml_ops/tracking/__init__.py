@@ -1,1 +1,1 @@
-"""Mirroring local runs to a ClearML server. Only `mirror.py` imports the SDK, in a process of its own."""
+"""Mirroring local runs to a ClearML server. And what an agent needs to run one."""

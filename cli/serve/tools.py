@@ -20,12 +20,12 @@ _EXAMPLES: dict[str, Any] = {
     "add_tag": ["candidate"],
     "artifact": "adapter_config.json",
     "baseline": _TASK,
-    "chat_template": "chat_template.jinja",
+    "chat_template": "chat.jinja",
     "check": ["bleu>=50"],
     "clearml_queue": "gpu",
     "conditions": ["eval_loss<0.9"],
     "cursor": "MjA6YjFlNTQy",
-    "data": "data/chats.jsonl",
+    "data": "chats.jsonl",
     "device": "cuda:0",
     "encoding": "cp1251",
     "eval_data": "data/validation.jsonl",
@@ -34,7 +34,7 @@ _EXAMPLES: dict[str, Any] = {
     "gpu": "H100",
     "memory_limit": "24GiB",
     "metrics": ["loss/val"],
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "model": "Qwen/Qwen3-8B",
     "model_id": "47d9fe1a",
     "name": "support-bot",
     "output": "adapters/support-bot",
@@ -100,7 +100,7 @@ def _input_schema(operation: Operation[Any, Any]) -> dict[str, Any]:
         field["default"] = operation.tool_defaults.get(name, field.get("default"))
         if name in _EXAMPLES and "enum" not in field.get("items", field):
             field.setdefault("examples", [_EXAMPLES[name]])
-        properties[name] = {key: value for key, value in field.items() if value is not None}
+        properties[name] = _lean(field)
     required = {*schema.get("required", ()), *operation.tool_requires}
     main = operation.main_arguments or _MAIN
     first = sorted(properties, key=lambda name: (name not in required, main.index(name) if name in main else len(main)))
@@ -110,6 +110,19 @@ def _input_schema(operation: Operation[Any, Any]) -> dict[str, Any]:
         "required": [name for name in first if name in required],
         "additionalProperties": False,
     }
+
+
+def _lean(field: dict[str, Any]) -> dict[str, Any]:
+    """Without what goes without saying, since an agent pays for every byte. The request still checks all of it."""
+    lean = {key: _lean(value) if key == "items" else value for key, value in field.items() if value is not None}
+    obvious = {
+        "default": lean.get("default") is False or lean.get("default") == [],
+        "minLength": lean.get("minLength") == 1,
+        "maxLength": True,
+        "maximum": lean.get("maximum", 0) >= 1e6,
+        "exclusiveMaximum": lean.get("exclusiveMaximum", 0) >= 1e6,
+    }
+    return {key: value for key, value in lean.items() if not obvious.get(key)}
 
 
 def _plain(schema: Any, definitions: Mapping[str, Any] | None = None) -> Any:

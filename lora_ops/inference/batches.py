@@ -117,4 +117,4 @@ class BatchGenerator:
             return "LongRoPE would give a row the frequencies of the longest in its batch"
         if any(getattr(self._model.config, name, False) for name in ("conv_bias", "mamba_proj_bias")):
             return "a bias would carry the padding into the model's recurrent state"
-        return None if self._spec.exact or self._spec.family == "gpt2" else "mlkit does not know the model's family"
+        return None if self._spec.exact else "mlkit does not know the model's family"

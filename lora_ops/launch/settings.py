@@ -47,9 +47,9 @@ Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
 
 class ModelOptions(Request):
     model: Annotated[Text | None, Flag("ID|DIR")] = None
-    """The base model: a Hub id, a folder or a registered name. By default the one the adapter was trained on."""
+    """The base model: a Hub id, a folder or a registered name. By default the adapter's."""
     adapter: Annotated[Text | None, Flag("DIR|ID")] = None
-    """An existing adapter: its folder, or the id of the task that trained it."""
+    """An existing adapter: its folder, or its task's id."""
 
 
 class RemoteCodeOption(Request):
@@ -59,36 +59,34 @@ class RemoteCodeOption(Request):
 
 class ObjectiveOption(Request):
     objective: ObjectiveChoice = "auto"
-    """The loss. dpo, orpo and simpo learn from preference pairs; sft learns their chosen replies. auto takes dpo for
-    pairs, and otherwise sft."""
+    """The loss. Of preference pairs, sft learns only the chosen replies. auto is dpo for pairs, else sft."""
 
 
 class DataOptions(ObjectiveOption, ModelOptions):
     data: Sources = None
-    """A JSONL, JSON, CSV, TSV, Parquet, Excel or text file, which may be gzipped; a folder of them; a Hub dataset:
-    OWNER/NAME[:SUBSET][@SPLIT]; or clearml://ID. A command takes several, and - for standard input."""
+    """A JSONL, JSON, CSV, Parquet, Excel or text file, or a folder; a Hub dataset as OWNER/NAME[:SUBSET][@SPLIT]; or
+    clearml://ID. A command takes several, and - for standard input."""
     prompt_column: Annotated[Text | None, Flag("NAME")] = None
-    """The column that holds the user's turn, where its name is not a usual one."""
+    """The column with the user's turn, if its name is unusual."""
     response_column: Annotated[Text | None, Flag("NAME")] = None
-    """The column that holds the reply to learn, where its name is not a usual one."""
+    """The column with the reply, if its name is unusual."""
     encoding: Annotated[Annotated[str, AfterValidator(_known_encoding)] | None, Flag("NAME")] = None
-    """The file's text encoding, such as cp1251. Detected by default."""
+    """The text encoding. Detected by default."""
     skip_invalid: Switch = False
-    """Skip and count broken rows instead of stopping at the first."""
+    """Skip and count broken rows instead of stopping."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The maximum sequence length in tokens; longer rows are truncated. By default 2048, or the model's limit if that
     is lower."""
     split_text: Switch = False
-    """Split a longer row of plain text into several instead. A .txt or .md file is always split."""
+    """Split long plain text instead of truncating it, as in a .txt file."""
     max_rows: Count | None = None
-    """Use a random sample of this many rows, drawn with the seed."""
+    """Use a seeded sample of this many rows."""
     system: Text | None = None
-    """The system prompt for rows that have none. By default the one that the adapter was trained with."""
+    """The system prompt for rows that have none. By default the adapter's."""
     thinking: Thinking = "auto"
-    """The chat template's thinking mode. off leaves the replies' reasoning out. auto takes the adapter's choice, or
-    else on if any reply has reasoning."""
+    """The template's thinking mode; off drops reasoning. auto is the adapter's, or on if any reply reasons."""
     chat_template: Annotated[Text | None, Flag("FILE")] = None
-    """A Jinja chat template to use in place of the model's."""
+    """A Jinja template to replace the model's."""
 
     @field_validator("data")
     @classmethod
@@ -102,20 +100,16 @@ class DeviceOptions(Request):
     device: Device = "auto"
     """Where to compute. auto takes a GPU if there is one."""
     dtype: DType = "auto"
-    """The compute dtype. With 16 bits this is mixed precision: the adapter stays float32. auto takes bfloat16 where
-    the hardware supports it, else float16 on a GPU and float32 on a CPU."""
+    """The compute dtype; the adapter stays float32. auto is bfloat16 if supported, else float16 (GPU) or float32."""
     weight_dtype: DType = "auto"
-    """The dtype of the frozen weights. auto follows dtype, except that a 16-bit checkpoint stays 16-bit when dtype
-    auto chooses float32."""
+    """The frozen weights' dtype. auto follows dtype, but if that is auto too, 16-bit weights stay 16-bit."""
     quantize: Quantization = "none"
-    """nf4 quantizes the frozen weights to 4 bits (QLoRA). By default an adapter keeps what it was trained with, and
-    a 4-bit checkpoint needs no flag."""
+    """nf4 quantizes the frozen weights to 4 bits (QLoRA). By default as the adapter or the checkpoint has it."""
 
 
 class HardwareOptions(DeviceOptions):
     backend: Backend = "auto"
-    """The kernels. auto takes triton on a GPU, native (C) on a CPU, and torch where those cannot run. On a CPU, triton
-    runs its slow interpreter."""
+    """The kernels. auto takes triton on a GPU, native (C) on a CPU, else torch. On a CPU, triton is interpreted."""
 
 
 class StepOptions(Request):
