@@ -18,10 +18,8 @@ from benchmarks.timing import machine
 
 
 def train_mlkit(lines: list[str], folder: Path) -> None:
-    command, environment = (
-        [*MLKIT_TRAIN, "--data", "-", "--output", folder],
-        {"MLKIT_HOME": str(folder.with_name("home"))},
-    )
+    command = [*MLKIT_TRAIN, "--data", "-", "--output", folder]
+    environment = {"MLKIT_HOME": str(folder.with_name("home"))}
     subprocess.run(command, input="\n".join(lines).encode(), env=os.environ | environment, check=True)
 
 

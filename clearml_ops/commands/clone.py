@@ -52,9 +52,8 @@ def _change(task: TaskRecord, text: str) -> dict[str, Any]:
     known = {f"{section}/{name}": (section, name) for section, values in task.parameters.items() for name in values}
     wanted = written.strip().removeprefix("--")
     spellings = (wanted, f"{PARAMETER_SECTION}/{wanted.replace('-', '_')}")
-    matches = [key for key in spellings if key in known][:1] or [
-        key for key, (_, name) in known.items() if name == wanted
-    ]
+    in_any_section = [key for key, (_, name) in known.items() if name == wanted]
+    matches = [key for key in spellings if key in known][:1] or in_any_section
     if not equals or len(matches) != 1:
         message = f"The task has no one parameter {wanted}." if equals else f"--set {text} has no value."
         hint = suggestion(

@@ -58,20 +58,13 @@ def about(source: Source, task: TaskRecord) -> dict[str, Any]:
 
 def failure_of(source: Source, task: TaskRecord) -> str | None:
     """failed or stopped, if that is how the task ended. Once it is published, only a mark or its log tells."""
-    status = task.details.status
-    if status in FROZEN and task.run_status:
-        status = (
-            "completed" if task.run_status == "completed" else "failed" if task.run_status == "failed" else "stopped"
-        )
-    elif status in FROZEN:
-        lines = source.log(task.details.id, at_least=1)
-        last = "\n".join(line.text for line in lines if line.time == lines[-1].time)
-        status = (
-            "failed"
-            if re.search(r"^(Process failed, exit code|Traceback \(most recent)", last, re.MULTILINE)
-            else status
-        )
-    return status if status in ("failed", "stopped") else None
+    if (status := task.details.status) not in FROZEN:
+        return status if status in ("failed", "stopped") else None
+    if task.run_status:
+        return {"completed": None, "failed": "failed"}.get(task.run_status, "stopped")
+    lines = source.log(task.details.id, at_least=1)
+    last = "\n".join(line.text for line in lines if line.time == lines[-1].time)
+    return "failed" if re.search(r"^(Process failed, exit code|Traceback \(most recent)", last, re.MULTILINE) else None
 
 
 def find_tasks(source: Source, references: Sequence[str]) -> list[TaskRecord]:

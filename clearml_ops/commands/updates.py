@@ -12,6 +12,7 @@ from clearml_ops.domain.entities import ENDED
 from clearml_ops.server.client import Client
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
+from clearml_ops.sources.local import PARAMETER_SECTION
 from clearml_ops.sources.queues import enqueue, find_queue
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.progress import Progress
@@ -68,16 +69,13 @@ def require_runnable(task: TaskRecord, progress: Progress, changed: tuple[str, .
     if not task.entry_point:
         message = f"The task {task.details.id} has no script, so an agent cannot run it."
         raise BadInput("not_runnable", message, "Start it again with: mlkit optimize train --clearml-queue NAME")
-    for name, value in task.parameters.get("Args", {}).items():
-        paths = [
-            each for each in (value if isinstance(value, list) else [value]) if str(each).startswith("/") or each == "-"
-        ]
-        if (
-            paths
-            and name in ("model", "adapter", "data", "eval_data", "chat_template")
-            and f"Args/{name}" not in changed
-        ):
-            progress.warn(f"Its {name} is {paths[0]}, so the job fails on a worker that does not have that path.")
+    for name in ("model", "adapter", "data", "eval_data", "chat_template"):
+        value = (
+            None if f"{PARAMETER_SECTION}/{name}" in changed else task.parameters.get(PARAMETER_SECTION, {}).get(name)
+        )
+        sources = map(str, value if isinstance(value, list) else [value])
+        if path := next((each for each in sources if each.startswith("/") or each == "-"), None):
+            progress.warn(f"Its {name} is {path}, so the job fails on a worker that does not have that path.")
 
 
 def _reaches_server(source: Source, request: UpdateTaskRequest | UpdateModelRequest, progress: Progress) -> bool:

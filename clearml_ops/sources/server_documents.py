@@ -38,10 +38,8 @@ def listed_task(document: Document, figures: list[Figure]) -> ListedTask:
 
 def task_record(document: Document, web: str | None) -> TaskRecord:
     said = dict.fromkeys(filter(None, (document.get("status_reason"), document.get("status_message"))))
-    runtime, page = (
-        document.get("runtime") or {},
-        f"projects/{at(document, 'project.id') or '*'}/experiments/{document['id']}",
-    )
+    runtime = document.get("runtime") or {}
+    page = f"projects/{at(document, 'project.id') or '*'}/experiments/{document['id']}"
     paces = ["steps_per_second", "tokens_per_second"]
     paces += ["estimated_seconds_left"] if document.get("status") == "in_progress" else []
     details = TaskDetails(

@@ -111,9 +111,8 @@ class Mirror:
 
     def _create(self, run: Run) -> str:
         script = {"version_num": run.facts.get("commit", ""), "branch": run.facts.get("branch", "")}
-        fields: dict[str, Any] = {"runtime": {RUN_MARK: run.id}, "script": script} | (
-            {"parent": self.parent} if self.parent else {}
-        )
+        fields: dict[str, Any] = {"runtime": {RUN_MARK: run.id}, "script": script}
+        fields |= {"parent": self.parent} if self.parent else {}
         return create_task(
             self.client,
             name=run.name,
@@ -155,13 +154,9 @@ class Mirror:
 
     def _send_files(self, run: Run, link: Link, task: Document) -> Link:
         if files := adapter_files(run):
-            if not (
-                link.model_id
-                and self.client.call("models.get_all_ex", id=[link.model_id], only_fields=["id"])["models"]
-            ):
-                link = mirrors.save_link(
-                    run.id, link._replace(model_id=uploads.send_adapter(self.client, task, run, files))
-                )
+            if not (link.model_id and self._has_model(link.model_id)):
+                model_id = uploads.send_adapter(self.client, task, run, files)
+                link = mirrors.save_link(run.id, link._replace(model_id=model_id))
             uploads.drop_checkpoint(self.client, task)
         elif self.adoption and self.adoption.owns_job:
             paths = [Path(run.output, name) for name in self.adoption.checkpoint_files]
@@ -173,6 +168,9 @@ class Mirror:
             upload_package(self.client)
             self._has_package = True
         return link
+
+    def _has_model(self, model_id: str) -> bool:
+        return bool(self.client.call("models.get_all_ex", id=[model_id], only_fields=["id"])["models"])
 
     def _finish(self, run: Run, link: Link, task: Document, is_theirs: bool) -> None:
         if run.status in ALIVE or link.status == run.status:

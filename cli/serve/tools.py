@@ -114,7 +114,9 @@ def _input_schema(operation: Operation[Any, Any]) -> dict[str, Any]:
 
 def _lean(field: dict[str, Any]) -> dict[str, Any]:
     """Without what goes without saying, since an agent pays for every byte. The request still checks all of it."""
-    lean = {key: _lean(value) if key == "items" else value for key, value in field.items() if value is not None}
+    lean = {key: value for key, value in field.items() if value is not None}
+    if "items" in lean:
+        lean["items"] = _lean(lean["items"])
     obvious = {
         "default": lean.get("default") is False or lean.get("default") == [],
         "minLength": lean.get("minLength") == 1,

@@ -140,10 +140,8 @@ class _Measurer:
         from lora_ops.loading.assembly import load_for_evaluation
 
         gc.collect()  # the model before is freed only with its reference cycles
-        loaded, tokens = (
-            load_for_evaluation(source, self._hardware),
-            tiling_for(self._hardware.device.type).micro_batch_tokens,
-        )
+        loaded = load_for_evaluation(source, self._hardware)
+        tokens = tiling_for(self._hardware.device.type).micro_batch_tokens
         require_exact_log_probs(
             self._objective_name, loaded.model.mlkit_report.path, loaded.model.mlkit_report.path_reason
         )

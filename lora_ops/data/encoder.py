@@ -99,10 +99,8 @@ class ChatEncoder:
     def _sequences(self, branch: _Branch, encoding: Any, tail_ids: dict[str, list[int]]) -> Iterator[TokenSequence]:
         ids, supervised = encoding.ids, np.zeros(len(encoding), dtype=np.bool_)
         for span in branch.spans:
-            tail, first = (
-                tail_ids[branch.text[span.anchor : span.start]],
-                span.anchor and encoding.char_to_token(span.anchor),
-            )
+            tail = tail_ids[branch.text[span.anchor : span.start]]
+            first = span.anchor and encoding.char_to_token(span.anchor)
             if ids[first : first + len(tail)] == tail:
                 supervised[max(first + len(tail), 1) : encoding.char_to_token(span.end - 1) + 1] = True
             else:

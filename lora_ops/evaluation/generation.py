@@ -40,12 +40,8 @@ class Questionnaire:
         with ready_to_generate(model, hardware):
             for index, tokens in generator.replies([prompt.token_ids for prompt in self.prompts]):
                 prompt, is_cut = self.prompts[index], tokens[-1] not in stop_ids
-                yield (
-                    index,
-                    Answer(
-                        self._parser.parse(prompt.token_ids, tokens if is_cut else tokens[:-1], prompt.tools), is_cut
-                    ),
-                )
+                reply = self._parser.parse(prompt.token_ids, tokens if is_cut else tokens[:-1], prompt.tools)
+                yield index, Answer(reply, is_cut)
 
     def all_answers(self, model: Any, hardware: Hardware, shows_progress: bool = True) -> list[Answer]:
         found: dict[int, Answer] = {}

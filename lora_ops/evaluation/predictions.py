@@ -25,9 +25,7 @@ class PredictionsFile:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(sole_writer(self._path.parent, self._path.name))
-            work, *entries = (
-                self._journal_path.read_bytes().splitlines() or [b""] if self._journal_path.exists() else [b""]
-            )
+            work, *entries = (self._journal_path.read_bytes() if self._journal_path.exists() else b"").split(b"\n")
             if work.decode() == self._work:
                 for entry in entries:
                     with suppress(ValueError):  # the last may have been cut short

@@ -12,7 +12,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.failures import is_out_of_memory
 from lora_ops.inference.generation import Decoding, cache_argument, generate
-from lora_ops.inference.kv_cache import make_growing
+from lora_ops.inference.kv_cache import common_length, layer_kinds, make_growing
 from lora_ops.kernels.reference.attention import SDPA_BACKENDS
 from mlkit_core.progress import Progress
 
@@ -68,14 +68,16 @@ class BatchGenerator:
         return next(padded, most)
 
     def _decode(self, prompts: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
-        device, width = self._model.device, max(map(len, prompts))
-        # A row is padded with its own first token, which adds nothing to what a repetition penalty sees.
-        ids = torch.tensor([each[:1] * (width - len(each)) + each for each in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device)
+        device, shared = self._model.device, self._shared_length(prompts)
+        ids, mask = (torch.tensor(each, device=device) for each in _padded(prompts, shared))
         rows, replies, cache = list(range(len(prompts))), {row: list[int]() for row in range(len(prompts))}, None
+        if shared:
+            _, cache = self._step(ids[:1, :shared], mask[:1, :shared], None, 0)
+            _take_rows(cache, ids.new_zeros(len(ids)))
+        cached = shared
         while replies:
             self._progress.check_stop()
-            chosen, cache = self._step(ids, mask, cache)
+            (chosen, cache), cached = self._step(ids, mask, cache, cached), ids.shape[1]
             ids, mask = torch.cat([ids, chosen[:, None]], dim=1), torch.cat([mask, mask[:, -1:]], dim=1)
             for row, token in zip(rows, chosen.tolist(), strict=True):
                 if (reply := replies.get(row)) is not None:
@@ -84,12 +86,17 @@ class BatchGenerator:
                         yield row, replies.pop(row)
             if replies and 8 * len(replies) <= 7 * len(rows):  # dropping rows copies the cache, so they go in bunches
                 kept = torch.tensor([place for place, row in enumerate(rows) if row in replies], device=device)
-                with torch.inference_mode():
-                    cache.reorder_cache(kept)
+                _take_rows(cache, kept)
                 ids, mask, rows = ids[kept], mask[kept], list(replies)
 
-    def _step(self, ids: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        model, name, new = self._model, cache_argument(self._model), slice(None if cache is None else -1, None)
+    def _shared_length(self, prompts: list[list[int]]) -> int:
+        """Of the start that is computed once. The padding follows it, which only full attention can skip."""
+        if len(prompts) == 1 or layer_kinds(self._model.config) != {"DynamicLayer"}:
+            return 0
+        return min(common_length(prompts[0], each[:-1]) for each in prompts)
+
+    def _step(self, ids: Tensor, mask: Tensor, cache: Any, cached: int) -> tuple[Tensor, Any]:
+        model, name, new = self._model, cache_argument(self._model), slice(cached, None)
         last_position = (self._spec.max_positions or 2**31) - 1  # a finished row stays a while, and could pass it
         positions = (mask.cumsum(1) - 1).clamp(0, last_position)[:, new]
         with torch.inference_mode(), sdpa_kernel(SDPA_BACKENDS):
@@ -118,3 +125,15 @@ class BatchGenerator:
         if any(getattr(self._model.config, name, False) for name in ("conv_bias", "mamba_proj_bias")):
             return "a bias would carry the padding into the model's recurrent state"
         return None if self._spec.exact else "mlkit does not know the model's family"
+
+
+def _padded(prompts: list[list[int]], shared: int) -> tuple[list[list[int]], list[list[int]]]:
+    """The ids and the mask. A row is padded with its own first token, which a repetition penalty has seen anyway."""
+    gaps = [max(map(len, prompts)) - len(each) for each in prompts]
+    ids = [each[:shared] + each[:1] * gap + each[shared:] for each, gap in zip(prompts, gaps, strict=True)]
+    return ids, [[1] * shared + [0] * gap + [1] * (len(ids[0]) - shared - gap) for gap in gaps]
+
+
+def _take_rows(cache: Any, rows: Tensor) -> None:
+    with torch.inference_mode():
+        cache.reorder_cache(rows)

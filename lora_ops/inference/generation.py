@@ -60,4 +60,4 @@ def generate(
 
 def cache_argument(model: Any) -> str:
     """transformers is renaming it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"

@@ -50,8 +50,7 @@ class KvCaches:
 
     def __init__(self, config: Any) -> None:
         # A recurrent state cannot be wound back to a prefix.
-        kinds = {type(layer).__name__ for layer in DynamicCache(config=config).layers}
-        self._reusable = kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+        self._reusable = layer_kinds(config) <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
         self._held: OrderedDict[str, tuple[list[int], Any]] = OrderedDict()
 
     def take(self, conversation: str, prompt: list[int]) -> tuple[Any, int]:
@@ -59,7 +58,7 @@ class KvCaches:
         if not self._reusable:
             return None, 0
         # The last token is always computed: it gives the first logits.
-        shared = {key: _common_length(tokens, prompt[:-1]) for key, (tokens, _) in self._held.items()}
+        shared = {key: common_length(tokens, prompt[:-1]) for key, (tokens, _) in self._held.items()}
         best = max(shared, key=lambda key: (shared[key], key == conversation), default=None)
         if best is None or not shared[best]:
             # Without the config it keeps what leaves a sliding window, so it can be cut.
@@ -79,6 +78,10 @@ class KvCaches:
             self._held.popitem(last=False)
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def layer_kinds(config: Any) -> set[str]:
+    return {type(layer).__name__ for layer in DynamicCache(config=config).layers}
+
+
+def common_length(first: list[int], second: list[int]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

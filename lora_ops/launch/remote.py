@@ -43,15 +43,12 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
         changes["objective"] = objective_for(settings.objective, data.dataset)
         changes["lr"] = default_lr(settings, changes["objective"])
         for name in ("data", "eval_data", "chat_template"):
-            if uploaded := [
-                _reachable_data(source, each, settings.project, progress) for each in as_list(getattr(settings, name))
-            ]:
+            located = as_list(getattr(settings, name))
+            if uploaded := [_reachable_data(source, each, settings.project, progress) for each in located]:
                 changes[name] = uploaded[0] if len(uploaded) == 1 else uploaded
     upload_package(source.client)
-    name, facts = (
-        settings.name or f"{Path(pretrained.name).name} on {Path(as_list(settings.data)[0]).name}",
-        gather_facts(),
-    )
+    name = settings.name or f"{Path(pretrained.name).name} on {Path(as_list(settings.data)[0]).name}"
+    facts = gather_facts()
     fields: dict[str, Any] = {
         "parameters": settings.model_dump(mode="json") | changes | {"name": name},
         "script": {"version_num": facts.get("commit", ""), "branch": facts.get("branch", "")},

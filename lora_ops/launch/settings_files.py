@@ -52,9 +52,8 @@ def with_config_file(request: TrainRequest) -> TrainRequest:
     path = Path(request.config).expanduser()
     mapping, is_record = _read_mapping(path)
     written = {str(key).replace("-", "_"): value for key, value in mapping.items() if value is not None}
-    if misplaced := written.keys() & (
-        TrainRequest.model_fields.keys() - {*TrainSettings.model_fields, "output", "clearml_queue"}
-    ):
+    flags_only = TrainRequest.model_fields.keys() - {*TrainSettings.model_fields, "output", "clearml_queue"}
+    if misplaced := written.keys() & flags_only:
         key = min(misplaced)
         raise BadInput("invalid_argument", f"{key} cannot be set in {path}.", f"Pass {flag_name(key)} as a flag.")
     flags = request.model_dump(exclude_unset=True)

@@ -74,9 +74,8 @@ def load_training_data(
     if settings.eval_metric and validation:
         prompts = prompts_to_score(other, [row for row in other.rows if row.place in places], config, tokenizer)
         require_references(settings.eval_metric, prompts)
-    if unused := [
-        name for name in ("eval_every", "eval_metric", "patience") if getattr(settings, name) and not validation
-    ]:
+    unused = [name for name in ("eval_every", "eval_metric", "patience") if getattr(settings, name)]
+    if unused and not validation:
         flags = " and ".join(map(flag_name, unused))
         progress.warn(f"Without --eval-data or --eval-fraction nothing is validated, so {flags} had no effect.")
     dataset.rows.clear()  # their text is no longer needed, and may be large

@@ -24,10 +24,10 @@ class Validation:
         if not self.metrics:
             return Validated(step=step, figures=figures)
         answers = self.questionnaire.all_answers(evaluator.model, evaluator.hardware, shows_progress=False)
+        scores = self.questionnaire.scores(self.metrics, answers)
         return Validated(
             step=step,
-            figures=figures
-            | {name: each.value for name, each in self.questionnaire.scores(self.metrics, answers).items()},
+            figures=figures | {name: each.value for name, each in scores.items()},
             cut_replies=sum(answer.is_cut for answer in answers),
             replies=[as_text(answer.reply) for answer in answers[:SAMPLES]],
         )

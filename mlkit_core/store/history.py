@@ -32,12 +32,8 @@ class LogEntry(NamedTuple):
 def add_points(db: sqlite3.Connection, run_id: str, step: int, values: Mapping[Series, float]) -> None:
     """A trigger keeps the series' summaries up to date."""
     keys, now = [(run_id, *series, step) for series in values], time.time()
-    if (
-        db.executemany(
-            "DELETE FROM metrics WHERE run_id = ? AND metric = ? AND variant = ? AND step = ?", keys
-        ).rowcount
-        > 0
-    ):
+    replaced = db.executemany("DELETE FROM metrics WHERE run_id = ? AND metric = ? AND variant = ? AND step = ?", keys)
+    if replaced.rowcount > 0:
         _summarize_again(db, run_id)
     finite = (value if math.isfinite(value) else None for value in values.values())
     db.executemany(

@@ -22,9 +22,7 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
     with waiting_for(f"conversation {session_id}", progress):
         conversation, turns = store.find_open(session_id), store.turns_of(session_id)
         # Kept with the turn, so that no crash can leave a turn that a retry would add again.
-        if earlier := next(
-            (turn for turn in turns if request.request_id and turn.request_id == request.request_id), None
-        ):
+        if request.request_id and (earlier := {turn.request_id: turn for turn in turns}.get(request.request_id)):
             if earlier.arguments_digest != request.arguments_digest():
                 raise request.id_was_used()
             return Generated.model_validate(earlier.result)

@@ -101,10 +101,8 @@ class TeamServer:
             case "delete":
                 del self.tasks[task["id"]]
             case "enqueue":
-                task["status"], task["execution"]["queue"] = (
-                    "queued",
-                    {"id": "q1", "name": self.queues[body["queue"]]["name"]},
-                )
+                task["status"] = "queued"
+                task["execution"]["queue"] = {"id": "q1", "name": self.queues[body["queue"]]["name"]}
             case "clone":
                 copied = {key: task[key] for key in ("tags", "hyperparams", "configuration", "script", "project")}
                 fields = {

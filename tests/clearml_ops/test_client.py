@@ -178,10 +178,8 @@ def test_retry_after_is_heeded(mlkit, clearml, monkeypatch):
 def test_a_slow_server_is_asked_once(mlkit, clearml, monkeypatch):
     monkeypatch.setattr(client, "PROMPT_SECONDS", 0.05)
     server = clearml(lambda request: time.sleep(0.3) or data(tasks=[]))
-    assert (mlkit("tasks list").code, [each.path for each in server.requests]) == (
-        0,
-        ["/tasks.get_all_ex", "/debug.ping"],
-    )
+    assert mlkit("tasks list").code == 0
+    assert [each.path for each in server.requests] == ["/tasks.get_all_ex", "/debug.ping"]
 
 
 @pytest.mark.parametrize("body", [{"meta": {"result_msg": "No write permission"}, "data": {}}, b"No write permission"])

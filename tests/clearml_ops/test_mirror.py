@@ -56,11 +56,9 @@ def test_each_point_is_sent_once_through_an_outage_and_nan_never(team):
         complete_run(RUN, {})
     assert [run.mirror.sync() for _ in range(2)] == ["", ""]
     ((task_id, task),) = team.tasks.items()
-    assert (team.points(task_id), task["status"], team.calls["tasks.completed"]) == (
-        [(1, 2.0), (2, 1.0)],
-        "completed",
-        1,
-    )
+    assert team.points(task_id) == [(1, 2.0), (2, 1.0)]
+    assert task["status"] == "completed"
+    assert team.calls["tasks.completed"] == 1
     assert [each["msg"] for each in team.events[task_id] if "msg" in each] == ["loss/train is not finite at step 3"]
 
 
@@ -105,11 +103,9 @@ def test_abort_stops_the_run_and_stands(team, mlkit, stops_in_time):
         team.call("tasks.stop", task=(task_id := find_run(RUN).clearml_id))
         assert ("aborted" in run.mirror.sync(), run.stop_wanted()) == (True, True)
         stop() if stops_in_time else complete_run(RUN, {})
-    assert ("aborted" in run.mirror.sync(), mlkit("tasks push", RUN).code, team.tasks[task_id]["status"]) == (
-        True,
-        0,
-        "stopped",
-    )
+    assert "aborted" in run.mirror.sync()
+    assert mlkit("tasks push", RUN).code == 0
+    assert team.tasks[task_id]["status"] == "stopped"
 
 
 def test_resuming_takes_an_aborted_task_up_again_but_not_a_published_one(team, mlkit):
@@ -124,10 +120,8 @@ def test_resuming_takes_an_aborted_task_up_again_but_not_a_published_one(team, m
     assert (mlkit("tasks push", RUN).code, mlkit("tasks wait", task_id).error(1)["code"]) == (0, "task_stopped")
     with running():
         complete_run(RUN, {})
-    assert ("is published" in mlkit("tasks push", RUN).error(2)["message"], team.tasks[task_id]["status"]) == (
-        True,
-        "published",
-    )
+    assert "is published" in mlkit("tasks push", RUN).error(2)["message"]
+    assert team.tasks[task_id]["status"] == "published"
 
 
 @pytest.mark.parametrize("action", ["reset", "delete"])
@@ -192,12 +186,10 @@ def test_updating_changes_both_records_and_survives_a_retry(team, finished, mlki
         assert mlkit("tasks update", reference, name="winner", add_tag="best", remove_tag="t", archive=True).code == 0
         assert mlkit("models update", reference, publish=True).code == 0
     run, task, (model,) = find_run(RUN), team.tasks[finished], team.models.values()
-    assert (run.name, run.tags, run.archived, mlkit("tasks list", source="local").result["total"]) == (
-        "winner",
-        ["best"],
-        True,
-        0,
-    )
+    assert run.name == "winner"
+    assert run.tags == ["best"]
+    assert run.archived is True
+    assert mlkit("tasks list", source="local").result["total"] == 0
     assert (task["name"], task["tags"], task["system_tags"]) == ("winner", ["best", RUN], ["archived"])
     assert (model["ready"], team.calls["models.set_ready"], mlkit("tasks update", RUN).code) == (True, 1, 2)
 
@@ -211,7 +203,5 @@ def test_a_clone_is_checked_changed_and_enqueued_once(team, finished, mlkit, hom
     team.fault = lambda request: None
     clone = mlkit("tasks clone", RUN, set="lr=1e-3", clearml_queue="gpu", request_id="r").result
     assert (clone["status"], clone["tags"], clone["parent"], len(team.tasks)) == ("queued", ["t"], finished, 2)
-    assert (
-        "No worker" in clone["warnings"][0],
-        mlkit("tasks params", clone["id"]).result["parameters"]["Args"]["lr"],
-    ) == (True, 0.001)
+    assert "No worker" in clone["warnings"][0]
+    assert mlkit("tasks params", clone["id"]).result["parameters"]["Args"]["lr"] == 0.001

@@ -78,10 +78,8 @@ def test_a_job_is_aborted_enqueued_again_and_used_from_another_machine(team, enq
         outcome = mlkit("optimize train")
     assert ("Resuming after step 2" in outcome.err, outcome.result["clearml_task_id"]) == (True, task_id)
     assert ([step for step, _ in team.points(task_id)], len(team.tasks)) == ([1, 2, 3, 4, 5, 6], 2)
-    assert (team.tasks[task_id]["execution"]["artifacts"], [name for name in team.files if "checkpoint" in name]) == (
-        [],
-        [],
-    )
+    assert team.tasks[task_id]["execution"]["artifacts"] == []
+    assert [name for name in team.files if "checkpoint" in name] == []
     for reference in (task_id, outcome.result["task_id"]):
         assert mlkit("tasks wait", reference).result["local_id"] == outcome.result["task_id"]
         fetched = mlkit("session create", adapter=reference).result["adapter"]
@@ -105,10 +103,8 @@ def test_the_same_data_is_uploaded_once_and_linked(team, enqueue, mlkit, data, m
     shutil.copy(data, "renamed.jsonl")
     first, second = (team.tasks[enqueue(data=name)]["hyperparams"] for name in (data, "renamed.jsonl"))
     (dataset,) = mlkit("tasks datasets").result["items"]
-    assert (first["Datasets"]["data"]["value"], second["Args"]["data"]["value"]) == (
-        dataset["id"],
-        f"clearml://{dataset['id']}",
-    )
+    assert first["Datasets"]["data"]["value"] == dataset["id"]
+    assert second["Args"]["data"]["value"] == f"clearml://{dataset['id']}"
     for reference in (dataset["id"][:8], "mlkit/chats.jsonl"):
         assert mlkit("optimize inspect", model=model, data=f"clearml://{reference}").result["rows"] == 10
     assert (
@@ -124,11 +120,9 @@ def test_what_a_worker_cannot_run_is_refused_here(team, train, monkeypatch):
     assert "Choose from gpu" in train(clearml_queue="cpu").error(3)["hint"]
     monkeypatch.setattr(remote, "_reachable_model", lambda *_: {})
     Path("bad.csv").write_text("a,b\n1,2\n")
-    assert (train(clearml_queue="gpu", data="bad.csv").error(2)["code"], team.tasks, team.files) == (
-        "unknown_format",
-        {},
-        {},
-    )
+    assert train(clearml_queue="gpu", data="bad.csv").error(2)["code"] == "unknown_format"
+    assert team.tasks == {}
+    assert team.files == {}
 
 
 def test_the_script_brings_its_own_mlkit(team, enqueue, tmp_path):

@@ -32,10 +32,8 @@ def test_odd_parameters_and_configuration_objects(server, mlkit, task):
 
 def test_single_values_repeated_steps_and_odd_names(server, mlkit, task):
     metrics = {(m["metric"], m["variant"]): m for m in mlkit("tasks metrics", task("lora-r16")).result["metrics"]}
-    assert (metrics["Summary", "test_accuracy"]["last_value"], metrics["Summary", "test_accuracy"]["min_step"]) == (
-        0.8125,
-        None,
-    )
+    assert metrics["Summary", "test_accuracy"]["last_value"] == 0.8125
+    assert metrics["Summary", "test_accuracy"]["min_step"] is None
     assert (metrics["repeated", "same_step"]["min_value"], metrics["repeated", "same_step"]["iterations"]) == (3.0, 1)
     assert not any(metric.startswith(":monitor:") for metric, _ in metrics)
     assert mlkit("tasks check", task("lora-r16"), "test_accuracy>0.8", "eval/acc.top1/$all>0.7").code == 0
@@ -112,9 +110,7 @@ def test_queues_and_datasets(server, mlkit):
         each["name"]: [task["name"] for task in each["waiting"]] for each in mlkit("tasks queues").result["items"]
     }
     (dataset,) = mlkit("tasks datasets", project="LLM").result["items"]
-    assert (queues["gpu"], dataset["name"], dataset["project"], dataset["files"]) == (
-        ["waiting"],
-        "alpaca-mini",
-        "LLM/data",
-        1,
-    )
+    assert queues["gpu"] == ["waiting"]
+    assert dataset["name"] == "alpaca-mini"
+    assert dataset["project"] == "LLM/data"
+    assert dataset["files"] == 1

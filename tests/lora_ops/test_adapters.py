@@ -188,8 +188,6 @@ def test_a_merged_model_keeps_the_bases_own_files(train, mlkit, tmp_path):
     assert mlkit("optimize merge", adapter="out", output="merged").code == 0
     assert json.loads(Path("merged/config.json").read_text()) == config | {"rope_theta": 5e5, "torch_dtype": "float32"}
     assert json.loads(Path("merged/tokenizer_config.json").read_text()) == tokenizer
-    assert (Path("merged/tokenizer.model").read_bytes(), Path("merged/preprocessor_config.json").exists()) == (
-        b"pieces",
-        True,
-    )
+    assert Path("merged/tokenizer.model").read_bytes() == b"pieces"
+    assert Path("merged/preprocessor_config.json").exists() is True
     assert AutoTokenizer.from_pretrained("merged").chat_template == AutoTokenizer.from_pretrained("out").chat_template

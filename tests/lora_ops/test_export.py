@@ -64,10 +64,8 @@ def test_an_adapters_scale_is_folded_into_b(train, export):
 
 def test_a_failure_leaves_nothing_and_nothing_is_overwritten(train, export, monkeypatch):
     train(max_steps=1)
-    assert ("Tiny is not supported" in export(gguf_type="q8_0").error(1)["message"], Path("gguf").exists()) == (
-        True,
-        False,
-    )
+    assert "Tiny is not supported" in export(gguf_type="q8_0").error(1)["message"]
+    assert Path("gguf").exists() is False
     Path("Modelfile").write_text("mine")
     assert export(output=".").error(2)["code"] == "output_exists"
     assert (export(output=".", overwrite=True, gguf_type="q8_0").code, Path("Modelfile").read_text()) == (1, "mine")
@@ -93,8 +91,6 @@ def test_a_card_names_what_is_on_the_hub(tmp_path):
     settings = {"data": ["openai/gsm8k:main@train", "/private/rows.csv", "clearml://abc"]}
     write_model_card(tmp_path, tmp_path, "Qwen/Qwen3-8B", settings, {}, merged=False, multimodal=False)
     data = ModelCard.load(tmp_path / "README.md").data
-    assert (data.base_model, data.datasets, data["base_model_relation"]) == (
-        "Qwen/Qwen3-8B",
-        ["openai/gsm8k"],
-        "adapter",
-    )
+    assert data.base_model == "Qwen/Qwen3-8B"
+    assert data.datasets == ["openai/gsm8k"]
+    assert data["base_model_relation"] == "adapter"

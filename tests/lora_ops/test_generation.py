@@ -35,6 +35,7 @@ def test_batched_replies_equal_transformers_one_at_a_time(family, changes):
     model, generator = family_peft(family, **changes).cpu().eval().get_base_model(), torch.Generator().manual_seed(0)
     model.generation_config.repetition_penalty = 1.3 if family == "qwen2" else None
     prompts = [torch.randint(3, 60, (length,), generator=generator).tolist() for length in (3, 11, 7, 2, 9, 4, 8, 5)]
+    prompts = [[7, 8, 9, *each] for each in prompts]
     stops, options = list(range(3, 97, 9)), {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
     expected = [
         model.generate(torch.tensor([each]), eos_token_id=stops, **options)[0, len(each) :].tolist() for each in prompts
@@ -102,10 +103,8 @@ def test_eval_scores_compares_and_checks(train, mlkit, model):
     options = {"adapter": "out", "data": "rows.jsonl", "max_tokens": 12, "dtype": "float32"}
     result = mlkit("optimize eval", metric="chrf", compare=True, check="exact_match>baseline", **options).result
     assert (result["replies"], result["metrics"]["exact_match"], result["base_metrics"]["exact_match"]) == (2, 0.5, 0)
-    assert (result["passed"], result["samples"][0]["base_reply"]) == (
-        True,
-        by_transformers(model, None, "Say 1").strip(),
-    )
+    assert result["passed"] is True
+    assert result["samples"][0]["base_reply"] == by_transformers(model, None, "Say 1").strip()
     assert result["base_loss"] == mlkit("optimize eval", model=model, data="rows.jsonl", dtype="float32").result["loss"]
     failed = mlkit("optimize eval", check="exact_match>=0.6", json=False, **options)
     assert (failed.code, "FAIL" in failed.out, "0.5 (0.0945 to 0.905)" in failed.out) == (6, True, True)

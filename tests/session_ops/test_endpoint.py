@@ -99,16 +99,12 @@ def test_tool_calls_and_reasoning(endpoint, mlkit, create, say):
     deltas = [{"reasoning": "Hm."}, *({"tool_calls": [{"index": 0} | each]} for each in parts)]
     endpoint.answer, session = lambda body: events(*deltas), create(model="remote", tools='{"name": "weather"}')
     result = say(session, "Hi").result
-    assert (result["tool_calls"], result["reasoning"]) == (
-        [{"id": "x1", "name": "weather", "arguments": {"city": 1}}],
-        "Hm.",
-    )
+    assert result["tool_calls"] == [{"id": "x1", "name": "weather", "arguments": {"city": 1}}]
+    assert result["reasoning"] == "Hm."
     assert mlkit("session generate", session, tool_result="mild").code == 0
     body = endpoint.calls[-1][2]
-    assert (body["tools"][0]["function"], body["messages"][1]["tool_calls"][0]["function"]["arguments"]) == (
-        {"name": "weather"},
-        '{"city": 1}',
-    )
+    assert body["tools"][0]["function"] == {"name": "weather"}
+    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"city": 1}'
     assert body["messages"][2] == {"role": "tool", "content": "mild", "tool_call_id": "x1"}
 
 
@@ -119,9 +115,7 @@ def test_a_filter_a_refusal_and_the_newer_limit(endpoint, create, say, tmp_path,
     refusal = 400, "application/json", '{"error": "Use max_completion_tokens instead."}'
     endpoint.answer = lambda body: refusal if "max_tokens" in body else next(answers)
     filtered, refused = (say(create(model="remote"), "Hi").result for _ in range(2))
-    assert (filtered["finish_reason"], refused["refusal"], refused["text"]) == (
-        "content_filter",
-        "I cannot.",
-        "I cannot.",
-    )
+    assert filtered["finish_reason"] == "content_filter"
+    assert refused["refusal"] == "I cannot."
+    assert refused["text"] == "I cannot."
     assert (endpoint.calls[-1][1], endpoint.calls[-1][2]["max_completion_tokens"]) == ("Bearer sk-secret", 12)

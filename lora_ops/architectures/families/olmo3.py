@@ -9,10 +9,8 @@ from lora_ops.architectures.spec import LayerSpec, ModelSpec, RopeSpec, Sublayer
 def describe(config: Config) -> ModelSpec:
     def layer(kind: str) -> LayerSpec:
         mixer = attention(config, window=window_of(config, kind), rope=RopeSpec(head_dim_of(config), kind))
-        q_norm, k_norm = (
-            norm(config, "self_attn.q_norm", mixer.q_width),
-            norm(config, "self_attn.k_norm", mixer.kv_width),
-        )
+        q_norm = norm(config, "self_attn.q_norm", mixer.q_width)
+        k_norm = norm(config, "self_attn.k_norm", mixer.kv_width)
         first = Sublayer(None, replace(mixer, q_norm=q_norm, k_norm=k_norm), norm(config, "post_attention_layernorm"))
         return LayerSpec((first, Sublayer(None, mlp(config), norm(config, "post_feedforward_layernorm"))))
 

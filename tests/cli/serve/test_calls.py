@@ -167,10 +167,8 @@ def test_tools_stay_inside_the_root(connect, mlkit, train, model, data, home, tm
     Path("linked/tokenizer.json").unlink()
     Path("linked/tokenizer.json").symlink_to(model / "tokenizer.json")
     Path("door").symlink_to(outside)
-    elsewhere, inside = (
-        train(output=outside / "adapter", max_steps=1).result["task_id"],
-        train(max_steps=1).result["task_id"],
-    )
+    elsewhere = train(output=outside / "adapter", max_steps=1).result["task_id"]
+    inside = train(max_steps=1).result["task_id"]
     session = mlkit("session create", model=model).result["session_id"]
     agent, before = connect(confined=True), sorted(outside.rglob("*"))
 

@@ -62,10 +62,8 @@ def test_the_gemma_test_saturates_its_softcap():
 
 
 def test_a_block_under_autograd_replays_its_dropout():
-    model, ids = (
-        tiny_peft("lfm2", {"lora_dropout": 0.5}, torch.float64, **FAMILIES["lfm2"]),
-        padded_batch([12])["input_ids"],
-    )
+    model = tiny_peft("lfm2", {"lora_dropout": 0.5}, torch.float64, **FAMILIES["lfm2"])
+    ids = padded_batch([12])["input_ids"]
     parameter = next(each for name, each in model.named_parameters() if "conv.in_proj.lora_B" in name)
     optimize_model(model, "recompute")
 

@@ -71,10 +71,8 @@ def test_attention_with_any_rows_prefixes_windows_and_caps(build, rows, heads, d
     for length, share in rows:
         shared.append(int(share * before))
         before = shared[-1] + length
-    layout, options = (
-        Rows(tuple(length for length, _ in rows), CPU, tuple(shared)),
-        AttentionOptions(dim**-0.5, window, cap),
-    )
+    layout = Rows(tuple(length for length, _ in rows), CPU, tuple(shared))
+    options = AttentionOptions(dim**-0.5, window, cap)
 
     def run(kernels, dtype):
         draw, tokens = seeded_draw(CPU, dtype, torch.float32), layout.cu_seqlens[-1]

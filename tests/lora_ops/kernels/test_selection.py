@@ -69,11 +69,9 @@ def test_a_faulty_kernel_alone_is_replaced(gpu, group, faulty, reason):
 def test_before_ampere_lora_uses_cublas(gpu):
     gpu.capability = (7, 5)
     kernels, reason = select_kernels("auto", GPU, torch.float32)
-    assert (kernels.lora_forward, kernels.rope, "cuBLAS" in reason) == (
-        REFERENCE.lora_forward,
-        triton_kernels().rope,
-        True,
-    )
+    assert kernels.lora_forward == REFERENCE.lora_forward
+    assert kernels.rope == triton_kernels().rope
+    assert "cuBLAS" in reason
     assert kernels.lora_glu_backward.keywords["glu_backward"] is triton_kernels().glu_backward
 
 

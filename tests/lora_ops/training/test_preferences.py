@@ -82,11 +82,9 @@ def trl_loss(name, model, pairs, folder):
 
 @pytest.mark.parametrize("name", ["dpo", "orpo", "simpo"])
 def test_loss_and_gradient_equal_trls(tmp_path, name):
-    ours, theirs, pairs = (
-        optimize_model(tiny_peft(vocab_size=VOCABULARY), "recompute"),
-        tiny_peft(vocab_size=VOCABULARY),
-        load(byte_tokenizer(), *PAIRS).examples,
-    )
+    ours = optimize_model(tiny_peft(vocab_size=VOCABULARY), "recompute")
+    theirs = tiny_peft(vocab_size=VOCABULARY)
+    pairs = load(byte_tokenizer(), *PAIRS).examples
     assert packed_tokens(pairs[:1], sharing=True) < 0.6 * len(pairs[0])
     base = optimize_model(tiny_peft(vocab_size=VOCABULARY))
     with torch.no_grad(), base.disable_adapter():

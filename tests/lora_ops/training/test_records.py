@@ -123,11 +123,9 @@ def test_a_copy_of_a_finished_run_never_changes_it(train, mlkit, monkeypatch):
     original, before = train(resume=True).result, dump()
     assert (train(resume=True, output="copy", data=other).error(2)["code"], dump()) == ("data_changed", before)
     copy = train(resume=True, output="copy").result
-    assert (copy["task_id"] != original["task_id"], adapter_in("copy"), len(copy["warnings"])) == (
-        True,
-        adapter_in("out"),
-        1,
-    )
+    assert copy["task_id"] != original["task_id"]
+    assert adapter_in("copy") == adapter_in("out")
+    assert len(copy["warnings"]) == 1
     curves = [mlkit("tasks metrics", each["task_id"], all=True).result["metrics"] for each in (original, copy)]
     assert (curves[0], find_run(original["task_id"]).output) == (curves[1], original["adapter"])
 

@@ -43,10 +43,8 @@ def test_training_equals_a_plain_peft_loop(train, model, data):
     train(output="start", max_steps=1)
     result = train(adapter="start", epochs=3, **options).result
 
-    plain, tokenizer = (
-        AutoPeftModelForCausalLM.from_pretrained("start", is_trainable=True),
-        AutoTokenizer.from_pretrained(model),
-    )
+    plain = AutoPeftModelForCausalLM.from_pretrained("start", is_trainable=True)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     chats = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
     batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
     batch["labels"] = torch.full_like(batch["input_ids"], -100)
