@@ -4,7 +4,7 @@ import base64
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from mlkit_core.errors import BadInput
 from mlkit_core.operation import Flag, Request, Result
@@ -23,8 +23,10 @@ class Counted(Result):
 
 
 class _Items(Result, Generic[ItemT]):
-    items: list[ItemT]
-    """This page's rows."""
+    # Page[X] has no source, and pydantic would search the whole stack for its docstrings at every start.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+    items: list[ItemT] = Field(description="This page's rows.")
 
 
 class Page(Counted, _Items[ItemT], Generic[ItemT]):

@@ -148,7 +148,8 @@ def _trainer(
     ranks = f", {job.rank.world_size} ranks" if job.rank.world_size > 1 else ""
     progress.note(f"{optimizer.trainable_parameters:,} trainable parameters; {how}{ranks}")
     questionnaire = Questionnaire(data.prompts, data.reply_limit(job.pretrained.tokenizer), job.pretrained, progress)
-    config, validation = settings.pick(TrainerConfig), Validation(data.validation, settings.eval_metric, questionnaire)
+    validation = Validation(data.validation, settings.eval_metric, questionnaire)
+    config = settings.pick(TrainerConfig, resume_hint=f"Continue with: {job.resume_command}")
     return Trainer(config, state, schedule, validation, step, optimizer, checkpoints, recorder, progress)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from clearml_ops.tracking.launch import Tracking
@@ -26,6 +27,8 @@ def train_here(
     parent: str | None = None,
 ) -> TrainResult:
     with claim_job(request, progress) as job:
+        if adoption and adoption.owns_job:
+            job = replace(job, resume_command=f"mlkit tasks update {adoption.task_id} --clearml-queue NAME")
         tracking = Tracking(job.task_id, progress, adoption, parent)
         try:
             with _recording(job) as recorder, progress.copying_to(recorder.log), ExitStack() as held:

@@ -1,5 +1,6 @@
 """Turns a training request into a job, with every check that needs no slow import."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Job:
     resumed: TrainingState | None
     copy_of: str | None
     """The run that wrote the checkpoint, if this is not that run."""
+    resume_command: str
     rank: RankInfo
     warnings: list[str]
     """All that have been given since the job was claimed."""
@@ -70,6 +72,7 @@ def claim_job(request: TrainRequest, progress: Progress) -> Iterator[Job]:
             output=output,
             resumed=resumed,
             copy_of=copy_of,
+            resume_command=f"mlkit optimize train --resume --output {shlex.quote(str(output))}",
             rank=rank,
             warnings=warnings,
         )

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import math
-import shlex
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ class TrainerConfig:
     eval_every: int | None
     patience: int | None
     checkpoint_every: int | None
+    resume_hint: str
 
 
 @dataclass
@@ -54,11 +54,8 @@ class Trainer:
             if not (isinstance(error, MlkitError) and error.code in ("stopped", "non_finite_loss")):
                 with suppress(Exception):
                     self._save()
-                self.progress.show(f"The run has a checkpoint. {self._resume_hint()}", "info")
+                self.progress.show(f"The run has a checkpoint. {self.config.resume_hint}", "info")
             raise
-
-    def _resume_hint(self) -> str:
-        return f"Continue with: mlkit optimize train --resume --output {shlex.quote(str(self.checkpoints.folder))}"
 
     def _take_steps(self) -> None:
         state, total = self.state, self.schedule.total_steps
@@ -79,7 +76,7 @@ class Trainer:
     def _stop(self) -> NoReturn:
         self._save()
         message = f"Stopped after step {self.state.step:,} of {self.schedule.total_steps:,}, with a checkpoint."
-        raise Interrupted("stopped", message, self._resume_hint())
+        raise Interrupted("stopped", message, self.config.resume_hint)
 
     def _position(self) -> tuple[float, int, int]:
         return time.perf_counter(), self.state.step, self.state.tokens

@@ -72,7 +72,7 @@ def test_a_job_is_aborted_enqueued_again_and_used_from_another_machine(team, enq
     with worker(task_id) as patch:
         patch.setattr(Trainer, "_step", aborted_in_step_2)
         assert "aborted" in mlkit("optimize train").err
-    assert mlkit("optimize cancel", task_id).result["status"] == "stopped"
+    assert f"tasks update {task_id} --clearml-queue" in mlkit("optimize cancel", task_id).result["reason"]
     assert mlkit("tasks update", task_id, clearml_queue="gpu").result["status"] == "queued"
     with worker(task_id):
         outcome = mlkit("optimize train")
