@@ -20,7 +20,9 @@ class ChatFormat:
         """`system` is the prompt for chats that have none."""
         self._template = ChatTemplate(tokenizer, ["system"], progress.warn if system else lambda warning: None)
         self._bos, self._system = tokenizer.bos_token or "", system
-        self.begins_with_bos = bool(self._bos) and self._prompt([USER]).startswith(self._bos)
+        tokenizer_adds_bos = bool(self._bos) and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        self.adds_bos = tokenizer_adds_bos and self._prompt([USER]).startswith(self._bos)
+        """Whether the runtime is to add the BOS, in place of the template's."""
         sources = self._template.sources
         self.jinja = sources["default"]
         if "tool_use" in sources:
@@ -42,7 +44,7 @@ class ChatFormat:
     def _go(self) -> str:
         before_system, after_system, _ = self._markup([SYSTEM, USER])
         without_system, before_reply, after_reply, prompting = self._markup([USER, REPLY, USER])
-        if self.begins_with_bos:  # which Ollama adds itself
+        if self.adds_bos:
             before_system, without_system = (each.removeprefix(self._bos) for each in (before_system, without_system))
         prompt = _quoted(prompting)
         return (

@@ -59,9 +59,9 @@ def _carry_chat_format(tokenizer: Any, chat: ChatFormat, folder: Path) -> None:
     changes: dict[str, Any] = {
         "chat_template": chat.jinja,
         "eos_token": ReplyParser(tokenizer).stop_token or tokenizer.eos_token,
+        "add_bos_token": chat.adds_bos,
     }
-    if not chat.begins_with_bos:  # llama.cpp would add the BOS that the tokenizer adds, and that training never saw
-        changes["add_bos_token"] = False
+    if not chat.adds_bos:  # llama.cpp would add the BOS that the tokenizer adds, and that training never saw
         _update(folder / "tokenizer.json", {"post_processor": None})
     _update(folder / "tokenizer_config.json", changes)
     (folder / "chat_template.jinja").write_text(chat.jinja, encoding="utf-8")

@@ -10,7 +10,10 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from lora_ops.export.chat_formats import ChatFormat
 from lora_ops.export.model_card import write_model_card
+from mlkit_core.progress import Progress
+from tests.tokenizer import CHATML, byte_tokenizer
 
 CONVERTER = """
 import shutil, sys
@@ -33,6 +36,15 @@ def export(mlkit, tmp_path_factory, monkeypatch):
 def converter_input(result):
     zipfile.ZipFile(result["files"][0]).extractall("seen")
     return Path("seen")
+
+
+@pytest.mark.parametrize("tokenizer_adds_it", [True, False])
+def test_a_templates_bos_is_sent_once(tokenizer_adds_it):
+    tokenizer = byte_tokenizer("{{ bos_token }}" + CHATML)
+    if not tokenizer_adds_it:
+        tokenizer.backend_tokenizer.post_processor = None
+    chat = ChatFormat(tokenizer, None, Progress())
+    assert (chat.adds_bos, "<s>" not in chat.modelfile("model.gguf", [])) == (tokenizer_adds_it, tokenizer_adds_it)
 
 
 def test_the_trained_format_reaches_the_converter(train, export):
