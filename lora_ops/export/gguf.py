@@ -46,12 +46,19 @@ def convert_adapter(pretrained: Pretrained, target: Path, kind: GgufType, scratc
     for each in (folder, base):
         each.mkdir()
     with pretrained.loading("configuration"):
-        (base / "config.json").write_bytes(Path(str(base_file(pretrained, "config.json"))).read_bytes())
+        config = json.loads(Path(str(base_file(pretrained, "config.json"))).read_bytes())
+    (base / "config.json").write_text(json.dumps(for_adapter_converter(config)))
     save_file(_with_one_alpha(pretrained.adapter), folder / ADAPTER_WEIGHTS)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(pretrained.adapter.config | {"base_model_name_or_path": None}))
     progress.note(f"Converting to {kind} with llama.cpp")
     arguments: list[str | Path] = [folder, "--base", base, "--outfile", target, "--outtype", kind]
     llama_cpp.run(llama_cpp.find_converter(llama_cpp.ADAPTER_CONVERTER), arguments, scratch / "log", progress)
+
+
+def for_adapter_converter(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers renames layers called attention, which the converter then takes for Mamba's, so that the adapter
+    fits no base model. A type that transformers does not know makes the converter read the file as it stands."""
+    return config | {"model_type": "as-written"} if "attention" in (config.get("layer_types") or ()) else config
 
 
 def _carry_chat_format(tokenizer: Any, chat: ChatFormat, folder: Path) -> None:

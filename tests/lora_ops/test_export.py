@@ -8,9 +8,10 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from lora_ops.export.chat_formats import ChatFormat
+from lora_ops.export.gguf import for_adapter_converter
 from lora_ops.export.model_card import write_model_card
 from mlkit_core.progress import Progress
 from tests.tokenizer import CHATML, byte_tokenizer
@@ -72,6 +73,14 @@ def test_an_adapters_scale_is_folded_into_b(train, export):
         torch.testing.assert_close(seen[name], tensor * (2 if "lora_B" in name else 1))
     train(max_steps=1, dora=True, overwrite=True)
     assert "--format gguf." in export(format="gguf-adapter").error(2)["hint"]
+
+
+def test_the_adapter_converter_cannot_read_granites_layers_through_transformers(tmp_path):
+    config = {"model_type": "granitemoehybrid", "layer_types": ["attention"]}
+    (tmp_path / "config.json").write_text(json.dumps(for_adapter_converter(config)))
+    with pytest.raises(ValueError, match="as-written"):
+        AutoConfig.from_pretrained(tmp_path)
+    assert for_adapter_converter({"model_type": "llama"}) == {"model_type": "llama"}
 
 
 def test_a_failure_leaves_nothing_and_nothing_is_overwritten(train, export, monkeypatch):
