@@ -25,13 +25,9 @@ class Row(NamedTuple):
 
     @property
     def chats(self) -> list[Conversation]:
-        return (
-            []
-            if isinstance(self.content, str)
-            else [*self.content]
-            if isinstance(self.content, Pair)
-            else [self.content]
-        )
+        if isinstance(self.content, Conversation):
+            return [self.content]
+        return [] if isinstance(self.content, str) else [*self.content]
 
     @property
     def where(self) -> str:
@@ -66,14 +62,10 @@ class RowReader:
                     if any(value is not None and value != "" for value in record.fields.values()):
                         form = form or self._detect_format(name, record)
                         self._warn_of_new_columns(name, form, record, seen)
-                        yield Row(
-                            name,
-                            place,
-                            columns,
-                            form.read(record.fields),
-                            table.container == "text",
-                            record.fields.get("id"),
-                        )
+                        own_id = next((value for key, value in record.fields.items() if column_key(key) == "id"), None)
+                        yield Row(name, place, columns, form.read(record.fields), table.container == "text", own_id)
+                    elif table.container.startswith("json"):  # in a table, such a row is only spacing
+                        self._notes.warn(f"{name} has rows without any value, which are left out.")
                 except InvalidRow as problem:
                     self._notes.reject(f"{name}, {record.place}", place, str(problem), list(columns), record.skippable)
 

@@ -59,7 +59,7 @@ def test_the_native_projection(dtype, rows, inputs, outputs, rank):
 def test_predictions_are_transformers_in_the_inputs_order(train, predict, model):
     train(lr=0.05)
     prompts = ["Say 1", "A much longer question, that is", "Hi", "Say 1"]
-    Path("prompts.csv").write_text("id,question\n" + "".join(f'r{n},"{text}"\n' for n, text in enumerate(prompts)))
+    Path("prompts.csv").write_text("ID,question\n" + "".join(f'r{n},"{text}"\n' for n, text in enumerate(prompts)))
     result = predict(adapter="out", data="prompts.csv").result
     assert [(line["id"], line["prediction"]) for line in lines_of()] == [
         (f"r{n}", by_transformers(model, "out", text)) for n, text in enumerate(prompts)
@@ -75,6 +75,11 @@ def test_a_row_is_answered_up_to_its_last_reply(predict, model):
     assert predict(data="rows.jsonl", skip_invalid=True).result["skipped_rows"] == 1
     expected = by_transformers(model, None, "A", "B", "C")
     assert [(line["prediction"], line.get("reference")) for line in lines_of()] == [(expected, None), (expected, "D")]
+
+
+def test_an_empty_prompt_is_not_left_out_in_silence(predict):
+    result = predict(data=write_jsonl(Path("rows.jsonl"), [{"prompt": ""}, {"prompt": "Hi"}])).result
+    assert ([line["row"] for line in lines_of()], "without any value" in result["warnings"][0]) == (["line 2"], True)
 
 
 def test_an_interrupted_run_keeps_its_rows_and_is_continued(predict, data, monkeypatch):
