@@ -1,5 +1,6 @@
 """Greedy replies to many prompts. A batch holds prompts of like length, and a row leaves it when its reply ends."""
 
+import copy
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,8 +18,9 @@ from lora_ops.kernels.reference.attention import SDPA_BACKENDS
 from mlkit_core.progress import Progress
 
 MAX_ROWS = 128
-MAX_PROMPT_TOKENS = {"cpu": 8192, "cuda": 32768}
+MAX_PROMPT_TOKENS = {"cpu": 16384, "cuda": 32768}
 """In a batch, padding included."""
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 MAX_PADDING = 0.25
 WINDOW_ROWS = 256
 """Prompts are sorted only within this many, so that replies are finished roughly in the input's order."""
@@ -32,6 +34,8 @@ class BatchGenerator:
     def __init__(self, model: Any, spec: ModelSpec, stop_ids: list[int], max_tokens: int, progress: Progress) -> None:
         self._model, self._spec, self._stop_ids, self._max_tokens = model, spec, stop_ids, max_tokens
         self._progress, self._max_rows = progress, MAX_ROWS
+        # A window or a recurrent state would count the padding, unless it comes first and is computed.
+        self._skips_padding = layer_kinds(model.config) == {"DynamicLayer"}
 
     def replies(self, prompts: Sequence[list[int]]) -> Iterator[tuple[int, list[int]]]:
         """Each prompt's index and its reply's tokens, as it is finished."""
@@ -64,38 +68,54 @@ class BatchGenerator:
     def _batch_rows(self, lengths: list[int]) -> int:
         """`lengths` descend. A batch of a few rows is not worth ending to save padding."""
         most = min(len(lengths), self._max_rows, max(1, MAX_PROMPT_TOKENS[self._model.device.type] // lengths[0]))
+        if self._skips_padding:
+            return most
         padded = (rows for rows in range(32, most) if sum(lengths[:rows]) < (1 - MAX_PADDING) * rows * lengths[0])
         return next(padded, most)
 
     def _decode(self, prompts: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
         device, shared = self._model.device, self._shared_length(prompts)
         ids, mask = (torch.tensor(each, device=device) for each in _padded(prompts, shared))
-        rows, replies, cache = list(range(len(prompts))), {row: list[int]() for row in range(len(prompts))}, None
-        if shared:
-            _, cache = self._step(ids[:1, :shared], mask[:1, :shared], None, 0)
-            _take_rows(cache, ids.new_zeros(len(ids)))
-        cached = shared
-        while replies:
-            self._progress.check_stop()
-            (chosen, cache), cached = self._step(ids, mask, cache, cached), ids.shape[1]
+        rows, replies = list(range(len(prompts))), {row: list[int]() for row in range(len(prompts))}
+        chosen, cache = self._prefill(ids, mask, shared) if self._skips_padding else self._step(ids, mask, None, 0)
+        while True:
             ids, mask = torch.cat([ids, chosen[:, None]], dim=1), torch.cat([mask, mask[:, -1:]], dim=1)
             for row, token in zip(rows, chosen.tolist(), strict=True):
                 if (reply := replies.get(row)) is not None:
                     reply.append(token)
                     if token in self._stop_ids or len(reply) == self._room(prompts[row]):
                         yield row, replies.pop(row)
-            if replies and 8 * len(replies) <= 7 * len(rows):  # dropping rows copies the cache, so they go in bunches
+            if not replies:
+                return
+            if 8 * len(replies) <= 7 * len(rows):  # dropping rows copies the cache, so they go in bunches
                 kept = torch.tensor([place for place, row in enumerate(rows) if row in replies], device=device)
-                _take_rows(cache, kept)
+                with torch.inference_mode():
+                    cache.reorder_cache(kept)
                 ids, mask, rows = ids[kept], mask[kept], list(replies)
+            chosen, cache = self._step(ids, mask, cache, ids.shape[1] - 1)
 
     def _shared_length(self, prompts: list[list[int]]) -> int:
-        """Of the start that is computed once. The padding follows it, which only full attention can skip."""
-        if len(prompts) == 1 or layer_kinds(self._model.config) != {"DynamicLayer"}:
-            return 0
-        return min(common_length(prompts[0], each[:-1]) for each in prompts)
+        """Of the start that is computed once. The padding follows it."""
+        can_share = self._skips_padding and len(prompts) > 1
+        return min(common_length(prompts[0], each[:-1]) for each in prompts) if can_share else 0
+
+    @torch.inference_mode()
+    def _prefill(self, ids: Tensor, mask: Tensor, shared: int) -> tuple[Tensor, Any]:
+        """A few rows at a time, each group padded only to its own longest row, into one cache."""
+        start = self._step(ids[:1, :shared], mask[:1, :shared], None, 0)[1] if shared else None
+        size, chosen, whole = max(1, PREFILL_TOKENS[ids.device.type] // (ids.shape[1] - shared)), [], None
+        for rows in (slice(first, first + size) for first in range(0, len(ids), size)):
+            columns = mask[rows].any(0).nonzero()[:, 0]
+            cache = None if start is None else _first_row_repeated(start, len(ids[rows]))
+            tokens, cache = self._step(ids[rows, columns], mask[rows, columns], cache, shared)
+            whole = _first_row_repeated(cache, len(ids)) if whole is None else whole  # the first has every column
+            for layer, part in zip(whole.layers, cache.layers, strict=True):
+                layer.keys[rows, :, columns], layer.values[rows, :, columns] = part.keys, part.values
+            chosen.append(tokens)
+        return torch.cat(chosen), whole
 
     def _step(self, ids: Tensor, mask: Tensor, cache: Any, cached: int) -> tuple[Tensor, Any]:
+        self._progress.check_stop()
         model, name, new = self._model, cache_argument(self._model), slice(cached, None)
         last_position = (self._spec.max_positions or 2**31) - 1  # a finished row stays a while, and could pass it
         positions = (mask.cumsum(1) - 1).clamp(0, last_position)[:, new]
@@ -134,6 +154,7 @@ def _padded(prompts: list[list[int]], shared: int) -> tuple[list[list[int]], lis
     return ids, [[1] * shared + [0] * gap + [1] * (len(ids[0]) - shared - gap) for gap in gaps]
 
 
-def _take_rows(cache: Any, rows: Tensor) -> None:
-    with torch.inference_mode():
-        cache.reorder_cache(rows)
+def _first_row_repeated(cache: Any, rows: int) -> Any:
+    repeated = copy.deepcopy(cache)
+    repeated.reorder_cache(torch.zeros(rows, dtype=torch.long))
+    return repeated

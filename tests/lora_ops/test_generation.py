@@ -8,6 +8,7 @@ import torch
 
 from lora_ops.architectures.registry import describe
 from lora_ops.evaluation import predictions
+from lora_ops.inference import batches
 from lora_ops.inference.batches import BatchGenerator
 from lora_ops.inference.projections import fast_forwards
 from lora_ops.kernels.cpu.decoding import FewRowsProjection
@@ -31,7 +32,8 @@ def predict(mlkit, model):
 @pytest.mark.parametrize(
     ("family", "changes"), [*((family, {}) for family in (*FAMILIES, *MULTIMODAL)), ("lfm2", {"conv_bias": False})]
 )
-def test_batched_replies_equal_transformers_one_at_a_time(family, changes):
+def test_batched_replies_equal_transformers_one_at_a_time(family, changes, monkeypatch):
+    monkeypatch.setitem(batches.PREFILL_TOKENS, "cpu", 36)
     model, generator = family_peft(family, **changes).cpu().eval().get_base_model(), torch.Generator().manual_seed(0)
     model.generation_config.repetition_penalty = 1.3 if family == "qwen2" else None
     prompts = [torch.randint(3, 60, (length,), generator=generator).tolist() for length in (3, 11, 7, 2, 9, 4, 8, 5)]
