@@ -16,7 +16,10 @@ from benchmarks.recipe import SMALL_MODEL
 
 def seconds_per_step(checkout: Path, flags: list[str]) -> float:
     command = [sys.executable, "-m", "cli", "optimize", "train", *flags, "--overwrite", "--no-track", "--json"]
-    result = json.loads(subprocess.run(command, cwd=checkout, capture_output=True, check=True).stdout)
+    with tempfile.TemporaryDirectory() as home:  # an older mlkit refuses a newer store
+        result = json.loads(
+            subprocess.check_output([*command, "-q"], cwd=checkout, env=os.environ | {"MLKIT_HOME": home})
+        )
     return result["train_seconds"] / result["steps"]
 
 
@@ -49,5 +52,4 @@ if __name__ == "__main__":
     parser.add_argument("--memory", default="keep")
     parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["MLKIT_HOME"] = f"{folder}/home"
         main(parser.parse_args(), Path(folder))
