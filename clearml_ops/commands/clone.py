@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from clearml_ops.commands.lookup import find_tasks, near_names, server_source, suggestion
+from clearml_ops.commands.lookup import find_tasks, near_names, not_in_clearml, server_source, suggestion
 from clearml_ops.commands.requests import CloneRequest
 from clearml_ops.commands.results import TaskInfo
 from clearml_ops.commands.tasks import task_info
@@ -15,14 +15,14 @@ from clearml_ops.tracking.tasks import created_once
 from mlkit_core.errors import BadInput
 from mlkit_core.idempotency import idempotent
 from mlkit_core.progress import Progress
-from mlkit_core.store.runs import runs_starting_with
+from mlkit_core.store.runs import is_run_id, runs_starting_with
 
 
 @idempotent(TaskInfo)
 def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
     source, runs = server_source(), runs_starting_with(request.task_id) if request.task_id.startswith("local-") else []
     if len(runs) == 1 and not runs[0].clearml_id:
-        raise BadInput("not_in_clearml", "The run is not in ClearML.", f"Send it with: mlkit tasks push {runs[0].id}")
+        raise not_in_clearml(runs[0].id)
     client, (original,) = source.client, find_tasks(source, [request.task_id])
     changes = [_change(original, text) for text in request.set]
     with progress.collecting_warnings() as warnings:
@@ -37,7 +37,7 @@ def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
 
     clone_id = created_once(client, request.request_key(), create)
     if (clone := find_tasks(source, [clone_id])[0].details).status == "created":
-        if run_tags := [tag for tag in clone.tags if tag.startswith("local-")]:
+        if run_tags := list(filter(is_run_id, clone.tags)):
             client.call("tasks.update_tags", ids=[clone_id], remove_tags=run_tags)
         if changes:
             client.call("tasks.edit_hyper_params", task=clone_id, hyperparams=changes)
@@ -64,7 +64,7 @@ def _change(task: TaskRecord, text: str) -> dict[str, Any]:
     section, name = known[matches[0]]
     before = task.parameters[section][name]
     kind = "" if before is None else type(before).__name__
-    if kind in ("int", "float", "bool") and isinstance(typed_value(value, kind), str):
+    if value and kind in ("int", "float", "bool") and isinstance(typed_value(value, kind), str):
         raise BadInput(
             "invalid_argument", f"{wanted} cannot be {value!r}: it is of type {kind}.", f"Give a value like {before}."
         )

@@ -12,7 +12,7 @@ from mlkit_core.errors import BadInput
 from mlkit_core.files import sole_writer
 from mlkit_core.home import home_folder
 from mlkit_core.progress import Progress
-from mlkit_core.store.run_file import RecordedRun, recorded_run
+from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, RecordedRun, recorded_run
 from mlkit_core.store.runs import ALIVE, Run, delete_run, find_run
 
 
@@ -48,7 +48,7 @@ def _checkpoint_files(run: Run) -> list[Path]:
 
     folder = Path(run.output)
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
-        with safe_open(folder / "mlkit_checkpoint.safetensors", framework="numpy") as file:
+        with safe_open(folder / CHECKPOINT_FILE, framework="numpy") as file:
             owner = json.loads(file.metadata()["state"])["task_id"]
-        return sorted(folder.glob("mlkit_*.safetensors")) if owner == run.id else []
+        return [path for name in (BEST_FILE, CHECKPOINT_FILE) if owner == run.id and (path := folder / name).exists()]
     return []

@@ -56,13 +56,13 @@ def download_artifact(request: DownloadArtifactRequest, progress: Progress) -> D
 @idempotent(Download)
 def download_model(request: DownloadModelRequest, progress: Progress) -> Download:
     source, found = find_models(request)
-    return _save_model(source, found.model or next(reversed(found.output), None), Destination.of(request), progress)
+    return _save_model(source, found.meant(), Destination.of(request), progress)
 
 
 def fetch_model(reference: str, progress: Progress) -> Path:
     """A folder with a ClearML model, or a task's last one. It is downloaded once for each upload."""
     source, found = find_models(ModelRequest(model_id=reference, source="clearml"))
-    if not (model := found.model or next(reversed(found.output), None)):
+    if not (model := found.meant()):
         task = find_task("clearml", reference)[1].details
         if task.status not in SUCCEEDED:
             message = f"The task {task.id} has no adapter: its status is {task.status}."

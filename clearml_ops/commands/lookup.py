@@ -12,7 +12,7 @@ from clearml_ops.server.settings import find_settings, require_settings
 from clearml_ops.sources.interface import Query, Source, TaskRecord
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.page import Window
-from mlkit_core.store.runs import runs_starting_with
+from mlkit_core.store.runs import is_run_id, runs_starting_with
 
 if TYPE_CHECKING:
     from clearml_ops.sources.server import ServerSource
@@ -28,8 +28,8 @@ def open_source(choice: str, reference: str | None = None) -> Source:
 
     A whole local id that this store lacks is that of a run on another machine, which the server may know.
     """
-    is_here = (reference or "").startswith("local-") and bool(
-        not re.fullmatch(r"local-[0-9a-f]{12}", str(reference)) or runs_starting_with(str(reference))
+    is_here = (
+        reference and reference.startswith("local-") and (not is_run_id(reference) or runs_starting_with(reference))
     )
     if choice == "clearml" or (choice == "auto" and not is_here and find_settings()):
         return server_source()
@@ -138,6 +138,10 @@ def near_names(name: str, names: Sequence[str]) -> list[str]:
 
 def suggestion(near: Sequence[str], otherwise: str) -> str:
     return f"Did you mean {' or '.join(near)}?" if near else otherwise
+
+
+def not_in_clearml(run_id: str) -> BadInput:
+    return BadInput("not_in_clearml", "The run is not in ClearML.", f"Send it with: mlkit tasks push {run_id}")
 
 
 def _user_ids(source: Source, name: str) -> list[str]:

@@ -30,8 +30,10 @@ def task_info(source: Source, task: TaskRecord) -> TaskInfo:
     """With what only the other side knows: this store of a server's task, and the settings of a local run's page."""
     info = TaskInfo(**dict(task.details), source=source.name)
     if source.name == "clearml":
-        for run in runs_starting_with(info.id):
+        for run in (each for each in runs_starting_with(info.id) if info.local_id in (None, each.id)):
             info.local_id, info.warnings = run.id, LocalSource().tasks_starting_with([run.id])[0].details.warnings
+        if task.run_status == "completed" and not task.output_model_ids:
+            info.warnings += [f"Its adapter is not in ClearML. Where it was trained, run: mlkit tasks push {info.id}"]
     elif info.clearml_id:
         with suppress(MlkitError):
             if (settings := find_settings()) and settings.web:

@@ -1,14 +1,14 @@
 """`tasks update` and `models update`. A run that is in both the local store and ClearML changes in both."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from clearml_ops.commands.lookup import find_task, find_tasks, server_source
+from clearml_ops.commands.lookup import find_task, find_tasks, not_in_clearml, server_source
 from clearml_ops.commands.models import find_models
 from clearml_ops.commands.requests import Changes, ModelRequest, UpdateModelRequest, UpdateTaskRequest
 from clearml_ops.commands.results import ModelInfo, TaskInfo
 from clearml_ops.commands.tasks import task_info
-from clearml_ops.domain.entities import ENDED
+from clearml_ops.domain.entities import CHECKPOINT, ENDED
 from clearml_ops.server.client import Client
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
@@ -19,6 +19,9 @@ from mlkit_core.progress import Progress
 from mlkit_core.store.mirrors import find_link
 from mlkit_core.store.runs import Run, runs_starting_with, update_run
 
+if TYPE_CHECKING:
+    from clearml_ops.sources.server import ServerSource
+
 
 def update_task(request: UpdateTaskRequest, progress: Progress) -> TaskInfo:
     source, task = find_task(request.source, request.task_id)
@@ -28,32 +31,39 @@ def update_task(request: UpdateTaskRequest, progress: Progress) -> TaskInfo:
         raise BadInput("run_in_progress", message, f"Stop it with: mlkit optimize cancel {details.id}")
     with progress.collecting_warnings() as warnings:
         if request.clearml_queue and not details.clearml_id:
-            raise BadInput(
-                "not_in_clearml", "The run is not in ClearML.", f"Send it with: mlkit tasks push {details.id}"
-            )
-        if details.clearml_id and (request.clearml_queue or _reaches_server(source, request, progress)):
-            server = server_source()
-            queue = find_queue(server.client, request.clearml_queue, progress) if request.clearml_queue else None
-            if queue:
-                require_runnable(find_tasks(server, [details.clearml_id])[0], progress)
-            _update_on_server(server.client, "task", details.clearml_id, request)
-            if queue:
-                enqueue(server.client, details.clearml_id, queue)
+            raise not_in_clearml(details.id)
+        if details.clearml_id and request.clearml_queue:
+            source = server_source()  # from here on the task tells what happens, and the local record does not
+            _update_and_enqueue(source, details.clearml_id, request.clearml_queue, request, progress)
+        elif details.clearml_id and _reaches_server(source, request, progress):
+            _update_on_server(server_source().client, "task", details.clearml_id, request)
         for run in runs_starting_with(details.id):
             _update_locally(run, request)
     info = task_info(source, find_tasks(source, [details.id])[0])
     return info.model_copy(update={"warnings": info.warnings + warnings})
 
 
+def _update_and_enqueue(
+    server: "ServerSource", task_id: str, queue_name: str, changes: Changes, progress: Progress
+) -> None:
+    queue, (task,) = find_queue(server.client, queue_name, progress), find_tasks(server, [task_id])
+    require_runnable(task, progress)
+    _update_on_server(server.client, "task", task_id, changes)
+    is_queued = enqueue(server.client, task_id, queue) == "queued"
+    if is_queued and task.details.local_id and all(artifact.key != CHECKPOINT for artifact in task.artifacts):
+        progress.warn(
+            f"The task holds no checkpoint, so the job starts from step 0 as a new run. Follow it by {task_id}."
+        )
+
+
 def update_model(request: UpdateModelRequest, progress: Progress) -> ModelInfo:
     source, found = find_models(ModelRequest(source=request.source, model_id=request.model_id))
-    if not (model := found.model or next(reversed(found.output), None)):
+    if not (model := found.meant()):
         raise NotFound("model_not_found", f"The task {request.model_id} has made no model.", "See: mlkit models list")
     link = find_link(model.id) if source.name == "local" else None
     on_server = model.id if source.name == "clearml" else link and link.model_id
     if request.publish and not on_server:
-        message = "Only a model in ClearML can be published, and this one is not there."
-        raise BadInput("not_in_clearml", message, f"Send it with: mlkit tasks push {model.id}")
+        raise not_in_clearml(model.id)
     if on_server and (request.publish or _reaches_server(source, request, progress)):
         server = server_source()
         _update_on_server(server.client, "model", on_server, request)
@@ -61,6 +71,8 @@ def update_model(request: UpdateModelRequest, progress: Progress) -> ModelInfo:
             server.client.call_once("models.set_ready", model=on_server, publish_task=False)
     for run in runs_starting_with(model.id) if source.name == "local" else ():
         _update_locally(run, request)
+    if on_server and request.publish:  # which only the server's record shows
+        return find_models(ModelRequest(source="clearml", model_id=on_server))[1]
     return find_models(ModelRequest(source=source.name, model_id=model.id))[1]
 
 

@@ -19,6 +19,8 @@ FROZEN = ("published", "publishing", "closed")
 """Such a task cannot change, and the server no longer says whether it had failed."""
 SUCCEEDED = ("completed", *FROZEN)
 ENDED = (*SUCCEEDED, "failed", "stopped")
+CHECKPOINT = "checkpoint"
+"""The key of the artifact that a job resumes from."""
 DATASET_SCHEME = "clearml://"
 
 

@@ -9,6 +9,7 @@ from clearml_ops.domain.entities import SUCCEEDED, Dataset
 from clearml_ops.sources.interface import Query
 from clearml_ops.sources.sdk import through_sdk
 from clearml_ops.sources.server import ServerSource
+from clearml_ops.sources.server_values import long_enough
 from mlkit_core.errors import BadInput, Failed, NotFound
 from mlkit_core.home import home_folder
 from mlkit_core.locks import waiting_for
@@ -60,15 +61,18 @@ def upload_dataset(
 ) -> str:
     """The id of a dataset with these files of `path`. One that has the same content is used again."""
     tag = f"sha256:{digest}"
-    if same := source.datasets(Query(tags=[tag], statuses=SUCCEEDED), Window(0, 1)):
+    # The oldest, because a child version inherits the tag and has other files.
+    if same := source.datasets(
+        Query(tags=[tag], statuses=SUCCEEDED, archived="include", descending=False), Window(0, 1)
+    ):
         progress.note(f"{path.name} is already the dataset {same[0].id}")
         return same[0].id
     progress.note(f"Uploading {path.name} as a dataset")
     failure = Failed("upload_failed", f"Cannot upload {path} as a dataset.", "Check the file server, and try again.")
     folder, destination = str(path if path.is_dir() else path.parent), source.client.settings.default_output
     arguments = {
-        "project": project.ljust(3, "_"),
-        "name": path.name.ljust(3, "_"),
+        "project": long_enough(project),
+        "name": long_enough(path.name),
         "tag": tag,
         "destination": destination,
     }

@@ -2,7 +2,7 @@
 
 from clearml_ops.domain.entities import Queue, Waiting
 from clearml_ops.server.client import Client
-from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.errors import BadInput, NotFound, Unavailable
 from mlkit_core.progress import Progress
 
 _CAN_BE_ENQUEUED = ("created", "stopped", "failed")
@@ -41,7 +41,10 @@ def find_queue(client: Client, name: str, progress: Progress) -> Queue:
 
 def enqueue(client: Client, task_id: str, queue: Queue, only_a_draft: bool = False) -> str:
     """Return the task's status. One that is already on its way is left alone, so this is safe to repeat."""
-    (task,) = client.call("tasks.get_all_ex", id=[task_id], only_fields=["status", "execution.queue.name"])["tasks"]
+    fields = ["status", "status_message", "execution.queue.name"]
+    (task,) = client.call("tasks.get_all_ex", id=[task_id], only_fields=fields)["tasks"]
+    if task["status"] == "in_progress" and task.get("status_message") == "stopping" and not only_a_draft:
+        raise Unavailable("still_stopping", f"The task {task_id} is still stopping.", "Try again once it has stopped.")
     is_there = task["status"] == "queued" and task["execution"]["queue"]["id"] == queue.id
     if is_there or task["status"] == "in_progress" or (only_a_draft and task["status"] != "created"):
         return str(task["status"])

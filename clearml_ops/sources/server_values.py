@@ -60,3 +60,8 @@ def _container(text: str) -> Any:
         return json.loads(text, parse_constant=str)
     except ValueError:
         return json.loads(json.dumps(ast.literal_eval(text)))
+
+
+def long_enough(name: str) -> str:
+    """The server refuses names of under three characters."""
+    return name.ljust(3, "_")

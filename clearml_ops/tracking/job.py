@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clearml_ops.domain.entities import CHECKPOINT
 from clearml_ops.server.client import Client
 from clearml_ops.server.settings import require_settings
 from clearml_ops.sources.interface import TaskRecord
@@ -14,12 +15,11 @@ from clearml_ops.sources.local import PARAMETER_SECTION
 from clearml_ops.sources.server import ServerSource
 from clearml_ops.sources.transfer import fetch_checked, unpack
 from clearml_ops.tracking.script import ENTRY_POINT
-from clearml_ops.tracking.tasks import RECORDED
-from clearml_ops.tracking.uploads import CHECKPOINT
+from clearml_ops.tracking.tasks import DATASETS, RECORDED
 from mlkit_core.errors import Interrupted, MlkitError, NotFound
 from mlkit_core.progress import Progress
 
-_OTHERS_SECTIONS = (PARAMETER_SECTION, "Datasets", "properties")
+_KNOWN_SECTIONS = (PARAMETER_SECTION, DATASETS, "properties")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class JobTask:
         return self.record.details.id
 
     @property
-    def is_mlkits(self) -> bool:
+    def owns_job(self) -> bool:
         """Whether mlkit is the whole job, and not a step of someone's script."""
         return self.record.entry_point in (ENTRY_POINT, "") or "-m mlkit_cli" in self.record.entry_point
 
@@ -48,20 +48,17 @@ class JobTask:
     def agent_has_log(self) -> bool:
         return bool(os.environ.get("CLEARML_WORKER_ID"))
 
-    def parameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def parameters(self, section: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """As mlkit recorded them, and those that were edited or added since. An emptied one is None."""
         recorded = self.source.configurations(self.id).get(RECORDED)
         recorded = recorded if isinstance(recorded, dict) else {}
-        now = {
-            name.replace("-", "_"): _meant(value)
-            for name, value in self.record.parameters.get(PARAMETER_SECTION, {}).items()
-        }
+        now = {name.replace("-", "_"): _meant(value) for name, value in self.record.parameters.get(section, {}).items()}
         return recorded, {name: value for name, value in now.items() if value != _meant(recorded.get(name))}
 
     def stray_parameters(self) -> list[str]:
         sections = self.record.parameters.items()
         return [
-            f"{section}/{name}" for section, values in sections if section not in _OTHERS_SECTIONS for name in values
+            f"{section}/{name}" for section, values in sections if section not in _KNOWN_SECTIONS for name in values
         ]
 
     def fetch_checkpoint(self, folder: Path, progress: Progress) -> bool:
@@ -76,7 +73,7 @@ class JobTask:
     def report(self, error: MlkitError) -> None:
         """For an error that no mirror has reported. An agent would give only the exit code as the reason."""
         with suppress(MlkitError):
-            if self.is_mlkits and self.source.tasks_starting_with([self.id])[0].details.status == "in_progress":
+            if self.owns_job and self.source.tasks_starting_with([self.id])[0].details.status == "in_progress":
                 status = "stopped" if isinstance(error, Interrupted) else "failed"
                 self.source.client.call(f"tasks.{status}", task=self.id, status_reason=str(error))
 

@@ -59,7 +59,7 @@ class Tracking:
             raise Failed(
                 "upload_failed",
                 f"The adapter was trained, but not sent. {failure.message}",
-                f"It is in {run.output} on the worker.",
+                f"It is in {run.output} on the worker. Before the job runs again, run there: mlkit tasks push {run.id}",
             )
         if failure and failure.code in ("timeout", "process_died"):
             problem = (

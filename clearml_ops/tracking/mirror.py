@@ -12,7 +12,7 @@ from typing import Any
 
 from clearml_ops.domain.entities import FROZEN
 from clearml_ops.server.client import Client
-from clearml_ops.sources.local import adapter_files, pace_of
+from clearml_ops.sources.local import PARAMETER_SECTION, adapter_files, pace_of
 from clearml_ops.sources.server_documents import RUN_MARK, STATUS_MARK, Document, at
 from clearml_ops.tracking import uploads
 from clearml_ops.tracking.events import Events
@@ -23,7 +23,8 @@ from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.locks import named_lock
 from mlkit_core.store import mirrors
 from mlkit_core.store.mirrors import Link
-from mlkit_core.store.runs import ALIVE, Run, find_run, request_stop
+from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE
+from mlkit_core.store.runs import ALIVE, Run, find_run, is_run_id, request_stop
 
 HEARTBEAT_SECONDS = 15
 ABORT_SECONDS = 600
@@ -41,7 +42,8 @@ class Adoption:
     owns_job: bool
     """False inside someone's own script, whose end is not the run's."""
     agent_has_log: bool
-    checkpoint_files: list[str]
+    section: str
+    """Where the parameters go, so that a script's own stay as they are."""
 
 
 @dataclass
@@ -56,28 +58,36 @@ class Mirror:
     _has_package: bool = False
     _difference: str = ""
 
+    @property
+    def _decides_status(self) -> bool:
+        return not self.adoption or self.adoption.owns_job
+
     def sync(self) -> str:
         """Send what is new. Return what a person's action has left different on the server, if anything."""
         with named_lock(f"mirror {self.run_id}"):
             run = find_run(self.run_id)
             link, task = self._linked_task(run)
-            if task["status"] in FROZEN and (link.status, link.attempt) == (run.status, run.attempt):
+            is_sent = (link.status, link.attempt) == (run.status, run.attempt) and (
+                link.model_id or not adapter_files(run)
+            )
+            if task["status"] in FROZEN and is_sent:
                 return ""
             if task["status"] in FROZEN or (task["status"] == "completed" and link.attempt != run.attempt):
                 raise _left_alone(task["id"], f"is {task['status']}", "Its record in the local store is whole.")
             link = self._start(run, link, task)
-            is_theirs = task["status"] not in (link.status, run.status)
-            if is_aborted := run.status in ALIVE and (is_theirs or task.get("status_message") == "stopping"):
+            if is_aborted := run.status in ALIVE and (
+                _is_theirs(task, link, run) or task.get("status_message") == "stopping"
+            ):
                 request_stop(run.id)
             link = self._send_record(run, link, task)
             try:
                 link = self._send_files(run, link, task)
             except MlkitError:
                 if not self.adoption:  # a job's adapter is nowhere else, so it has not finished until that is sent
-                    self._finish(run, link, task, is_theirs)
+                    self._finish(run, link, task)
                 raise
-            self._finish(run, link, task, is_theirs)
-        if is_aborted or (is_theirs and task["status"] != "in_progress"):
+            self._finish(run, link, task)
+        if is_aborted or (_is_theirs(task, link, run) and task["status"] != "in_progress"):
             what = "aborted" if task["status"] in ("stopped", "in_progress") else f"marked as {task['status']}"
             self._difference = f"Someone {what} the ClearML task {task['id']}."
         return self._difference
@@ -85,7 +95,10 @@ class Mirror:
     def _linked_task(self, run: Run) -> tuple[Link, Document]:
         link, server = mirrors.find_link(run.id), self.client.settings.api
         if self.adoption and not (link and link.task_id == self.adoption.task_id and link.attempt == run.attempt):
-            link = mirrors.start_link(run.id, server, self.adoption.task_id)
+            if self.adoption.owns_job or self._claim(run, self.adoption.task_id):
+                link = mirrors.start_link(run.id, server, self.adoption.task_id)
+            else:
+                self.parent, self.adoption = self.adoption.task_id, None
         task = link and self._read(link.task_id)
         if link and task and not _was_taken(task, link, run):
             if task["status"] != "created" or link.status is None:
@@ -101,17 +114,24 @@ class Mirror:
         assert task is not None
         return mirrors.start_link(run.id, server, task["id"]), task
 
+    def _claim(self, run: Run, task_id: str) -> bool:
+        """A script's task takes one run, and the script's other runs become its children."""
+        with named_lock(f"claim {task_id}"):
+            task = self._read(task_id)
+            if is_free := task and _mark(task) in (None, run.id):
+                self._write_runtime(run, task)
+            return bool(is_free)
+
     def _read(self, task_id: str) -> Document | None:
         return next(iter(self.client.call("tasks.get_all_ex", id=[task_id], only_fields=_FIELDS)["tasks"]), None)
 
     def _find_marked(self, run: Run) -> Document | None:
         """From another store, or from a try whose answer was lost. A clone has the run's tag too, but not its mark."""
         tagged = self.client.call("tasks.get_all_ex", tags=[run.id], only_fields=_FIELDS, search_hidden=True)["tasks"]
-        return next((task for task in tagged if at(task, f"runtime.{RUN_MARK}") == run.id), None)
+        return next((task for task in tagged if _mark(task) == run.id and not _is_an_agents(task)), None)
 
     def _create(self, run: Run) -> str:
-        script = {"version_num": run.facts.get("commit", ""), "branch": run.facts.get("branch", "")}
-        fields: dict[str, Any] = {"runtime": {RUN_MARK: run.id}, "script": script}
+        fields: dict[str, Any] = {"runtime": {RUN_MARK: run.id}}
         fields |= {"parent": self.parent} if self.parent else {}
         return create_task(
             self.client,
@@ -119,6 +139,7 @@ class Mirror:
             project=run.project,
             tags=[*run.tags, run.id],
             parameters=run.parameters,
+            facts=run.facts,
             **fields,
         )
 
@@ -132,14 +153,16 @@ class Mirror:
             self.client.call("tasks.started", task=task["id"], force=True)
             task.update(status="in_progress", status_message="")
         if run.id not in task.get("tags", ()):  # a clone has its original's
-            others = [tag for tag in task.get("tags", ()) if tag.startswith("local-")]
+            others = list(filter(is_run_id, task.get("tags", ())))
             self.client.call("tasks.update_tags", ids=[task["id"]], add_tags=[run.id], remove_tags=others)
         self._write_runtime(run, task)
         return mirrors.save_link(run.id, link._replace(status="in_progress", attempt=run.attempt))
 
     def _send_record(self, run: Run, link: Link, task: Document) -> Link:
         if json.loads(link.state or "null") != run.parameters:
-            send_parameters(self.client, task["id"], run.parameters)
+            send_parameters(
+                self.client, task["id"], run.parameters, self.adoption.section if self.adoption else PARAMETER_SECTION
+            )
             link = mirrors.save_link(run.id, link._replace(state=json.dumps(run.parameters)))
         events = Events(self.client, task["id"])
         events.send_points(run.id)
@@ -159,7 +182,7 @@ class Mirror:
                 link = mirrors.save_link(run.id, link._replace(model_id=model_id))
             uploads.drop_checkpoint(self.client, task)
         elif self.adoption and self.adoption.owns_job:
-            paths = [Path(run.output, name) for name in self.adoption.checkpoint_files]
+            paths = [Path(run.output, name) for name in (CHECKPOINT_FILE, BEST_FILE)]
             # The best weights alone may change at every validation, and are worth sending only with a checkpoint.
             if paths[0].exists() and (stamp := paths[0].stat().st_mtime_ns) != self._checkpoint_stamp:
                 uploads.send_checkpoint(self.client, task, paths)
@@ -172,14 +195,19 @@ class Mirror:
     def _has_model(self, model_id: str) -> bool:
         return bool(self.client.call("models.get_all_ex", id=[model_id], only_fields=["id"])["models"])
 
-    def _finish(self, run: Run, link: Link, task: Document, is_theirs: bool) -> None:
+    def _finish(self, run: Run, link: Link, task: Document) -> None:
         if run.status in ALIVE or link.status == run.status:
             return
         if run.status == "completed":
             Events(self.client, task["id"]).send_outcome(run)
+        task.update(self._read(task["id"]) or {})  # someone may have acted during the upload
+        if task["status"] in FROZEN:
+            return
+        if task["status"] in ("created", "queued"):
+            raise _left_alone(task["id"], "was reset", f"To send the run again: mlkit tasks push {run.id}")
         self._write_runtime(run, task)
-        if not is_theirs:
-            if task["status"] != run.status and (not self.adoption or self.adoption.owns_job):
+        if not _is_theirs(task, link, run):
+            if task["status"] != run.status and self._decides_status:
                 self.client.call(f"tasks.{run.status}", task=task["id"], status_reason=run.status_reason, force=True)
             mirrors.save_link(run.id, link._replace(status=run.status))
 
@@ -190,19 +218,35 @@ class Mirror:
             **pace_of(run),
         }
         facts = {name: value for name, value in run.facts.items() if name != "request"}
-        runtime = (task.get("runtime") or {}) | facts | progress | {RUN_MARK: run.id, STATUS_MARK: run.status}
+        runtime = (task.get("runtime") or {}) | facts | progress | {RUN_MARK: run.id}
+        if self._decides_status:
+            runtime[STATUS_MARK] = task["status"] if task["status"] in ("failed", "stopped") else run.status
         if self.adoption and self.adoption.owns_job:
             runtime |= {"_abort_callback_timeout": ABORT_SECONDS, "_abort_poll_freq": 2}
         task["runtime"] = {key: value for key, value in runtime.items() if value is not None}
         self.client.call("tasks.edit", task=task["id"], runtime=task["runtime"], force=True)
 
 
+def _mark(task: Document) -> str | None:
+    return at(task, f"runtime.{RUN_MARK}") or None
+
+
+def _is_theirs(task: Document, link: Link, run: Run) -> bool:
+    """Whether a person gave the task its status."""
+    return task["status"] not in (link.status, run.status)
+
+
+def _is_an_agents(task: Document) -> bool:
+    return task["status"] == "queued" or (task["status"] == "in_progress" and bool(task.get("last_worker")))
+
+
 def _was_taken(task: Document, link: Link, run: Run) -> bool:
     """Whether someone has enqueued the task, or another run has used it, since this one did."""
-    mark = at(task, f"runtime.{RUN_MARK}")
-    return link.status is not None and (
-        task["status"] == "queued" or (mark or task.get("last_worker") or run.id) != run.id
-    )
+    if link.status is None:
+        return False
+    had_ended = at(task, f"runtime.{STATUS_MARK}") not in (None, *ALIVE)
+    is_enqueued = task["status"] == "queued" or (_is_an_agents(task) and had_ended)
+    return is_enqueued or (_mark(task) or task.get("last_worker") or run.id) != run.id
 
 
 def _left_alone(task_id: str, what: str, hint: str) -> BadInput:

@@ -9,22 +9,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from clearml_ops.domain.entities import CHECKPOINT
 from clearml_ops.server.client import Client
 from clearml_ops.sources.local import model_metadata
 from clearml_ops.sources.local_query import FRAMEWORK
 from clearml_ops.sources.server_documents import Document, at
+from clearml_ops.sources.server_values import long_enough
 from clearml_ops.sources.transfer import store
-from clearml_ops.tracking.tasks import long_enough
 from mlkit_core.store.runs import Run
 from mlkit_core.text import file_digest
 
-CHECKPOINT = "checkpoint"
 TASK_FIELDS = ["name", "project.id", "project.default_output_destination", "output.destination", "execution.artifacts"]
 
 
 def send_adapter(client: Client, task: Document, run: Run, files: Sequence[Path]) -> str:
     """The weights go first, so that a failed upload leaves no model. Return the model's id."""
-    uri, facts = _upload_zip(client, task, "adapter.zip", files)
+    uri, facts = _upload_zip(client, task, "{digest}/adapter.zip", files)  # a published model outlives a Reset
     earlier = client.call("models.get_all_ex", task=[task["id"]], only_fields=["uri"])["models"]
     if not (model_id := next((each["id"] for each in earlier if each.get("uri") == uri), None)):
         values = model_metadata(run) | {"sha256": facts["hash"]}
@@ -82,9 +82,9 @@ def _upload_zip(client: Client, task: Document, name: str, files: Sequence[Path]
         at(task, "project.default_output_destination"),
         client.settings.default_output,
     )
-    uri = f"{next(filter(None, places), client.settings.files).rstrip('/')}/mlkit/{task['id']}/{name}"
+    folder = f"{next(filter(None, places), client.settings.files).rstrip('/')}/mlkit/{task['id']}"
     with tempfile.TemporaryDirectory() as scratch:
-        with zipfile.ZipFile(archive := Path(scratch, name), "w") as packed:
+        with zipfile.ZipFile(archive := Path(scratch, Path(name).name), "w") as packed:
             for path in files:
                 # Through one handle, so that a file being replaced stays whole; undated, so that the hash is stable.
                 with (
@@ -93,5 +93,6 @@ def _upload_zip(client: Client, task: Document, name: str, files: Sequence[Path]
                     packed.open(zipfile.ZipInfo(path.name), "w", force_zip64=True) as target,
                 ):
                     shutil.copyfileobj(source, target)
-        store(client, archive, uri)
-        return uri, {"hash": file_digest(archive), "content_size": archive.stat().st_size}
+        digest = file_digest(archive)
+        store(client, archive, uri := f"{folder}/{name.format(digest=digest[:16])}")
+        return uri, {"hash": digest, "content_size": archive.stat().st_size}

@@ -28,6 +28,15 @@ def stop_token_ids(model: Any, tokenizer: Any) -> list[int]:
     return sorted({*([ends] if isinstance(ends, int) else ends or ()), tokenizer.eos_token_id} - {None})
 
 
+def add_stop_tokens(generation_config: Any, token_ids: set[int]) -> None:
+    """Make generation stop on the tokens that the replies were taught to end with."""
+    known = generation_config.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or ())
+    if new := sorted(token_ids - set(known)):
+        generation_config.eos_token_id = known + new
+        generation_config._from_model_config = False
+
+
 def generate(
     model: Any,
     prompt: list[int],

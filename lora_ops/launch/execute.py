@@ -16,6 +16,7 @@ from lora_ops.data.digests import data_facts
 from lora_ops.evaluation.generation import Questionnaire
 from lora_ops.evaluation.reference import reference_log_probs, with_reference
 from lora_ops.failures import translating_oom_errors
+from lora_ops.inference.generation import add_stop_tokens
 from lora_ops.launch.finishing import finish
 from lora_ops.launch.job import Job
 from lora_ops.launch.objective import beta_for, default_lr, objective_for, require_exact_log_probs
@@ -27,7 +28,7 @@ from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_device, c
 from lora_ops.loading.untrained_tokens import untrained_tokens
 from lora_ops.objectives.interface import Objective
 from lora_ops.objectives.preference import objective_named
-from lora_ops.training.checkpoints import Checkpoints, stop_also_on
+from lora_ops.training.checkpoints import Checkpoints
 from lora_ops.training.distributed.group import broadcast
 from lora_ops.training.distributed.leader import leading
 from lora_ops.training.distributed.step import DistributedStep
@@ -60,7 +61,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         with _loaded(replace(recipe, memory_limit=fit.memory_limit), objective, job, state, progress) as step:
             require_exact_log_probs(name, step.model.mlkit_report.path, step.model.mlkit_report.path_reason)
             _warn_of_untrained_tokens(step.model, data.dataset, job, progress)
-            stop_also_on(step.model.generation_config, data.dataset.stop_token_ids)
+            add_stop_tokens(step.model.generation_config, data.dataset.stop_token_ids)
             trainer = _trainer(job, settings, state, data, step, recorder, progress)
             recorder.start_at(state.step, trainer.schedule.total_steps, state.settings)
             recorder.add_facts(gather_facts() | data_facts(settings.data, state.data_fingerprint))

@@ -17,11 +17,12 @@ from lora_ops.launch.settings_files import given_settings, resumed_settings, set
 from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from lora_ops.rank_info import RankInfo, own_rank
-from lora_ops.training.state import CHECKPOINT_FILE, TrainingState, read_state
+from lora_ops.training.state import TrainingState, read_state
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError, NotFound
 from mlkit_core.files import sole_writer
 from mlkit_core.progress import Progress
+from mlkit_core.store.run_file import CHECKPOINT_FILE
 from mlkit_core.store.runs import new_run_id, runs_starting_with
 
 

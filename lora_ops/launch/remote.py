@@ -48,10 +48,9 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
                 changes[name] = uploaded[0] if len(uploaded) == 1 else uploaded
     upload_package(source.client)
     name = settings.name or f"{Path(pretrained.name).name} on {Path(as_list(settings.data)[0]).name}"
-    facts = gather_facts()
     fields: dict[str, Any] = {
         "parameters": settings.model_dump(mode="json") | changes | {"name": name},
-        "script": {"version_num": facts.get("commit", ""), "branch": facts.get("branch", "")},
+        "facts": gather_facts(),
     }
 
     def create(system_tags: list[str]) -> str:

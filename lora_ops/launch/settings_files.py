@@ -71,13 +71,19 @@ def with_plan(request: TrainRequest) -> TrainRequest:
 
 def edited(recorded: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A run's record spells out its defaults, and those that follow from a changed setting follow it again."""
+    follows = following_defaults(recorded, changes)
+    return overridden({key: value for key, value in recorded.items() if key not in follows}, changes)
+
+
+def following_defaults(recorded: dict[str, Any], changes: dict[str, Any]) -> set[str]:
+    """The recorded settings that are at a default which follows from one that has changed."""
     before, follows = TrainRequest.parse(recorded), set()
     if "rank" in changes and before.alpha == 2 * before.rank:
         follows.add("alpha")
     if changes.get("objective", before.objective) != before.objective:
         usual_lr = TrainSettings.model_fields["lr"].default if before.objective == "sft" else PREFERENCE_LR
         follows |= {"beta", "lr"} if before.lr == usual_lr else {"beta"}
-    return overridden({key: value for key, value in recorded.items() if key not in follows}, changes)
+    return follows - changes.keys()
 
 
 def overridden(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -123,8 +123,8 @@ def find_adapter(name: str) -> Adapter:
     if folder.exists() or not re.fullmatch(r"local-.*|[0-9a-f]{8,32}|https?://.*", name):
         return _read_adapter(folder)
     runs = runs_starting_with(name)
-    on_server = runs[0].clearml_id if len(runs) == 1 and not _is_intact(runs[0]) else None if runs else name
-    if on_server and find_settings():
+    on_server = runs[0].clearml_id if len(runs) == 1 else None if runs else name
+    if on_server and find_settings() and not (runs and _is_intact(runs[0]) and _is_meant(runs[0], name)):
         return _from_clearml(on_server)
     run = find_run(name)
     if run.status != "completed":
@@ -138,6 +138,14 @@ def find_adapter(name: str) -> Adapter:
 
 def _is_intact(run: Run) -> bool:
     return run.status == "completed" and not run.overwritten_by() and Path(run.output, ADAPTER_CONFIG).is_file()
+
+
+def _is_meant(run: Run, name: str) -> bool:
+    """A task that was reset and run again has another run's adapter."""
+    from clearml_ops.commands.lookup import find_task
+
+    is_own_id = run.id.startswith((name, f"local-{name}"))
+    return is_own_id or find_task("clearml", name)[1].details.local_id == run.id
 
 
 def _from_clearml(reference: str) -> Adapter:

@@ -15,9 +15,10 @@ from torch import Tensor
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.loading.adapter_files import TOKENIZER_FILES, renamed
 from lora_ops.training.optimizer import Optimizer
-from lora_ops.training.state import BEST_FILE, CHECKPOINT_FILE, TrainingState, Validated, damaged, read_metadata
+from lora_ops.training.state import TrainingState, Validated, damaged, read_metadata
 from mlkit_core.errors import BadInput, first_line
 from mlkit_core.files import staged
+from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE
 
 REFERENCE = "reference/log_probs"
 
@@ -108,13 +109,4 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
 def _validated(metadata: Mapping[str, str]) -> Validated:
     with suppress(KeyError):
         return Validated.model_validate_json(metadata["validated"])
-    return Validated(step=int(metadata["step"]), figures={"loss": float(metadata["loss"])})  # as e483bf3 wrote it
-
-
-def stop_also_on(generation_config: Any, token_ids: set[int]) -> None:
-    """Make generation stop on the tokens that the replies were taught to end with."""
-    known = generation_config.eos_token_id
-    known = [known] if isinstance(known, int) else list(known or ())
-    if new := sorted(token_ids - set(known)):
-        generation_config.eos_token_id = known + new
-        generation_config._from_model_config = False
+    return Validated(step=int(metadata["step"]), figures={"loss": float(metadata["loss"])})  # in format 1

@@ -8,9 +8,8 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from mlkit_core.errors import BadInput, Misconfigured, first_line
+from mlkit_core.store.run_file import CHECKPOINT_FILE
 
-CHECKPOINT_FILE = "mlkit_checkpoint.safetensors"
-BEST_FILE = "mlkit_best.safetensors"
 CHECKPOINT_FORMAT = 1
 
 

@@ -1,4 +1,4 @@
-"""The file in an adapter's folder that names the run which wrote it. It arrives at the same moment as the weights."""
+"""mlkit's own files in a run's folder. The one that names the run arrives at the same moment as the weights."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 RUN_FILE = "mlkit_run.json"
+CHECKPOINT_FILE, BEST_FILE = "mlkit_checkpoint.safetensors", "mlkit_best.safetensors"
 CARD_MARK = "<!-- Written by mlkit, which replaces this file as long as this line is in it. -->"
 """Tells the run's model card from a README.md that someone wrote."""
 

@@ -1,6 +1,7 @@
 """Training runs: finding them, and changing their records."""
 
 import json
+import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -64,7 +65,15 @@ class Run:
 
 
 def new_run_id(seed: str | None = None) -> str:
-    return f"local-{(digest_of(seed) if seed else uuid.uuid4().hex)[:12]}"
+    """A seed always gives the same id in this store, and another in a colleague's, since both may reach one server."""
+    if seed is None:
+        return f"local-{uuid.uuid4().hex[:12]}"
+    with transaction() as db:
+        return f"local-{digest_of(db.execute('SELECT id FROM store').fetchone()[0] + seed)[:12]}"
+
+
+def is_run_id(text: str) -> bool:
+    return re.fullmatch(r"local-[0-9a-f]{12}", text) is not None
 
 
 def all_runs() -> list[Run]:

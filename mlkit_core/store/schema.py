@@ -158,4 +158,8 @@ MIGRATIONS: tuple[str, ...] = (
         WHERE run_id = NEW.run_id AND metric = NEW.metric AND variant = NEW.variant;
     END
     """,
+    """
+    CREATE TABLE store (id TEXT NOT NULL);  -- one row
+    INSERT INTO store VALUES (hex(randomblob(16)))
+    """,
 )

@@ -81,6 +81,7 @@ class TeamServer:
             "tags": [],
             "system_tags": [],
             "runtime": {},
+            "configuration": {},
             "execution": {"artifacts": []},
             "models": {"output": []},
         }
@@ -113,6 +114,8 @@ class TeamServer:
             case "edit_hyper_params":
                 for each in body["hyperparams"]:
                     task["hyperparams"].setdefault(each["section"], {})[each["name"]] = each
+            case "delete_hyper_params":
+                task["hyperparams"].pop(body["hyperparams"][0]["section"], None)
             case "edit_configuration":
                 task["configuration"] = {each["name"]: each for each in body["configuration"]}
             case "add_or_update_model":

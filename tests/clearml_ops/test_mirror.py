@@ -142,11 +142,31 @@ def test_push_sends_again_what_the_server_has_lost(team, finished, mlkit, loss):
     assert (len(team.models), team.points(finished), team.tasks[finished]["status"]) == (1, [(1, 2.0)], "completed")
 
 
-def test_a_task_that_someone_has_enqueued_is_theirs(team, finished, mlkit):
-    team.call("tasks.reset", task=finished)
-    team.call("tasks.enqueue", task=finished, queue="q1")
+@pytest.mark.parametrize(("was_reset", "status"), [(True, "queued"), (False, "queued"), (False, "in_progress")])
+def test_a_task_that_someone_has_enqueued_is_theirs(team, finished, mlkit, was_reset, status):
+    mlkit("tasks push", RUN)
+    if was_reset:
+        team.call("tasks.reset", task=finished)
+    team.tasks[finished].update(status=status, last_worker="agent" if status == "in_progress" else None)
     assert mlkit("tasks push", RUN).result["clearml_task_id"] != finished
-    assert team.tasks[finished]["status"] == "queued"
+    assert team.tasks[finished]["status"] == status
+
+
+@pytest.mark.parametrize(("action", "status"), [("stop", "stopped"), ("failed", "failed"), ("reset", "created")])
+def test_what_someone_does_during_the_upload_stands(team, finished, mlkit, action, status):
+    team.fault = lambda request: request.path == "/" and team.call(f"tasks.{action}", task=finished)
+    mlkit("tasks push", RUN)
+    assert team.tasks[finished]["status"] == status
+    assert team.tasks[finished]["runtime"].get("mlkit_status") == (None if action == "reset" else status)
+
+
+def test_an_adapter_that_never_arrived_is_told_on_every_machine(team, finished, mlkit, monkeypatch, tmp_path):
+    team.fault = lambda request: request.path == "/" and (413, b"")
+    mlkit("tasks push", RUN)
+    team.call("tasks.publish", task=finished)
+    assert "is published" in mlkit("tasks push", RUN).error(2)["message"]
+    monkeypatch.setenv("MLKIT_HOME", str(tmp_path / "colleague"))
+    assert "not in ClearML" in mlkit("tasks wait", finished).result["warnings"][0]
 
 
 @pytest.mark.parametrize("chosen_by", ["project", "variable"])
@@ -184,7 +204,7 @@ def test_updating_changes_both_records_and_survives_a_retry(team, finished, mlki
     mlkit("tasks push", RUN)
     for reference in (RUN, finished):
         assert mlkit("tasks update", reference, name="winner", add_tag="best", remove_tag="t", archive=True).code == 0
-        assert mlkit("models update", reference, publish=True).code == 0
+        assert mlkit("models update", reference, publish=True).result["model"]["published"]
     run, task, (model,) = find_run(RUN), team.tasks[finished], team.models.values()
     assert run.name == "winner"
     assert run.tags == ["best"]

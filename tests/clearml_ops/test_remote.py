@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -66,6 +66,7 @@ def test_a_job_is_aborted_enqueued_again_and_used_from_another_machine(team, enq
     def aborted_in_step_2(trainer):
         if trainer.state.step == 1:
             team.call("tasks.stop", task=task_id)
+            assert mlkit("tasks update", task_id, clearml_queue="gpu").error(5)["code"] == "still_stopping"
             wait_until(trainer.recorder.stop_wanted)
         return step(trainer)
 
@@ -92,11 +93,53 @@ def test_an_edited_clone_trains_with_the_edits(team, enqueue, worker, mlkit):
     with worker(clone):
         result = mlkit("optimize train").result
     config = json.loads(Path(result["adapter"], "adapter_config.json").read_text())
-    assert (config["r"], config["lora_alpha"], result["steps"], team.tasks[clone]["status"]) == (4, 8, 2, "completed")
+    assert (config["r"], result["steps"], team.tasks[clone]["status"]) == (4, 2, "completed")
+    assert config["lora_alpha"] == float(team.tasks[original]["hyperparams"]["Args"]["alpha"]["value"])
+    assert [warning.split()[0] for warning in result["warnings"]] == ["Args/max_steps", "Args/alpha"]
     team.call("tasks.edit_hyper_params", task=original, hyperparams=[{"section": "Args", "name": "rnak", "value": "4"}])
     with worker(original):
         assert mlkit("optimize train").code == 2
     assert (team.tasks[original]["status"], "Args/rnak" in team.tasks[original]["status_reason"]) == ("failed", True)
+
+
+def test_a_scripts_job_keeps_its_own_parameters_and_status(team, worker, train):
+    own = {"Args": {"lr": {"section": "Args", "name": "lr", "value": "0.5"}}}
+    task_id = team.call("tasks.create", hyperparams=own, script={"entry_point": "pipeline.py"}, tags=["local-gpu"])[
+        "id"
+    ]
+    with worker(task_id):
+        first, second = (train(lr=lr, max_steps=1, output=f"out{lr}").result for lr in (0.01, 0.02))
+    task, child = team.tasks[task_id], team.tasks[second["clearml_task_id"]]
+    assert (first["clearml_task_id"], child["parent"], child["status"]) == (task_id, task_id, "completed")
+    assert (task["hyperparams"]["Args"], task["hyperparams"]["mlkit"]["lr"]["value"]) == (own["Args"], "0.01")
+    assert (task["status"], "mlkit_status" in task["runtime"], "local-gpu" in task["tags"]) == (
+        "in_progress",
+        False,
+        True,
+    )
+
+
+def test_a_job_whose_adapter_cannot_be_sent_fails(team, enqueue, worker, mlkit):
+    task_id = enqueue(max_steps=1)
+    team.fault = lambda request: request.path == "/" and (413, b"")
+    with worker(task_id):
+        assert mlkit("optimize train").error(1)["code"] == "upload_failed"
+        team.fault = lambda request: None
+        assert mlkit("tasks push", task_id).result["clearml_model_id"] in team.models
+    assert team.tasks[task_id]["status"] == "failed"
+
+
+def test_a_task_that_was_reset_and_run_again_gives_the_new_adapter(team, train, worker, mlkit):
+    first = train(max_steps=1).result
+    team.call("tasks.reset", task=(task_id := first["clearml_task_id"]))
+    team.call("tasks.edit_hyper_params", task=task_id, hyperparams=[{"section": "Args", "name": "lr", "value": "0.1"}])
+    assert mlkit("tasks update", first["task_id"], clearml_queue="gpu").result["status"] == "queued"
+    with worker(task_id):
+        second = mlkit("optimize train").result
+    assert mlkit("tasks show", task_id).result["local_id"] == second["task_id"]
+    for reference, run in ((task_id, second), (first["task_id"], first)):
+        assert weights(mlkit("session create", adapter=reference).result["adapter"]) == weights(run["adapter"])
+    assert len([name for name in team.files if name.endswith("adapter.zip")]) == 2
 
 
 def test_the_same_data_is_uploaded_once_and_linked(team, enqueue, mlkit, data, model):
@@ -153,9 +196,12 @@ def test_a_tracked_run_has_its_facts_and_follows_a_failure(team, train, monkeypa
     single = {each["variant"] for each in team.events[task["id"]] if each.get("metric") == "Summary"}
     assert single >= {"eval_loss", "chrf", "best_step", "tokens_per_second", "peak_memory_mib"}
     assert ("hush" in json.dumps(team.tasks), team.events[task["id"]][-1]["type"]) == (False, "plot")
-    monkeypatch.setattr(Trainer, "_step", lambda trainer: os.kill(os.getpid(), 15) or time.sleep(0.01) or 1 / 0)
-    train(output="other").error(1)
-    assert [each["status"] for each in team.tasks.values()] == ["completed", "failed"]
+    step = Trainer._step
+    monkeypatch.setattr(Trainer, "_step", lambda trainer: 1 / 0)
+    train(output="failing").error(1)
+    monkeypatch.setattr(Trainer, "_step", lambda trainer: os.kill(os.getpid(), signal.SIGTERM) or step(trainer))
+    train(output="terminated").error(130)
+    assert [each["status"] for each in team.tasks.values()] == ["completed", "failed", "stopped"]
 
 
 def test_offline_mode_keeps_to_the_local_store(team, train, mlkit, monkeypatch):

@@ -112,3 +112,9 @@ def test_a_summary_is_that_of_the_points_however_they_came(reports):
     assert source.tasks_starting_with([run_id])[0].metrics == [
         summarise("loss", "train", source.points(run_id, "loss")["train"])
     ]
+
+
+def test_a_seeded_id_belongs_to_one_store(monkeypatch, tmp_path):
+    mine = {new_run_id("nightly") for _ in range(2)}
+    monkeypatch.setenv("MLKIT_HOME", str(tmp_path / "colleague"))
+    assert (len(mine), new_run_id("nightly") in mine) == (1, False)
