@@ -69,6 +69,9 @@ def _turns(session_id: str) -> Iterator[dict[str, Any]]:
         elif re.fullmatch(r"/(\w+|\?)", line):
             echo(HELP, err=True)
         else:
+            if results:
+                echo("Not every call had its result, so none was sent.", err=True)
+                results = []
             yield {"prompt": line[1:] if line.startswith("//") else line}
 
 

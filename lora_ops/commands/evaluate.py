@@ -126,13 +126,13 @@ class _Measurer:
             raise Failed("non_finite_loss", "The loss is not finite.", "Try --dtype float32, and check the weights.")
         if rows and self._objective_name == "sft" and loss < math.log(sys.float_info.max):
             figures["perplexity"] = math.exp(loss)
-        execution = evaluator.execution() | {"peak_bytes": evaluator.peak_bytes()}
         answers = questionnaire.all_answers(evaluator.model, evaluator.hardware) if self._names else []
         if cut := sum(each.is_cut for each in answers):
             whose = "adapter's" if source.adapter else "model's"
             self._progress.warn(
                 f"{cut:,} of the {whose} {len(answers):,} replies reached the token limit (--max-tokens)."
             )
+        execution = evaluator.execution() | {"peak_bytes": evaluator.peak_bytes()}
         return _Measured(figures, questionnaire.scores(self._names, answers), answers, execution)
 
     def _load(self, source: Pretrained) -> "LossEvaluator":

@@ -16,6 +16,7 @@ from lora_ops.evaluation.metrics import as_text
 from lora_ops.evaluation.predictions import PredictionsFile
 from lora_ops.failures import translating_oom_errors
 from lora_ops.launch.recorded import data_config, quantization_for, tokenizer_for
+from lora_ops.loading.adapter_files import file_stamps
 from lora_ops.loading.pretrained import find_pretrained
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Interrupted
@@ -45,14 +46,10 @@ def predict(request: PredictRequest, progress: Progress) -> PredictResult:
         wanted = request.pick(HardwareConfig, quantize=quantization_for(request, pretrained.adapter, progress))
         hardware = choose_hardware(wanted, pretrained.spec, pretrained.lora).upcast()
         adapter = pretrained.adapter.digest() if pretrained.adapter else None
-        work = [
-            pretrained.name,
-            adapter,
-            hardware.described(),
-            request.max_tokens,
-            [each.token_ids for each in prompts],
-        ]
-        with PredictionsFile(output, json.dumps(work), len(prompts), request.overwrite) as file:
+        model = pretrained.name, file_stamps(Path(pretrained.name), "*.safetensors", "config.json")
+        rows = [(each.row.place, each.row.id, each.token_ids, each.references) for each in prompts]
+        work = json.dumps([model, adapter, hardware.described(), request.max_tokens, rows], default=str)
+        with PredictionsFile(output, work, len(prompts), request.overwrite) as file:
             if file.lines:
                 progress.note(f"Continuing after the {counted(len(file.lines), 'row')} of an interrupted run")
             missing = [index for index in range(len(prompts)) if index not in file.lines]

@@ -57,10 +57,19 @@ def _in_tags(text: str, start: int, schemas: Mapping[str, Any]) -> Arguments:
     while found := _TAGGED.match(text, start):
         key, value = (group for group in found.groups() if group is not None)
         arguments[key], start = value, found.end()
-        if "string" not in schemas.get(key, {}).get("type", ""):
+        types = _types(schemas.get(key))
+        if "string" not in types or ("null" in types and value in ("null", "None")):
             with suppress(ValueError, SyntaxError):
                 arguments[key] = _literal(value)
     return arguments, start
+
+
+def _types(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type") or ["string" for each in schema.get("enum", ()) if isinstance(each, str)]
+    options = map(_types, schema.get("anyOf") or schema.get("oneOf") or ())
+    return set([named] if isinstance(named, str) else named).union(*options)
 
 
 READERS: tuple[Reader, ...] = (_as_json, _as_python, _with_quote_tokens, _in_tags)

@@ -32,6 +32,8 @@ class Format:
     name: str
     columns: tuple[str, ...]
     """The keys of the columns that each row needs: its turns, its text, or its prompt and replies."""
+    is_named: bool = False
+    """Whether a user chose them, so that no other column joins the prompt."""
 
     def uses(self, key: str, value: Any) -> bool:
         if key in (*self.columns, "id", "") or self.name == "text":
@@ -49,7 +51,7 @@ class Format:
             raise InvalidRow(f"there is no {missing[0]} column, which the other rows have")
         if self.name == "preference":
             return Pair.of(*(self._completed(self._read_side(row, side), row) for side in self.columns[-2:]))
-        if self.name != "columns" and row.get("chosen") and row.get("rejected"):
+        if not self.is_named and row.get("chosen") and row.get("rejected"):
             raise InvalidRow("it is a preference pair, which the rows before it are not")
         if self.name == "text":
             return as_text(row["text"], "text")
@@ -63,7 +65,7 @@ class Format:
 
     @property
     def _context_columns(self) -> list[str]:
-        return [] if self.name == "columns" else [column for column in _CONTEXT_COLUMNS if column not in self.columns]
+        return [] if self.is_named else [column for column in _CONTEXT_COLUMNS if column not in self.columns]
 
     def _completed(self, turns: Conversation, row: dict[str, Any]) -> Conversation:
         """With what the row's other columns say."""
@@ -143,7 +145,9 @@ class FormatFinder:
             return found
         usual = (self.trained_columns[0] or "prompt", *(name for _, prompts, _ in _PAIRS for name in prompts))
         names = map(column_key, [self.prompt_column] if self.prompt_column else usual)
-        return [Format("prompt", (name,)) for name in names if name in keys][:1] or found
+        trained = column_key(self.trained_columns[0] or "")
+        is_named = bool(self.prompt_column or (self.trained_columns[1] and not trained))
+        return [Format("prompt", (name,), is_named or name == trained) for name in names if name in keys][:1] or found
 
     def _with_replies(self, keys: Collection[str]) -> list[Format]:
         sides = next((pair for pair in _PREFERENCE_COLUMNS if set(pair) <= set(keys)), None)
@@ -167,7 +171,12 @@ class FormatFinder:
 
 
 def _pairs(name: str, prompts: Iterable[str], responses: Collection[str], keys: Collection[str]) -> list[Format]:
-    return [Format(name, (p, r)) for p in prompts for r in responses if p != r and p in keys and r in keys]
+    return [
+        Format(name, (p, r), name == "columns")
+        for p in prompts
+        for r in responses
+        if p != r and p in keys and r in keys
+    ]
 
 
 def _holds_turns(value: Any) -> bool:

@@ -25,6 +25,7 @@ class Notes:
         self.name, self.skip_invalid = name, skip_invalid
         self.rows: list[RowNote] = []
         self.counts: Counter[NoteKind] = Counter()
+        self.rejected: set[str] = set()
         self.warnings: list[str] = []
         self._remarks: defaultdict[str, list[str]] = defaultdict(list)
         self._progress = progress
@@ -44,6 +45,7 @@ class Notes:
             hint = "Fix the row, or pass --skip-invalid to go on without such rows."
             hint = hint if skippable else "Fix the row; the rows after it cannot be told apart."
             raise BadInput("invalid_row", f"{where}: {problem}.{found}", hint) from None
+        self.rejected.add(where)
         self.add(place, "invalid", problem)
 
     def warn(self, message: str) -> None:

@@ -16,7 +16,6 @@ from lora_ops.data.renderer import REPLY, TOOLS, USER, Tools, probe_calls
 from lora_ops.data.replies import TAG, Replies, Turn
 from lora_ops.data.template import ChatTemplate
 
-_NAME = re.compile(r"\s*([\w.-]+)")
 _CALL_ID = re.compile(r"call0000\d")
 
 
@@ -41,6 +40,9 @@ class Reply(NamedTuple):
 class _CallSyntax(NamedTuple):
     opening: str
     """What comes before the first call's name."""
+    tag: str | None
+    """The part of that which only a call has."""
+    name: re.Pattern[str]
     read_arguments: Reader
     between: str
     """From one call's arguments to the next one's name."""
@@ -70,6 +72,14 @@ class ReplyParser:
         text = rest if is_broken else self._replies.special.sub("", self._without_scaffolding(rest))
         return Reply(text.strip() if calls else text, calls, reasoning, is_broken)
 
+    def reference(self, message: Message, tools: Tools) -> Reply:
+        """A reply in the data. Some data spells its calls out in the text, as the template would."""
+        reply, syntax = Reply.of(message), self._call_syntax
+        if reply.calls or not syntax or not (tools or syntax.tag):
+            return reply
+        text, calls, _ = _take_calls(reply.text, syntax, tools or [])
+        return reply._replace(text=text.strip(), calls=calls) if calls else reply
+
     @property
     def reads_calls(self) -> bool:
         return self._call_syntax is not None
@@ -78,6 +88,12 @@ class ReplyParser:
     def stop_token(self) -> str:
         """The one that ends a plain reply."""
         return self._probe(REPLY).stop
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Of that token, which a base model's own settings may not name."""
+        ids = self._tokenizer.encode(self.stop_token, add_special_tokens=False)
+        return list(ids) if len(ids) == 1 else []
 
     def _split_reasoning(self, prompt: str, raw: str) -> tuple[str, str]:
         opening, closing = self._reasoning_tags
@@ -121,12 +137,18 @@ class ReplyParser:
         one, two = self._body(probe_calls()), self._body(probe_calls(2))
         for read in READERS:
             with suppress(ValueError):
-                arguments, end = read(one, one.rindex("probe_call_1") + len("probe_call_1"), {})
+                name_end = one.rindex("probe_call_1") + len("probe_call_1")
+                arguments, end = read(one, name_end, {})
                 if arguments == {"probe_key": "v"}:
                     leading = "|".join(map(re.escape, self._scaffolding))
                     opening = re.sub(f"^(?:{leading})*", "", one.rpartition("probe_call_1")[0])
                     between = two[end:].rpartition("probe_call_2")[0] if "probe_call_2" in two else opening
-                    return _CallSyntax(opening, read, *(_CALL_ID.split(each)[-1] for each in (between, one[end:])))
+                    tag = next(
+                        (each for each in re.findall(TAG, opening) if each not in "".join(self._scaffolding)), None
+                    )
+                    name = re.compile(rf"""\s*([^"<>(){{}}\[\]\n{re.escape(one[name_end])}]+)""")
+                    between, closing = (_CALL_ID.split(each)[-1] for each in (between, one[end:]))
+                    return _CallSyntax(opening, tag, name, read, between, closing)
         return None
 
     def _body(self, message: Message) -> str:
@@ -150,19 +172,21 @@ def _take_calls(text: str, syntax: _CallSyntax, tools: list[Any]) -> tuple[str, 
         kept.append(text[end : found.start()])
         while found:
             try:
-                if not (name := _NAME.match(text, found.end())):
+                if not (named := syntax.name.match(text, found.end())):
                     raise ValueError("The call has no name.")
-                arguments, end = syntax.read_arguments(text, name.end(), schemas.get(name[1], {}))
+                name = named[1].strip()
+                arguments, end = syntax.read_arguments(text, named.start(1) + len(name), schemas.get(name, {}))
             except (ValueError, RecursionError):
                 return text, [], True
-            calls.append(Call(name[1], arguments))
+            calls.append(Call(name, arguments))
             closed, found = closing.search(text, end), between.search(text, end)
             if found and closed and (closed.start() < found.start() or closed.start() == found.end()):
                 found = None
         if not closed:
             return text, [], True
         end = closed.end()
-    return "".join([*kept, text[end:]]), calls, False
+    rest = "".join([*kept, text[end:]])
+    return (text, [], True) if syntax.tag and syntax.tag in rest else (rest, calls, False)
 
 
 def _schemas(tools: list[Any]) -> dict[str, Any]:
@@ -173,5 +197,5 @@ def _schemas(tools: list[Any]) -> dict[str, Any]:
 def _pattern(markup: str) -> re.Pattern[str]:
     """Markup with any spacing, and any name, number or id where the probe had one."""
     parts = re.findall(r"(?:probe_call_|call0000)\d|\d+|[^\W\d]+|\S", markup.strip().lstrip('"'))
-    words = (r"[\w.-]+" if part[-1].isdigit() else re.escape(part) for part in parts)
+    words = (r"[\w./-]+" if part[-1].isdigit() else re.escape(part) for part in parts)
     return re.compile(r"\s*".join(words))

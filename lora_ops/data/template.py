@@ -69,11 +69,16 @@ class ChatTemplate:
 
     def fit(self, chat: Conversation) -> Conversation:
         """The chat in the fields that this template reads."""
-        if any(len(each.get("tool_calls", ())) > 1 for each in chat.messages) and not self.abilities.parallel_calls:
-            self._warn("The chat template takes one tool call a turn, so parallel calls were made one after another.")
-            chat = _one_call_a_turn(chat)
+        chat = self.fit_turns(chat)
         messages = [self._fit_reply(each) if each["role"] == "assistant" else each for each in chat.messages]
         return replace(chat, messages=messages)
+
+    def fit_turns(self, chat: Conversation) -> Conversation:
+        """The chat in the turns that this template writes."""
+        if all(len(each.get("tool_calls", ())) < 2 for each in chat.messages) or self.abilities.parallel_calls:
+            return chat
+        self._warn("The chat template takes one tool call a turn, so parallel calls were made one after another.")
+        return _one_call_a_turn(chat)
 
     def prompt(self, chat: Conversation) -> str:
         """The text that asks for the chat's next reply."""

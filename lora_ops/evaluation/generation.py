@@ -35,7 +35,9 @@ class Questionnaire:
         if any(prompt.tools is not None for prompt in self.prompts) and not self._parser.reads_calls:
             self.progress.warn("mlkit cannot read this chat template's tool calls, so they stay in the text.")
         model = model.get_base_model() if hasattr(model, "peft_config") else model
-        stop_ids = stop_token_ids(model, self.pretrained.tokenizer)
+        stop_ids = stop_token_ids(self.pretrained.generation_config(model.generation_config), self.pretrained.tokenizer)
+        if any(prompt.row.chats for prompt in self.prompts):
+            stop_ids += self._parser.stop_ids
         generator = BatchGenerator(model, self.pretrained.spec, stop_ids, self.max_tokens, self.progress)
         with ready_to_generate(model, hardware):
             for index, tokens in generator.replies([prompt.token_ids for prompt in self.prompts]):

@@ -40,8 +40,14 @@ def carry_over_base_files(pretrained: Pretrained, merged: Any, folder: Path) -> 
     tokenizer = pretrained.tokenizer
     rewrite("config.json", lambda config: _update_config(config, merged))
     rewrite("chat_template.json", lambda content: content.update(chat_template=tokenizer.chat_template))
+    rewrite("added_tokens.json", lambda tokens: tokens.update(_new_tokens(tokenizer, max(tokens.values(), default=0))))
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         rewrite(name, lambda config: _update_tokenizer_config(config, tokenizer))
+
+
+def _new_tokens(tokenizer: Any, last_id: int) -> dict[str, int]:
+    """Those that the adapter has added."""
+    return {token: number for token, number in tokenizer.get_added_vocab().items() if number > last_id}
 
 
 def _update_config(config: dict[str, Any], merged: Any) -> None:
@@ -56,6 +62,9 @@ def _update_config(config: dict[str, Any], merged: Any) -> None:
 def _update_tokenizer_config(config: dict[str, Any], tokenizer: Any) -> None:
     if "chat_template" in config and isinstance(tokenizer.chat_template, str):
         config["chat_template"] = tokenizer.chat_template
+    if known := config.get("added_tokens_decoder"):
+        for number in _new_tokens(tokenizer, max(map(int, known))).values():
+            known[str(number)] = tokenizer.added_tokens_decoder[number].__getstate__()
     for name in ("bos_token", "eos_token", "pad_token"):
         written = config.get(name)
         if (token := getattr(tokenizer, name)) and token != (

@@ -2,11 +2,13 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
+from transformers import GenerationConfig
 
 from lora_ops.choices import CONVERTER_TYPES, GgufType, Quantization
 from lora_ops.data.parsing import ReplyParser
@@ -14,6 +16,7 @@ from lora_ops.export import llama_cpp
 from lora_ops.export.base_files import base_file
 from lora_ops.export.chat_formats import ChatFormat
 from lora_ops.export.merge import save_merged
+from lora_ops.inference.generation import stop_token_ids
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, Adapter
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.errors import BadInput
@@ -42,6 +45,7 @@ def convert_model(
 def convert_adapter(pretrained: Pretrained, target: Path, kind: GgufType, scratch: Path, progress: Progress) -> None:
     assert pretrained.adapter is not None
     _require_plain_lora(pretrained.adapter)
+    _warn_of_new_stop_token(pretrained, progress)
     folder, base = scratch / target.stem, scratch / "base"
     for each in (folder, base):
         each.mkdir()
@@ -53,6 +57,18 @@ def convert_adapter(pretrained: Pretrained, target: Path, kind: GgufType, scratc
     progress.note(f"Converting to {kind} with llama.cpp")
     arguments: list[str | Path] = [folder, "--base", base, "--outfile", target, "--outtype", kind]
     llama_cpp.run(llama_cpp.find_converter(llama_cpp.ADAPTER_CONVERTER), arguments, scratch / "log", progress)
+
+
+def _warn_of_new_stop_token(pretrained: Pretrained, progress: Progress) -> None:
+    base, parser = replace(pretrained, adapter=None), ReplyParser(pretrained.tokenizer)
+    settings = (
+        GenerationConfig.from_pretrained(base.name) if base_file(base, "generation_config.json") else GenerationConfig()
+    )
+    for number in set(parser.stop_ids) - set(stop_token_ids(settings, base.tokenizer)):
+        progress.warn(
+            f"The replies end with {parser.stop_token}, which the base model does not stop on and a GGUF adapter "
+            f"cannot say. Pass llama-server --override-kv tokenizer.ggml.eos_token_id=int:{number}"
+        )
 
 
 def for_adapter_converter(config: dict[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def save_merged(pretrained: Pretrained, output: Path, dtype: DType, quantize: Qu
             write_model_card(
                 staging, output, pretrained.name, adapter.settings, recorded_run(adapter.folder).figures, **kind
             )
-    return Merged(untied, hardware.quantize, stop_token_ids(merged, pretrained.tokenizer))
+    return Merged(untied, hardware.quantize, stop_token_ids(merged.generation_config, pretrained.tokenizer))
 
 
 def _forget_quantizer(model: Any) -> None:

@@ -23,8 +23,8 @@ class Decoding:
     seed: int | None = None
 
 
-def stop_token_ids(model: Any, tokenizer: Any) -> list[int]:
-    ends = model.generation_config.eos_token_id
+def stop_token_ids(generation_config: Any, tokenizer: Any) -> list[int]:
+    ends = generation_config.eos_token_id
     return sorted({*([ends] if isinstance(ends, int) else ends or ()), tokenizer.eos_token_id} - {None})
 
 

@@ -1,6 +1,7 @@
 """KV caches: one that grows in place, and those of recent conversations, for their next turns to start from."""
 
 import copy
+import sys
 from collections import OrderedDict
 from typing import Any
 
@@ -48,14 +49,15 @@ def make_growing(cache: Any) -> Any:
 class KvCaches:
     """For one model and adapter."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, long_rope_from: int | None) -> None:
+        self._max_tokens = long_rope_from or sys.maxsize  # past it, every key is rotated by other frequencies
         # A recurrent state cannot be wound back to a prefix.
         self._reusable = layer_kinds(config) <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
         self._held: OrderedDict[str, tuple[list[int], Any]] = OrderedDict()
 
     def take(self, conversation: str, prompt: list[int]) -> tuple[Any, int]:
         """A cache of the longest start of `prompt` that any conversation has, and that start's length."""
-        if not self._reusable:
+        if not self._reusable or len(prompt) > self._max_tokens:
             return None, 0
         # The last token is always computed: it gives the first logits.
         shared = {key: common_length(tokens, prompt[:-1]) for key, (tokens, _) in self._held.items()}
@@ -71,7 +73,7 @@ class KvCaches:
         return cache, shared[best]
 
     def put(self, conversation: str, tokens: list[int], cache: Any) -> None:
-        if cache is not None:
+        if cache is not None and len(tokens) <= self._max_tokens:
             self._held.pop(conversation, None)
             self._held[conversation] = tokens, cache
         while len(self._held) > MAX_CONVERSATIONS:

@@ -52,6 +52,8 @@ def ready_to_generate(model: nn.Module, hardware: Hardware) -> Iterator[None]:
     try:
         for parameter, data in stored.items():
             parameter.data = data.to(hardware.dtype)
+            if data.dtype == torch.bfloat16:
+                _narrow_copies[parameter.data_ptr()] = data
         with ExitStack() as stack:
             for layer, forward in fast_forwards(model.eval(), hardware.config.backend != "torch").items():
                 stack.enter_context(overriding(layer, forward=forward))
@@ -59,6 +61,7 @@ def ready_to_generate(model: nn.Module, hardware: Hardware) -> Iterator[None]:
     finally:
         model.train(was_training)
         for parameter, data in stored.items():
+            _narrow_copies.pop(parameter.data_ptr(), None)
             parameter.data = data
 
 

@@ -97,13 +97,13 @@ def _vary(base: Any, pretrained: Pretrained, with_adapter: bool) -> Loaded:
     model = _copy(base, share_weights=not (adapter and adapter.changes_base_weights))
     model.generation_config = pretrained.generation_config(model.generation_config)
     model.generation_config.max_length = None  # or transformers warns that max_new_tokens outranks it
-    stop_ids = stop_token_ids(model, pretrained.tokenizer)
+    tokenizer, spec, parser = pretrained.tokenizer, pretrained.spec, ReplyParser(pretrained.tokenizer)
+    stop_ids = stop_token_ids(model.generation_config, tokenizer) + parser.stop_ids
     if adapter:
-        model = load_adapter(model, pretrained.spec, adapter, trainable=False).get_base_model()
+        model = load_adapter(model, spec, adapter, trainable=False).get_base_model()
     for layer, forward in fast_forwards(model).items():
         layer.forward = forward
-    tokenizer, context = pretrained.tokenizer, pretrained.spec.max_positions
-    return Loaded(model, tokenizer, ReplyParser(tokenizer), context, stop_ids, KvCaches(model.config))
+    return Loaded(model, tokenizer, parser, spec.max_positions, stop_ids, KvCaches(model.config, spec.long_rope_from))
 
 
 def _copy(model: Any, share_weights: bool) -> Any:

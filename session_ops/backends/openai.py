@@ -24,29 +24,38 @@ _FAILURES = ("error", "abort", "insufficient_system_resource")
 
 @dataclass
 class _Streamed:
-    """What the events have said so far, apart from the text."""
+    """What the events have said so far."""
 
     finish_reason: str | None = None
+    content: str = ""
     reasoning: str = ""
     refusal: str = ""
     calls: dict[int, dict[str, str]] = field(default_factory=dict)
     usage: dict[str, Any] = field(default_factory=dict)
 
-    def add(self, event: dict[str, Any]) -> str:
-        """Return the event's text. A refusal is the model's reply, and so is text too."""
-        self.usage, text = event.get("usage") or self.usage, ""
+    def add(self, event: dict[str, Any]) -> None:
+        """A refusal is the model's reply, and so is content too."""
+        self.usage = event.get("usage") or self.usage
         for choice in event.get("choices") or ():
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
             delta = choice.get("delta") or choice.get("message") or {}
             self.reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
             self.refusal += delta.get("refusal") or ""
-            text += delta.get("content") or delta.get("refusal") or ""
+            self.content += delta.get("content") or delta.get("refusal") or ""
             for place, part in enumerate(delta.get("tool_calls") or ()):
                 call = self.calls.setdefault(part.get("index", place), {"id": "", "name": "", "arguments": ""})
                 function, call["id"] = part.get("function") or {}, part.get("id") or call["id"]
                 arguments, call["name"] = function.get("arguments") or "", function.get("name") or call["name"]
                 call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
-        return text
+
+    def parts(self) -> tuple[str, str]:
+        """The reasoning and the text. An endpoint without a reasoning parser leaves a <think> block in the content."""
+        start = self.content.lstrip()
+        if start.startswith("<think>"):
+            reasoning, _, text = start.removeprefix("<think>").partition("</think>")
+            return self.reasoning + reasoning.strip(), text.lstrip()
+        may_become_one = self.finish_reason is None and "<think>".startswith(start)
+        return self.reasoning, "" if may_become_one else self.content
 
 
 class OpenAiBackend:
@@ -73,8 +82,9 @@ class OpenAiBackend:
         try:
             for event in self._events(question, dropped):
                 on_text("")  # lets the caller stop a model that is only reasoning
-                if piece := streamed.add(event):
-                    text.grow_to(text.text + piece)
+                streamed.add(event)
+                if streamed.content:
+                    text.grow_to(streamed.parts()[1])
                 if text.stopped:
                     break
         except (ValueError, TypeError, AttributeError):
@@ -87,7 +97,7 @@ class OpenAiBackend:
                 ToolCall(
                     id=call["id"] or question.call_id(number),
                     name=call["name"],
-                    arguments=json.loads(call["arguments"] or "{}"),
+                    arguments=json.loads(call["arguments"] or ("" if reason == "length" else "{}")),
                 )
                 for number, call in enumerate(streamed.calls.values())
             ]
@@ -103,7 +113,7 @@ class OpenAiBackend:
             **text.finish(),
             text=text.text,
             tool_calls=calls,
-            reasoning=streamed.reasoning or None,
+            reasoning=streamed.parts()[0] or None,
             refusal=streamed.refusal or None,
             finish_reason=reason if reason in ("length", "content_filter") else "tool_calls" if calls else "stop",
             prompt_tokens=streamed.usage.get("prompt_tokens"),

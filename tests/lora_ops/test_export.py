@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
+from lora_ops.export.base_files import _update_tokenizer_config
 from lora_ops.export.chat_formats import ChatFormat
 from lora_ops.export.gguf import for_adapter_converter
 from lora_ops.export.model_card import write_model_card
@@ -66,9 +67,9 @@ def test_the_trained_format_reaches_the_converter(train, export):
 
 def test_an_adapters_scale_is_folded_into_b(train, export):
     train(max_steps=2, rslora=True, rank=4)
-    seen = load_file(
-        converter_input(export(format="gguf-adapter", output="a.gguf").result) / "adapter_model.safetensors"
-    )
+    result = export(format="gguf-adapter", output="a.gguf").result
+    assert "<|im_end|>, which the base model does not stop on" in result["warnings"][0]
+    seen = load_file(converter_input(result) / "adapter_model.safetensors")
     for name, tensor in load_file("out/adapter_model.safetensors").items():
         torch.testing.assert_close(seen[name], tensor * (2 if "lora_B" in name else 1))
     train(max_steps=1, dora=True, overwrite=True)
@@ -115,3 +116,11 @@ def test_a_card_names_what_is_on_the_hub(tmp_path):
     assert data.base_model == "Qwen/Qwen3-8B"
     assert data.datasets == ["openai/gsm8k"]
     assert data["base_model_relation"] == "adapter"
+
+
+def test_an_adapters_added_tokens_reach_the_files_that_converters_read():
+    tokenizer = byte_tokenizer()
+    config = {"added_tokens_decoder": {str(number): {} for number in tokenizer.added_tokens_decoder}}
+    tokenizer.add_tokens(["<new>"])
+    _update_tokenizer_config(config, tokenizer)
+    assert config["added_tokens_decoder"][str(len(tokenizer) - 1)]["content"] == "<new>"

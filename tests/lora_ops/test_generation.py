@@ -16,6 +16,7 @@ from lora_ops.training.validation import Validation
 from mlkit_core.progress import Progress
 from tests.models import FAMILIES, MULTIMODAL, family_peft
 from tests.session_ops.test_local import by_transformers
+from tests.tokenizer import byte_tokenizer
 from tests.workspace import chat, save_model, write_jsonl
 
 
@@ -99,6 +100,8 @@ def test_an_interrupted_run_keeps_its_rows_and_is_continued(predict, data, monke
     assert "6 of 10" in predict(data=data).error(130)["message"]
     assert lines_of() == lines_of("whole.jsonl")[: len(lines_of())] != []
     assert "other data or settings" in predict(data=data, max_tokens=5).error(2)["message"]
+    corrected = write_jsonl(Path("corrected.jsonl"), [row | {"id": 7} for row in lines_of(data)])
+    assert "other data or settings" in predict(data=corrected).error(2)["message"]
     assert (predict(data=data).result["rows"], len(added)) == (10, 11)
     assert (lines_of(), [path.name for path in Path().glob(".*")]) == (lines_of("whole.jsonl"), [])
 
@@ -119,9 +122,46 @@ def test_eval_scores_compares_and_checks(train, mlkit, model):
         assert mlkit("optimize eval", **options | bad).code == 2
 
 
+@pytest.fixture
+def replying(monkeypatch):
+    """Makes every reply the given text."""
+
+    def reply_with(text):
+        tokens = byte_tokenizer().encode(text, add_special_tokens=False)
+
+        def replies(generator, prompts):
+            stop = next(place for place, token in enumerate(tokens) if token in generator._stop_ids)
+            return ((index, tokens[: stop + 1]) for index in range(len(prompts)))
+
+        monkeypatch.setattr(BatchGenerator, "replies", replies)
+
+    return reply_with
+
+
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_a_call_where_the_data_has_none_is_wrong(mlkit, model, replying, spelled_out):
+    call = {"name": "now", "arguments": {}}
+    text = f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+    calling = chat("Time?", text if spelled_out else "")
+    calling["messages"][1] |= {} if spelled_out else {"tool_calls": [{"type": "function", "function": call}]}
+    replying(f"{text}<|im_end|> and on</s>")
+    data = write_jsonl(Path("rows.jsonl"), [calling, chat("Hi", "Hello")])
+    result = mlkit("optimize eval", model=model, data=data, metric="tool_call,exact_match").result
+    assert result["metrics"] == {"tool_call": 0.5, "exact_match": 0.5}
+
+
+def test_prompts_alone_are_read_as_the_trained_columns_were(train, predict):
+    rows = [{"q": "Hi", "context": "never trained", "a": "Hello"}]
+    train(data=write_jsonl(Path("rows.jsonl"), rows), prompt_column="q", response_column="a")
+    result = predict(adapter="out", data=write_jsonl(Path("asked.jsonl"), [{"q": "Hi", "context": "new"}])).result
+    assert (lines_of()[0]["prompt"], "context" in result["warnings"][0]) == ("Hi", True)
+
+
 def test_prompts_alone_can_be_judged_only_as_json(mlkit, model):
-    options = {"model": model, "data": write_jsonl(Path("rows.jsonl"), [{"prompt": "Hi"}]), "max_tokens": 4}
+    options = {"model": model, "data": write_jsonl(Path("rows.jsonl"), [{"prompt": "Hi"}, {"other": "Hi"}])}
+    options |= {"max_tokens": 4, "skip_invalid": True}
     result = mlkit("optimize eval", metric="valid_json", **options).result
+    assert any("skipped as invalid: line 2" in warning for warning in result["warnings"])
     assert (result["loss"], result["metrics"], result["cut_replies"]) == (None, {"valid_json": 0}, 1)
     assert mlkit("optimize eval", metric="bleu", **options).error(2)["code"] == "no_reference"
 

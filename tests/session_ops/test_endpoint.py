@@ -108,6 +108,19 @@ def test_tool_calls_and_reasoning(endpoint, mlkit, create, say):
     assert body["messages"][2] == {"role": "tool", "content": "mild", "tool_call_id": "x1"}
 
 
+def test_reasoning_in_the_content_and_a_call_that_is_cut_off(endpoint, create, say):
+    thinking = events(*({"content": piece} for piece in ("<th", "ink>Hm.</thi", "nk>\n\nYes")))
+    cut = events({"tool_calls": [{"function": {"name": "weather"}}]}, finish="length")
+    answers = iter([thinking, events({"content": "<"}), cut])
+    endpoint.answer = lambda body: next(answers)
+    results = [say(create(model="remote"), "Hi").result for _ in range(3)]
+    assert [(each["reasoning"], each["text"], each["tool_calls"]) for each in results] == [
+        ("Hm.", "Yes", []),
+        (None, "<", []),
+        (None, "weather(", []),
+    ]
+
+
 def test_a_filter_a_refusal_and_the_newer_limit(endpoint, create, say, tmp_path, monkeypatch):
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password other")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))

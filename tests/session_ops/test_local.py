@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache, GenerationConfig
 
+from lora_ops.inference.kv_cache import KvCaches
 from session_ops.backends import model_cache
 from session_ops.backends.interface import ReplyText
 from tests.workspace import save_model
@@ -105,3 +106,11 @@ def test_a_conversation_follows_its_adapter_to_another_base(train, create, say, 
     other = save_model(tmp_path / "other", num_hidden_layers=3)
     adapter = train(model=other, max_steps=1, overwrite=True).result["adapter"]
     assert say(session, "Hi").result["text"] == by_transformers(other, adapter, "Hi")
+
+
+def test_no_kv_cache_crosses_long_ropes_threshold(model):
+    caches = KvCaches(AutoConfig.from_pretrained(model), long_rope_from=4)
+    caches.put("long", [1, 2, 3, 4, 5], DynamicCache())
+    assert caches.take("other", [1, 2, 3])[1] == 0
+    caches.put("short", [1, 2], DynamicCache())
+    assert [caches.take("other", prompt)[1] for prompt in ([1, 2, 3], [1, 2, 3, 4, 5])] == [2, 0]

@@ -7,6 +7,7 @@ import pytest
 
 from session_ops.backends import local
 from tests.lora_ops.data.templates import TOOLS
+from tests.session_ops.test_conversations import pipe_in
 from tests.tokenizer import CHATML, byte_tokenizer
 from tests.workspace import save_model
 
@@ -55,6 +56,13 @@ def test_a_call_its_result_and_the_export_are_as_training_has_them(mlkit, create
     (sample,) = mlkit("optimize inspect", model=model, data="row.jsonl", thinking="off").result["samples"][-1:]
     assert "".join(each["text"] for each in sample["segments"]).partition("<think>")[0] == prompts[1]
     assert 'tool call: weather({"city": "Oslo"})' in mlkit("session show", session, json=False).out
+
+
+def test_chat_keeps_no_result_for_a_later_call(mlkit, script, model, monkeypatch):
+    prompts = script(CALL * 2, CALL * 2, "Done.")
+    pipe_in(monkeypatch, b"One\n/tool stale\nTwo\n/tool first\n/tool second\n")
+    outcome = mlkit("session chat", model=model, tools=json.dumps(TOOLS), no_worker=True, json=False)
+    assert ("none was sent" in outcome.err, "stale" in prompts[2], "second" in prompts[2]) == (True, False, True)
 
 
 def test_thinking_off_reaches_the_template(create, say, script):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lora_ops.data.call_arguments import READERS
 from lora_ops.data.messages import Conversation
 from lora_ops.data.parsing import Reply, ReplyParser
 from lora_ops.data.replies import Replies
@@ -16,7 +17,7 @@ TOOLS = [
         "type": "function",
         "function": {"name": name, "description": name, "parameters": {"type": "object", "properties": PROPERTIES}},
     }
-    for name in ("get_weather", "now")
+    for name in ("get_weather", "now", "sky/get-rain.v2")
 ]
 ARGUMENTS = {"city": "São Paulo, {SP}", "zip": "007", "days": 3, "metric": True, "hours": [6, 18]}
 
@@ -35,6 +36,7 @@ REPLIES = [
     calling(("get_weather", ARGUMENTS)),
     calling(("now", {})),
     calling(("get_weather", {"city": "Oslo"}), ("get_weather", {"days": 2})),
+    calling(("sky/get-rain.v2", {"zip": "10115"})),
 ]
 
 
@@ -68,6 +70,7 @@ def test_a_reply_is_read_back_and_no_markup_is_streamed(name):
     [
         '<tool_call>\n{"name": "now", "arguments": {"city": "Os',
         '<tool_call>{"name": "now", "arguments": {x}}</tool_call>',
+        "<tool_call>{'name': 'now', 'arguments': {}}</tool_call>",
     ],
 )
 def test_a_broken_call_stays_in_the_text(text):
@@ -81,3 +84,15 @@ def test_without_tools_a_call_is_only_text():
     tokenizer = byte_tokenizer()
     prompt, tokens, _ = written(tokenizer, REPLIES[3])
     assert ReplyParser(tokenizer).parse(prompt, tokens, None) == Reply(tokenizer.decode(tokens))
+
+
+def test_a_name_may_have_spaces():
+    tokenizer = byte_tokenizer()
+    prompt, tokens, expected = written(tokenizer, calling(("Market Trends: API", {"days": 1})))
+    assert ReplyParser(tokenizer).parse(prompt, tokens, TOOLS) == expected
+
+
+@pytest.mark.parametrize(("text", "value"), [("10115", "10115"), ("None", None)])
+def test_an_optional_string_in_tags_stays_a_string(text, value):
+    schemas = {"zip": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+    assert READERS[-1](f"<parameter=zip>{text}</parameter>", 0, schemas)[0] == {"zip": value}
