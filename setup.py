@@ -7,8 +7,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 FOLDER = Path("lora_ops/kernels/cpu")
-# The last two only let loops with branches and square roots be vectorized. Unlike -ffast-math, they change no result.
-FLAGS = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
+# The last three only let more loops be vectorized: those with computed indices, which Python's own -fwrapv holds back,
+# and those with branches and square roots. Unlike -ffast-math, they change no result.
+FLAGS = ["-O3", "-g0", "-fopenmp", "-fno-wrapv", "-fno-trapping-math", "-fno-math-errno"]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]

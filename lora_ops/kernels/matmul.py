@@ -6,13 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# PyTorch's default, MKL, leaves AVX-512 unused on AMD's processors, where oneDNN goes by the instruction set alone.
-# With AVX2, steps are faster on MKL, which adds in place. A rule, not a timed trial, keeps runs reproducible.
-_PREFERS_ONEDNN = (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and torch.backends.mkldnn.is_available()
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
+from lora_ops.kernels.processor import PREFERS_ONEDNN
+
 # oneDNN keeps code and buffers for the last 1,024 shapes, and each batch brings new ones: over 600 MiB in a long run.
 for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "64")
@@ -36,7 +31,7 @@ def add_linear(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _suits_onednn(x: Tensor) -> bool:
-    return _PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32
+    return PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32
 
 
 def upcast(x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ typedef struct {
     const int32_t *indices;  // row after row, the packed token at each position, shared ones too
     float *scratch;  // planes of (tokens, padded_dim): one head's K and V, then each thread's dK and dV
     int tile_count, tokens, kv_heads, group, dim, padded_dim, window, threads;
+    int dots_bfloat16;  // whether the matmuls round their operands to bfloat16, as FlashAttention does
     float scale, cap;
 } Attention;
 
@@ -26,6 +27,8 @@ typedef struct {
     int token[QUERIES], head[QUERIES], position[QUERIES];
     const int32_t *indices;
 } Queries;
+
+#define MATMUL(a, ...) ((a)->dots_bfloat16 ? matmul_bfloat16(__VA_ARGS__) : matmul(__VA_ARGS__))
 
 static float *plane(const Attention *a, int64_t number) { return a->scratch + number * a->tokens * a->padded_dim; }
 
@@ -50,15 +53,14 @@ static Queries queries_of(const Attention *a, Tile tile, int kv_head) {
     return q;
 }
 
-// The queries' rows of `source`, times `scale`, as (dim, QUERIES) and if wanted as (QUERIES, padded_dim).
-static void gather_queries(const Attention *a, const Queries *q, Matrix source, float scale, float *columns,
-                           float *rows) {
+// The queries' rows of `source`, as (dim, QUERIES) and if wanted as (QUERIES, padded_dim).
+static void gather_queries(const Attention *a, const Queries *q, Matrix source, float *columns, float *rows) {
     float buffer[a->dim];
     for (int i = 0; i < q->width; i++) {
         const float *row = read_row(source, q->token[i], q->head[i] * a->dim, a->dim, buffer);
-        for (int d = 0; d < a->dim; d++) columns[d * QUERIES + i] = row[d] * scale;
+        for (int d = 0; d < a->dim; d++) columns[d * QUERIES + i] = row[d];
         if (rows)
-            for (int d = 0; d < a->padded_dim; d++) rows[i * a->padded_dim + d] = d < a->dim ? row[d] * scale : 0;
+            for (int d = 0; d < a->padded_dim; d++) rows[i * a->padded_dim + d] = d < a->dim ? row[d] : 0;
     }
 }
 
@@ -74,7 +76,7 @@ static int score(const Attention *a, const Queries *q, int first, const float *q
     int keys = 1;
     while (keys < MIN(KEYS, q->end_key - first) && q->indices[first + keys] == q->indices[first] + keys) keys++;
     Strided k = {plane(a, 0) + (int64_t)q->indices[first] * a->padded_dim, a->padded_dim, 1};
-    matmul(keys, q->width, a->dim, k, q_columns, QUERIES, scores[0], QUERIES, 0);
+    MATMUL(a, keys, q->width, a->dim, k, q_columns, QUERIES, (Target){scores[0], QUERIES, a->scale, 0});
     float cap = a->cap;
     for (int j = 0, key = first, window = a->window; j < keys; j++, key++) {
         if (cap)
@@ -87,9 +89,9 @@ static int score(const Attention *a, const Queries *q, int first, const float *q
 }
 
 static void forward_tile(const Attention *a, Queries q) {
-    float q_columns[a->dim * QUERIES], out[a->dim * QUERIES], scores[KEYS][QUERIES];
-    float max[QUERIES], new_max[QUERIES], sum[QUERIES], rescale[QUERIES];
-    gather_queries(a, &q, a->q, a->scale, q_columns, NULL);
+    ALIGNED float q_columns[a->dim * QUERIES], out[a->dim * QUERIES], scores[KEYS][QUERIES];
+    ALIGNED float max[QUERIES], new_max[QUERIES], sum[QUERIES], rescale[QUERIES];
+    gather_queries(a, &q, a->q, q_columns, NULL);
     memset(out, 0, sizeof out);
     for (int i = 0; i < QUERIES; i++) max[i] = new_max[i] = -3e38f, sum[i] = 0;
 
@@ -106,7 +108,7 @@ static void forward_tile(const Attention *a, Queries q) {
         for (int d = 0; d < a->dim; d++)
             for (int i = 0; i < q.width; i++) out[d * QUERIES + i] *= rescale[i];
         Strided v = {plane(a, 1) + (int64_t)q.indices[first] * a->padded_dim, 1, a->padded_dim};
-        matmul(a->dim, q.width, keys, v, scores[0], QUERIES, out, QUERIES, 1);
+        MATMUL(a, a->dim, q.width, keys, v, scores[0], QUERIES, (Target){out, QUERIES, 1, 1});
     }
     for (int i = 0; i < q.count; i++) {
         scatter_query(a, &q, i, out, 1 / sum[i], a->out);
@@ -125,11 +127,11 @@ void attention_forward(const Attention *a) {
 
 static void backward_tile(const Attention *a, Queries q, Matrix dout, Matrix dq, float *dk, float *dv) {
     int dim = a->dim, padded = a->padded_dim;
-    float q_columns[dim * QUERIES], dout_columns[dim * QUERIES], dq_columns[dim * QUERIES], buffer[dim];
-    float q_rows[QUERIES * padded], dout_rows[QUERIES * padded], p[KEYS][QUERIES], ds[KEYS][QUERIES];
-    float lse[QUERIES], delta[QUERIES], inverse_cap = a->cap ? 1 / a->cap : 0;
-    gather_queries(a, &q, a->q, a->scale, q_columns, q_rows);
-    gather_queries(a, &q, dout, 1, dout_columns, dout_rows);
+    ALIGNED float q_columns[dim * QUERIES], dout_columns[dim * QUERIES], dq_columns[dim * QUERIES], buffer[dim];
+    ALIGNED float q_rows[QUERIES * padded], dout_rows[QUERIES * padded], p[KEYS][QUERIES], ds[KEYS][QUERIES];
+    ALIGNED float lse[QUERIES], delta[QUERIES], inverse_cap = a->cap ? 1 / a->cap : 0;
+    gather_queries(a, &q, a->q, q_columns, q_rows);
+    gather_queries(a, &q, dout, dout_columns, dout_rows);
     memset(dq_columns, 0, sizeof dq_columns);
     for (int i = 0; i < q.width; i++) {
         const float *out = read_row(a->out, q.token[i], q.head[i] * dim, dim, buffer);
@@ -141,17 +143,19 @@ static void backward_tile(const Attention *a, Queries q, Matrix dout, Matrix dq,
 
     for (int first = q.first_key, keys; first < q.end_key; first += keys) {
         int64_t at = (int64_t)q.indices[first] * padded;
+        Strided k_columns = {plane(a, 0) + at, 1, padded}, v = {plane(a, 1) + at, padded, 1};
         keys = score(a, &q, first, q_columns, p);
-        matmul(keys, q.width, dim, (Strided){plane(a, 1) + at, padded, 1}, dout_columns, QUERIES, ds[0], QUERIES, 0);
+        MATMUL(a, keys, q.width, dim, v, dout_columns, QUERIES, (Target){ds[0], QUERIES, 1, 0});
         for (int j = 0; j < keys; j++)
             for (int i = 0; i < q.width; i++) {
                 float tanh = p[j][i] == -INFINITY ? 0 : p[j][i] * inverse_cap;
                 p[j][i] = exponential(p[j][i] - lse[i]);
                 ds[j][i] = p[j][i] * (ds[j][i] - delta[i]) * (1 - tanh * tanh);
             }
-        matmul(keys, padded, q.count, (Strided){p[0], QUERIES, 1}, dout_rows, padded, dv + at, padded, 1);
-        matmul(keys, padded, q.count, (Strided){ds[0], QUERIES, 1}, q_rows, padded, dk + at, padded, 1);
-        matmul(dim, q.width, keys, (Strided){plane(a, 0) + at, 1, padded}, ds[0], QUERIES, dq_columns, QUERIES, 1);
+        Strided p_rows = {p[0], QUERIES, 1}, ds_rows = {ds[0], QUERIES, 1};
+        MATMUL(a, keys, padded, q.count, p_rows, dout_rows, padded, (Target){dv + at, padded, 1, 1});
+        MATMUL(a, keys, padded, q.count, ds_rows, q_rows, padded, (Target){dk + at, padded, a->scale, 1});
+        MATMUL(a, dim, q.width, keys, k_columns, ds[0], QUERIES, (Target){dq_columns, QUERIES, 1, 1});
     }
     for (int i = 0; i < q.count; i++) scatter_query(a, &q, i, dq_columns, a->scale, dq);
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lora_ops.kernels.cpu.library import Matrix, library, matrix
+from lora_ops.kernels.processor import HAS_FAST_BFLOAT16_DOT
 from lora_ops.kernels.reference.attention import with_sinks
 from lora_ops.kernels.rows import AttentionOptions, Rows
 from lora_ops.memory.tiling import padded_head_dim
@@ -20,7 +21,7 @@ class _Attention(ctypes.Structure):
     _fields_ = (
         *((name, Matrix) for name in ("q", "k", "v", "out")),
         *((name, ctypes.c_void_p) for name in ("lse", "tiles", "indices", "scratch")),
-        *((name, ctypes.c_int) for name in _SIZES),
+        *((name, ctypes.c_int) for name in (*_SIZES, "dots_bfloat16")),
         *((name, ctypes.c_float) for name in ("scale", "cap")),
     )
 
@@ -49,9 +50,8 @@ def _describe(
     scratch = torch.empty(2 + 2 * threads if backward else 2, tokens, padded, dtype=torch.float32)
     matrices, buffers = list(map(matrix, (q, k, v, out))), (lse, tiles, indices, scratch)
     sizes = len(tiles), tokens, kv_heads, group, dim, padded, min(options.window or len(indices), len(indices)), threads
-    attention = _Attention(
-        *matrices, *(each.data_ptr() for each in buffers), *sizes, options.scale, options.softcap or 0
-    )
+    settings = q.dtype == torch.bfloat16 and HAS_FAST_BFLOAT16_DOT, options.scale, options.softcap or 0
+    attention = _Attention(*matrices, *(each.data_ptr() for each in buffers), *sizes, *settings)
     attention.tensors = matrices, buffers  # keeps them alive
     return attention
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from lora_ops.kernels import selection, trials
@@ -58,30 +58,34 @@ def test_strided_inputs(build, trial, layout):
     assert max(errors(NATIVE, trial, SMALL, torch.float32, LAYOUTS[layout])) < tolerance
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.lists(st.tuples(st.integers(2, 130), st.floats(0, 1)), min_size=1, max_size=4),
     heads=st.tuples(st.integers(1, 3), st.integers(1, 5)),
     dim=st.sampled_from([2, 22, 64, 80, 256]),
     window=st.sampled_from([None, 2, 7, 100]),
     cap=st.sampled_from([None, 2.0, 50.0]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_attention_with_any_rows_prefixes_windows_and_caps(build, rows, heads, dim, window, cap):
+def test_attention_with_any_rows_prefixes_windows_and_caps(build, rows, heads, dim, window, cap, dtype):
     shared, before = [], 0
     for length, share in rows:
         shared.append(int(share * before))
         before = shared[-1] + length
     layout = Rows(tuple(length for length, _ in rows), CPU, tuple(shared))
     options = AttentionOptions(dim**-0.5, window, cap)
+    # The gradient of a few scores can nearly cancel, and then one rounding to bfloat16 is a large share of it.
+    assume(dtype == torch.float32 or layout.cu_seqlens[-1] > 16)
 
-    def run(kernels, dtype):
-        draw, tokens = seeded_draw(CPU, dtype, torch.float32), layout.cu_seqlens[-1]
+    def run(kernels, computes_in):
+        draw, tokens = seeded_draw(CPU, computes_in, dtype), layout.cu_seqlens[-1]
         q, dout = (draw(tokens, heads[0] * heads[1], dim) for _ in range(2))
         k, v = draw(tokens, 2 * heads[0], dim).chunk(2, dim=1)
         out, lse = kernels.attention_forward(q, k, v, layout, options)
         return out, lse, *kernels.attention_backward(dout, q, k, v, out, lse, layout, options)
 
-    assert max(map(relative_error, run(NATIVE, torch.float32), run(REFERENCE, torch.float64))) < 2e-5
+    bound = 2e-5 if dtype == torch.float32 else 1e-2
+    assert max(map(relative_error, run(NATIVE, dtype), run(REFERENCE, torch.float64))) < bound
 
 
 @every_trial

@@ -143,7 +143,7 @@ def test_attention(method, shapes, shares, window, kv_heads, softcap, has_sinks)
 @pytest.mark.parametrize("width", [1, 6])
 @pytest.mark.parametrize("onednn", [False, True] if torch.backends.mkldnn.is_available() else [False])
 def test_matmuls_take_any_strides(rows, width, onednn, monkeypatch):
-    monkeypatch.setattr(matmul, "_PREFERS_ONEDNN", onednn)
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", onednn)
     draw = seeded_draw(CPU, torch.float32)
     for x in (draw(rows, width), draw(width, rows).T, draw(rows, 9)[:, :width], draw(1, 1).expand(rows, width)):
         for weight in (draw(3, width), draw(width, 3).T, draw(3, 9)[:, :width]):
