@@ -5,10 +5,11 @@ import sys
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = os.environ.get("BENCHMARK_MODEL", SMALL_MODEL)
-"""An environment variable, because the contenders are processes of their own."""
+DTYPE = os.environ.get("BENCHMARK_DTYPE", "float32")
+"""Environment variables, because the contenders are processes of their own."""
 RANK, ALPHA, LEARNING_RATE, BATCH_SIZE = 16, 32, 2e-4, 4
 MLKIT_TRAIN = [
-    *(sys.executable, "-m", "mlkit_cli", "optimize", "train", "--model", MODEL, "--dtype", "float32"),
+    *(sys.executable, "-m", "mlkit_cli", "optimize", "train", "--model", MODEL, "--dtype", DTYPE),
     *f"--rank {RANK} --alpha {ALPHA} --lr {LEARNING_RATE} --batch-size {BATCH_SIZE}".split(),
     *("--schedule", "linear", "--warmup", "0", "--no-track"),
 ]

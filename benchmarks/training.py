@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from benchmarks.recipe import MLKIT_TRAIN, MODEL
+from benchmarks.recipe import DTYPE, MLKIT_TRAIN, MODEL
 
 POLICIES = {"keep": "", "recompute": ", checkpointing"}
 
@@ -28,7 +28,7 @@ class Figures(NamedTuple):
 
 def matmul_rate() -> float:
     """In another process, to keep this one small."""
-    code = "import torch; from benchmarks.step import matmul_rate; print(matmul_rate(torch.float32))"
+    code = f"import torch; from benchmarks.step import matmul_rate; print(matmul_rate(torch.{DTYPE}))"
     return float(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
 
