@@ -4,6 +4,9 @@ INSTALLED := .venv/installed
 
 .PHONY: test lint demo install format man benchmark gpu-check
 
+# The tests compile the modules that they import, which is quicker than having pip compile all.
+test: PIP_FLAGS := --no-compile
+test: export PYTHONDONTWRITEBYTECODE :=
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
@@ -20,7 +23,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard lora_ops/kernels/cpu/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,hub]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev,hub]'
 	touch $@
 
 format: $(INSTALLED)

@@ -3,34 +3,53 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
 
 from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import stage
 
 pytest.importorskip("triton")
 
-
-def run_check(folder, *flags):
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--output", folder, *flags]
-    done = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True, check=False)
-    return done, {stage["name"]: stage for stage in json.loads((folder / "report.json").read_text())["stages"]}
+PEERS = ("speed.liger", "speed.unsloth")
 
 
-def test_every_stage_passes_in_a_rehearsal(tmp_path):
-    done, stages = run_check(tmp_path, "--rehearse")
-    assert done.returncode == 0, done.stdout
-    assert stages.keys() == {"correctness.machine", *gpu_check.SIDE_BY_SIDE, *gpu_check.ALONE}
-    assert {name for name, stage in stages.items() if stage["status"] != "passed"} == {"speed.liger", "speed.unsloth"}
-    assert "interpreter" in stages["training.plain"]["figures"]["backend_reason"]
-    assert not any(row["error"] for row in stages["speed.kernels"]["figures"]["kernels"])
+def stages_in(folder):
+    return {each["name"]: each for each in json.loads((folder / "report.json").read_text())["stages"]}
+
+
+@pytest.mark.parametrize("name", [name for name in (*gpu_check.SIDE_BY_SIDE, *gpu_check.ALONE) if name not in PEERS])
+def test_every_stage_passes_in_a_rehearsal(tmp_path, monkeypatch, name):
+    """In this process, since a new one would spend longer on its imports than on the stage."""
+    if torch.cuda.is_available():
+        pytest.skip("a rehearsal needs a process that sees no GPU")
+    monkeypatch.chdir(gpu_check.ROOT)
+    (tmp_path / name).mkdir()
+    stage.main(name, tmp_path / name, "True")
+    outcome = json.loads((tmp_path / name / "outcome.json").read_text())
+    assert outcome["status"] == "passed", outcome
+    if name == "training.plain":
+        assert "interpreter" in outcome["figures"]["backend_reason"]
+    if name == "speed.kernels":
+        assert not any(row["error"] for row in outcome["figures"]["kernels"])
+
+
+def test_the_report_has_what_each_stages_process_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "SIDE_BY_SIDE", PEERS[:1])
+    monkeypatch.setattr(gpu_check, "ALONE", PEERS[1:])
+    assert gpu_check.main(tmp_path, rehearse=True) == 0
+    stages = stages_in(tmp_path)
+    assert stages.pop("correctness.machine")["figures"]["torch"] == metadata.version("torch")
+    assert {name: each["status"] for name, each in stages.items()} == dict.fromkeys(PEERS, "skipped")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would run the whole check")
 def test_without_a_gpu_nothing_is_said_to_pass(tmp_path):
-    done, stages = run_check(tmp_path)
-    assert (done.returncode, {stage["status"] for stage in stages.values()}) == (1, {"skipped"})
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--output", tmp_path]
+    assert subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, check=False).returncode == 1
+    assert {each["status"] for each in stages_in(tmp_path).values()} == {"skipped"}
 
 
 def test_a_stage_that_fails_or_hangs_is_reported_and_stops_no_other(tmp_path, monkeypatch):
@@ -41,4 +60,4 @@ def test_a_stage_that_fails_or_hangs_is_reported_and_stops_no_other(tmp_path, mo
     (tmp_path / "hang").write_text("#!/bin/sh\nsleep 600\n")
     (tmp_path / "hang").chmod(0o755)
     assert "stopped after 5 s" in check.run("correctness.machine", 60)["reason"]
-    assert [stage["status"] for stage in json.loads((tmp_path / "report.json").read_text())["stages"]] == ["failed"] * 2
+    assert [each["status"] for each in stages_in(tmp_path).values()] == ["failed"] * 2

@@ -12,9 +12,9 @@ TINY = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "vocab_size": 1024,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
 }
 
 

@@ -119,7 +119,7 @@ def _model(stage: Stage) -> Path:
     folder = stage.folder.with_name("model")
     with FileLock(folder.with_suffix(".lock")):
         if not (folder / "tokenizer.json").exists():
-            llama_8b(2, torch.bfloat16, DEVICE, **stage.sizes).save_pretrained(folder)
+            llama_8b(1 if stage.rehearsal else 2, torch.bfloat16, DEVICE, **stage.sizes).save_pretrained(folder)
             torch.cuda.empty_cache()
             core = ByteLevelBPETokenizer()
             core.train(

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 import triton
 from packaging.version import Version
-from triton.runtime.interpreter import InterpretedFunction, _patch_lang
+from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions, _patch_lang, interpreter_builder
 
 from lora_ops.overrides import overriding
 from mlkit_core.errors import Misconfigured
+
+OPTIONS = InterpreterOptions(sanitize_overflow=False)
+"""Outside debug mode the overflow checks are computed and never asserted."""
 
 
 def interpreted(launcher: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,7 +27,7 @@ def interpreted(launcher: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(launcher)
     def launch(*arguments: Any) -> Any:
-        with overriding(triton.JITFunction, run=_run, __call__=_call):
+        with overriding(triton.JITFunction, run=_run, __call__=_call), overriding(interpreter_builder, options=OPTIONS):
             return launcher(*arguments)
 
     return launch
