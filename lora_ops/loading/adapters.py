@@ -1,11 +1,13 @@
 """Putting a new or a saved adapter on a model."""
 
 import re
+import sys
 import warnings
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.lora import model as peft_lora
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
@@ -16,6 +18,7 @@ from lora_ops.architectures.spec import ModelSpec
 from lora_ops.failures import is_out_of_memory
 from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS, PEFT_PREFIX, Adapter, renamed
 from lora_ops.loading.quantization import experts_as_parameters
+from lora_ops.overrides import overriding
 from mlkit_core.errors import BadInput
 from mlkit_core.text import shortened
 
@@ -83,8 +86,20 @@ def _trainable_tokens(skeleton: Any, spec: ModelSpec, token_ids: list[int]) -> A
 
 def add_new_adapter(base: Any, config: Any, seed: int) -> Any:
     torch.manual_seed(seed)
-    with warnings.catch_warnings(), experts_as_parameters(base):
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Unsupported layer type")  # PEFT says this of every MoE parameter
+        return _peft_model(base, config)
+
+
+def _peft_model(base: Any, config: Any) -> Any:
+    def may_be_quantized() -> bool:
+        """PEFT would spend seconds importing bitsandbytes, only to look for its layers."""
+        return "bitsandbytes" in sys.modules
+
+    with (
+        overriding(peft_lora, is_bnb_available=may_be_quantized, is_bnb_4bit_available=may_be_quantized),
+        experts_as_parameters(base),
+    ):
         return get_peft_model(base, config)
 
 
@@ -94,8 +109,7 @@ def load_adapter(base: Any, spec: ModelSpec, adapter: Adapter, trainable: bool) 
         with warnings.catch_warnings(action="ignore"):
             tensors = {renamed(key, spec): each for key, each in load_file(adapter.folder / ADAPTER_WEIGHTS).items()}
             _resize_for(base, adapter)
-            with experts_as_parameters(base):
-                model = get_peft_model(base, _saved_config(base, spec, adapter, tensors, trainable))
+            model = _peft_model(base, _saved_config(base, spec, adapter, tensors, trainable))
             report = set_peft_model_state_dict(model, tensors)
         odd = [key for key in report.missing_keys if ".default" in key and "lora_" in key]
         if odd := odd + [key for key in report.unexpected_keys if "lora_" in key]:

@@ -19,7 +19,7 @@ from lora_ops.rank_info import RankInfo
 from mlkit_core.errors import BadInput
 from mlkit_core.units import counted
 
-# PEFT imports bitsandbytes, which on some CPUs asks for an inference kernel that training never uses.
+# On some CPUs bitsandbytes asks for an inference kernel that training never uses.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 ALONE = RankInfo()
