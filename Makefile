@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: test lint demo install format man benchmark gpu-check
+.PHONY: test test-all lint demo install format man benchmark gpu-check
 
 # The tests compile the modules that they import, which is quicker than having pip compile all.
 test: PIP_FLAGS := --no-compile
 test: export PYTHONDONTWRITEBYTECODE :=
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not exhaustive'
+
+test-all: lint
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,11 +3,15 @@ import os
 
 import pytest
 import torch
+from _pytest import runner
 from hypothesis import HealthCheck, settings
 
 # The models here are tiny, and the test processes already share the cores.
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False  # the gradient tests' bounds are those of float32
+
+# bitsandbytes would have its CPU quantizer compiled, which takes longer than all the tests that use it.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 pytest_plugins = ["tests.workspace"]
 
@@ -20,6 +24,15 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """Each full garbage collection would otherwise walk through all that the libraries' imports made."""
     gc.freeze()
+
+
+def pytest_runtest_protocol(item, nextitem):
+    return runner.pytest_runtest_protocol(item, nextitem)
+
+
+# CPython maps a new 16 KiB chunk whenever a call crosses the end of its frame stack, which can double the time of a
+# call-heavy test. One huge frame makes it map a chunk that has room for the whole test.
+pytest_runtest_protocol.__code__ = pytest_runtest_protocol.__code__.replace(co_stacksize=2**16)
 
 
 def pytest_runtest_setup(item):

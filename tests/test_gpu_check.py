@@ -14,13 +14,26 @@ from benchmarks.gpu_check import stage
 pytest.importorskip("triton")
 
 PEERS = ("speed.liger", "speed.unsloth")
+VARIANTS = (
+    "correctness.engine_tests",
+    "correctness.huge_tensors",
+    "training.offload",
+    "training.float16",
+    "training.nf4",
+)
+"""These run the code of another stage, with other arguments."""
+STAGES = [
+    pytest.param(name, marks=[pytest.mark.exhaustive] * (name in VARIANTS))
+    for name in (*gpu_check.SIDE_BY_SIDE, *gpu_check.ALONE)
+    if name not in PEERS
+]
 
 
 def stages_in(folder):
     return {each["name"]: each for each in json.loads((folder / "report.json").read_text())["stages"]}
 
 
-@pytest.mark.parametrize("name", [name for name in (*gpu_check.SIDE_BY_SIDE, *gpu_check.ALONE) if name not in PEERS])
+@pytest.mark.parametrize("name", STAGES)
 def test_every_stage_passes_in_a_rehearsal(tmp_path, monkeypatch, name):
     """In this process, since a new one would spend longer on its imports than on the stage."""
     if torch.cuda.is_available():

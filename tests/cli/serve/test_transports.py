@@ -29,7 +29,7 @@ def post(url, body=INITIALIZE, **headers):
 
 
 @pytest.mark.usefixtures("worker")
-@pytest.mark.parametrize("first", ["stdio", "http"])
+@pytest.mark.parametrize("first", ["stdio", pytest.param("http", marks=pytest.mark.exhaustive)])
 def test_the_whole_loop_across_two_servers(connect, http_server, model, data, first):
     shutil.copytree(model, "model")
     one, other = ["serve"], http_server()

@@ -19,10 +19,13 @@ OTHERS = {
     "rope._rope",
 }
 TARGETS = [
-    (name, dtype)
-    for name in SHARED_MEMORY
-    for dtype in ("bfloat16", "float16")
-    if (name, dtype) != ("sm_75", "bfloat16")
+    ("sm_75", "float16"),
+    ("sm_80", "bfloat16"),
+    ("sm_90", "bfloat16"),
+    *(
+        pytest.param(*each, marks=pytest.mark.exhaustive)
+        for each in (("sm_80", "float16"), ("sm_90", "float16"), ("gfx942", "bfloat16"), ("gfx942", "float16"))
+    ),
 ]
 
 
@@ -43,6 +46,7 @@ def test_every_configuration_compiles_within_the_gpus_means(target, dtype):
         assert kernel["tensor_cores"] == (kernel["name"] in LORA), kernel
 
 
+@pytest.mark.exhaustive
 def test_the_race_is_recognised_where_software_pipelining_brings_it():
     assert "lora._backward_b" in {
         kernel["name"] for kernel in compiled("sm_90", "bfloat16", num_stages=2) if kernel["races"]

@@ -38,10 +38,10 @@ def before_step(monkeypatch, step, action):
     ("architecture", "options"),
     [
         ("llama", {"shard": True, "memory": "offload"}),
-        ("qwen2", {"shard": True, "quantize": "nf4"}),
+        pytest.param("qwen2", {"shard": True, "quantize": "nf4"}, marks=pytest.mark.exhaustive),
         ("cohere", {"shard": True}),
         ("gemma4_text with experts", {"shard": True, "quantize": "nf4", "targets": "all-linear,experts"}),
-        ("qwen3_5", {"shard": True}),
+        pytest.param("qwen3_5", {"shard": True}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_sharding_gives_one_processs_adapter(train, data, tmp_path, architecture, options):
