@@ -6,6 +6,8 @@ import sys
 
 import click
 
+from mlkit_core import GC_THRESHOLD
+
 # A package's operations, and the module of their views.
 _LORA = ("lora_ops.commands.operations", ".views.optimize")
 _CLEARML = ("clearml_ops.commands.operations", ".views.tasks")
@@ -67,9 +69,9 @@ def run(arguments: list[str], owns_process: bool = False) -> int:
 
 
 def main() -> None:
-    # Collecting garbage among the imports, and again at exit, would take a quarter of a short command's time.
-    gc.set_threshold(50_000)
+    gc.set_threshold(GC_THRESHOLD)
     code = run(sys.argv[1:], owns_process=True)
-    if "triton" not in sys.modules:  # which would report all that it holds as leaked
+    # Skip the collection at exit, unless Triton would then report all that it holds as leaked.
+    if "triton" not in sys.modules:
         gc.freeze()
     sys.exit(code)

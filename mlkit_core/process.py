@@ -4,6 +4,7 @@ The child runs `main(argument, channel)` of a named module. The argument comes a
 The child then writes one JSON object a line: any number of `note` and `advance`, then a `result` or an `error`.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -22,6 +23,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
+from mlkit_core import GC_THRESHOLD
 from mlkit_core.errors import Failed, MlkitError, explain
 from mlkit_core.progress import Level, Progress
 
@@ -162,6 +164,7 @@ def _stop_with_parent() -> None:
 
 
 def _run(module: str) -> int:
+    gc.set_threshold(GC_THRESHOLD)
     parent = os.dup(1)
     os.dup2(2, 1)
 
