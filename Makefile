@@ -3,16 +3,19 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: test test-all lint demo install format man benchmark gpu-check
+.PHONY: test test-all pytest lint demo install format man benchmark gpu-check
 
 # The tests compile the modules that they import, which is quicker than having pip compile all.
 test: PIP_FLAGS := --no-compile
 test: export PYTHONDONTWRITEBYTECODE :=
-test: lint
-	$(PYTEST) -m 'not exhaustive'
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 lint pytest
 
 test-all: lint
 	$(PYTEST)
+
+pytest: $(INSTALLED)
+	$(PYTEST) -m 'not exhaustive'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

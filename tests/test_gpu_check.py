@@ -14,16 +14,9 @@ from benchmarks.gpu_check import stage
 pytest.importorskip("triton")
 
 PEERS = ("speed.liger", "speed.unsloth")
-VARIANTS = (
-    "correctness.engine_tests",
-    "correctness.huge_tensors",
-    "training.offload",
-    "training.float16",
-    "training.nf4",
-)
-"""These run the code of another stage, with other arguments."""
+IN_CI = ("correctness.gradients", "training.long_prefix", "training.generate", "speed.profile", "speed.kernels")
 STAGES = [
-    pytest.param(name, marks=[pytest.mark.exhaustive] * (name in VARIANTS))
+    pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in IN_CI))
     for name in (*gpu_check.SIDE_BY_SIDE, *gpu_check.ALONE)
     if name not in PEERS
 ]

@@ -18,14 +18,12 @@ OTHERS = {
     "rms_norm._forward",
     "rope._rope",
 }
+IN_CI = {("sm_75", "float16"), ("sm_90", "bfloat16")}
 TARGETS = [
-    ("sm_75", "float16"),
-    ("sm_80", "bfloat16"),
-    ("sm_90", "bfloat16"),
-    *(
-        pytest.param(*each, marks=pytest.mark.exhaustive)
-        for each in (("sm_80", "float16"), ("sm_90", "float16"), ("gfx942", "bfloat16"), ("gfx942", "float16"))
-    ),
+    pytest.param(name, dtype, marks=[pytest.mark.exhaustive] * ((name, dtype) not in IN_CI))
+    for name in SHARED_MEMORY
+    for dtype in ("bfloat16", "float16")
+    if (name, dtype) != ("sm_75", "bfloat16")
 ]
 
 

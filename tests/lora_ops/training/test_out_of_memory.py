@@ -55,7 +55,7 @@ def test_a_row_that_can_never_fit_ends_the_run_with_a_checkpoint(train, monkeypa
     assert Path("out/mlkit_checkpoint.safetensors").exists()
 
 
-@pytest.mark.parametrize("options", [{}, {"shard": True}], ids=str)
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.exhaustive), {"shard": True}], ids=str)
 def test_all_ranks_take_the_step_again_when_one_runs_out(train, monkeypatch, options):
     train(output="roomy", **OPTIONS)
     fail_when(monkeypatch, lambda tokens, kept: kept)  # in rank 0 alone

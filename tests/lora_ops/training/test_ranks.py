@@ -39,7 +39,7 @@ def before_step(monkeypatch, step, action):
     [
         ("llama", {"shard": True, "memory": "offload"}),
         pytest.param("qwen2", {"shard": True, "quantize": "nf4"}, marks=pytest.mark.exhaustive),
-        ("cohere", {"shard": True}),
+        pytest.param("cohere", {"shard": True}, marks=pytest.mark.exhaustive),
         ("gemma4_text with experts", {"shard": True, "quantize": "nf4", "targets": "all-linear,experts"}),
         pytest.param("qwen3_5", {"shard": True}, marks=pytest.mark.exhaustive),
     ],

@@ -78,6 +78,7 @@ def test_micro_batches_change_nothing(train, monkeypatch):
     assert runs[1] == pytest.approx(runs[2], rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_triton_kernels_train_to_the_reference_losses(train):
     pytest.importorskip("triton")
     reference = train(backend="torch", max_steps=3, batch_size=1, dropout=0.1, device="cpu").result
