@@ -6,8 +6,6 @@ import sys
 
 import click
 
-from mlkit_core import GC_THRESHOLD
-
 # A package's operations, and the module of their views.
 _LORA = ("lora_ops.commands.operations", ".views.optimize")
 _CLEARML = ("clearml_ops.commands.operations", ".views.tasks")
@@ -69,9 +67,9 @@ def run(arguments: list[str], owns_process: bool = False) -> int:
 
 
 def main() -> None:
-    gc.set_threshold(GC_THRESHOLD)
+    # Collecting garbage among the imports, and again at exit, would take a quarter of a short command's time.
+    gc.set_threshold(50_000)
     code = run(sys.argv[1:], owns_process=True)
-    # Skip the collection at exit, unless Triton would then report all that it holds as leaked.
-    if "triton" not in sys.modules:
+    if "triton" not in sys.modules:  # which would report all that it holds as leaked
         gc.freeze()
     sys.exit(code)

@@ -23,7 +23,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
-from mlkit_core import GC_THRESHOLD
 from mlkit_core.errors import Failed, MlkitError, explain
 from mlkit_core.progress import Level, Progress
 
@@ -164,7 +163,7 @@ def _stop_with_parent() -> None:
 
 
 def _run(module: str) -> int:
-    gc.set_threshold(GC_THRESHOLD)
+    gc.set_threshold(50_000)  # or collecting garbage takes a quarter of the imports' time
     parent = os.dup(1)
     os.dup2(2, 1)
 

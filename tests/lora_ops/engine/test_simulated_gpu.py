@@ -54,7 +54,9 @@ def test_a_step_stays_on_the_device_and_within_its_plan(llama, batch, memory):
     assert "_flash_attention_backward" in {kernel.name for kernel in trace.middle_layer}
 
 
-@pytest.mark.parametrize("preset", ["QWEN_3_8B", "GEMMA_2_9B", "GEMMA_3_4B"])
+@pytest.mark.parametrize(
+    "preset", ["QWEN_3_8B", pytest.param("GEMMA_2_9B", marks=pytest.mark.exhaustive), "GEMMA_3_4B"]
+)
 def test_so_do_other_families(preset):
     model = with_adapter(random_model(preset, 6, torch.bfloat16, META))
     assert_within_the_plan(model, random_rows(8, 64, 4000), "recompute")

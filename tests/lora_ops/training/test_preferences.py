@@ -137,7 +137,9 @@ def test_a_resumed_run_keeps_its_reference_and_ends_on_the_same_bits(train, mlki
     assert Path("out/adapter_model.safetensors").read_bytes() == Path("whole/adapter_model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("options", [{"memory": "offload"}, {"nproc": 2, "shard": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"memory": "offload"}, pytest.param({"nproc": 2, "shard": True}, marks=pytest.mark.exhaustive)], ids=str
+)
 def test_policies_and_ranks_give_the_same_adapter(train, options):
     common = {"batch_size": 3, "lr": 1e-3, "quantize": "nf4", "device": "cpu", "max_steps": 3, "eval_fraction": 0.1}
     plain, other = train(output="plain", **common).result, train(**common | options).result
