@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.recipe import ALPHA, BATCH_SIZE, DTYPE, LEARNING_RATE, MODEL, RANK
+from benchmarks.recipe import ALPHA, BATCH_SIZE, DTYPE, LEARNING_RATE, MODEL, RANK, TRL_PRECISION
 
 
 def load_base() -> Any:
@@ -44,7 +44,7 @@ def train_trl(lines: list[str], folder: Path, checkpointing: bool, unpadded: boo
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="linear",
         num_train_epochs=1,
-        bf16=DTYPE == "bfloat16",
+        **TRL_PRECISION,
         gradient_checkpointing=checkpointing,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",

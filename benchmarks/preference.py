@@ -11,7 +11,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.recipe import BATCH_SIZE, LEARNING_RATE, MLKIT_TRAIN, MODEL
+from benchmarks.recipe import BATCH_SIZE, LEARNING_RATE, MLKIT_TRAIN, MODEL, TRL_PRECISION
 from benchmarks.training import run_process
 
 LONG_PROMPT_ROWS = 12
@@ -44,7 +44,7 @@ def with_trl(kind: str, folder: Path) -> dict[str, float]:
 
     train, validation = (Dataset.from_list(json.loads((folder / name).read_text())) for name in ("train", "validation"))
     common = {"per_device_train_batch_size": BATCH_SIZE, "learning_rate": LEARNING_RATE, "num_train_epochs": 1}
-    common |= {"bf16": False, "use_cpu": True, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
+    common |= TRL_PRECISION | {"use_cpu": True, "gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
     given = {"train_dataset": train, "processing_class": AutoTokenizer.from_pretrained(MODEL)}
     if kind == "DPO":
         settings = trl.DPOConfig(str(folder / "trl"), per_device_eval_batch_size=BATCH_SIZE, **common)
