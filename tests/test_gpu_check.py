@@ -36,7 +36,7 @@ def test_every_stage_passes_in_a_rehearsal(tmp_path, monkeypatch, name):
     stage.main(name, tmp_path / name, "True")
     outcome = json.loads((tmp_path / name / "outcome.json").read_text())
     assert outcome["status"] == "passed", outcome
-    if name == "training.plain":
+    if name in ("training.plain", "training.long_prefix"):
         assert "interpreter" in outcome["figures"]["backend_reason"]
     if name == "speed.kernels":
         assert not any(row["error"] for row in outcome["figures"]["kernels"])

@@ -49,7 +49,7 @@ def test_flash_attention_is_as_good_as_pytorch(options, head_dim, dtype):
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="each new shape is a compilation")
-@settings(max_examples=10)
+@settings(max_examples=15)
 @given(
     st.builds(
         Case,

@@ -105,7 +105,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, monkeypatch):
 def test_signals_and_cancel_on_real_processes(train, mlkit, monkeypatch):
     """One run is interrupted, terminated, killed, and cancelled when detached, and still ends as if left alone."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    whole = train(output="whole", checkpoint_every=7, **SETTINGS | {"epochs": 50}).result
+    whole = train(output="whole", checkpoint_every=7, **SETTINGS | {"epochs": 80}).result
     command = ["optimize", "train", "--config", "whole/mlkit_settings.yaml", "--output", "out", "--resume", "--json"]
 
     def wait_for_steps():
