@@ -1,6 +1,6 @@
 """The ways in which chat templates spell a tool call's arguments.
 
-Each reader takes a reply, the place where the function's name ends and the function's parameter schemas. It returns the
+Each reader takes a reply, the place where the function's name ends and the schema of its parameters. It returns the
 arguments and where they end, or raises ValueError.
 """
 
@@ -23,12 +23,12 @@ _TAGGED = re.compile(
 _QUOTE_TOKEN = re.compile(r"""<\|"\|>|<escape>""")
 
 
-def _as_json(text: str, start: int, schemas: Mapping[str, Any]) -> Arguments:
+def _as_json(text: str, start: int, schema: Mapping[str, Any]) -> Arguments:
     arguments, end = json.JSONDecoder(strict=False).raw_decode(text, text.index("{", start, start + 80))
     return arguments, end
 
 
-def _as_python(text: str, start: int, schemas: Mapping[str, Any]) -> Arguments:
+def _as_python(text: str, start: int, schema: Mapping[str, Any]) -> Arguments:
     """name(city='Oslo')"""
 
     def read(source: str) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def _as_python(text: str, start: int, schemas: Mapping[str, Any]) -> Arguments:
     return _shortest(text, start, ")", read)
 
 
-def _with_quote_tokens(text: str, start: int, schemas: Mapping[str, Any]) -> Arguments:
+def _with_quote_tokens(text: str, start: int, schema: Mapping[str, Any]) -> Arguments:
     """name{city:<|"|>Oslo<|"|>}"""
 
     def read(source: str) -> dict[str, Any]:
@@ -51,24 +51,27 @@ def _with_quote_tokens(text: str, start: int, schemas: Mapping[str, Any]) -> Arg
     return _shortest(text, start, "}", read)
 
 
-def _in_tags(text: str, start: int, schemas: Mapping[str, Any]) -> Arguments:
+def _in_tags(text: str, start: int, schema: Mapping[str, Any]) -> Arguments:
     """<parameter=city>Oslo</parameter>, where only the schema tells the text 7 from the number."""
-    arguments = {}
+    arguments, definitions = {}, schema.get("$defs") or schema.get("definitions") or {}
     while found := _TAGGED.match(text, start):
         key, value = (group for group in found.groups() if group is not None)
         arguments[key], start = value, found.end()
-        types = _types(schemas.get(key))
+        types = _types((schema.get("properties") or {}).get(key), definitions)
         if "string" not in types or ("null" in types and value in ("null", "None")):
             with suppress(ValueError, SyntaxError):
                 arguments[key] = _literal(value)
     return arguments, start
 
 
-def _types(schema: Any) -> set[str]:
+def _types(schema: Any, definitions: Mapping[str, Any]) -> set[str]:
     if not isinstance(schema, dict):
         return set()
-    named = schema.get("type") or ["string" for each in schema.get("enum", ()) if isinstance(each, str)]
-    options = map(_types, schema.get("anyOf") or schema.get("oneOf") or ())
+    if (name := (schema.get("$ref") or "").rpartition("/")[2]) in definitions:
+        return _types(definitions[name], {**definitions, name: None})  # a definition may refer to itself
+    values = schema.get("enum") or [schema.get("const")]
+    named = schema.get("type") or ["string" for each in values if isinstance(each, str)]
+    options = (_types(each, definitions) for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key) or ())
     return set([named] if isinstance(named, str) else named).union(*options)
 
 

@@ -191,7 +191,7 @@ def _take_calls(text: str, syntax: _CallSyntax, tools: list[Any]) -> tuple[str, 
 
 def _schemas(tools: list[Any]) -> dict[str, Any]:
     functions = (tool.get("function", {}) for tool in tools)
-    return {each.get("name", ""): (each.get("parameters") or {}).get("properties", {}) for each in functions}
+    return {each.get("name", ""): each.get("parameters") or {} for each in functions}
 
 
 def _pattern(markup: str) -> re.Pattern[str]:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from lora_ops.data.call_arguments import READERS
 from lora_ops.data.messages import Conversation
 from lora_ops.data.parsing import Reply, ReplyParser
 from lora_ops.data.replies import Replies
@@ -92,7 +91,22 @@ def test_a_name_may_have_spaces():
     assert ReplyParser(tokenizer).parse(prompt, tokens, TOOLS) == expected
 
 
-@pytest.mark.parametrize(("text", "value"), [("10115", "10115"), ("None", None)])
-def test_an_optional_string_in_tags_stays_a_string(text, value):
-    schemas = {"zip": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
-    assert READERS[-1](f"<parameter=zip>{text}</parameter>", 0, schemas)[0] == {"zip": value}
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "10115", "10115"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"const": "10115"}, "10115", "10115"),
+        ({"$ref": "#/$defs/Zip"}, "10115", "10115"),
+        ({"allOf": [{"$ref": "#/$defs/Zip"}]}, "10115", "10115"),
+        ({"anyOf": [{"$ref": "#/$defs/Zip"}, {"type": "null"}]}, "null", None),
+        ({"$ref": "#/$defs/Loop"}, "10115", 10115),
+        ({"$ref": "#/$defs/Missing"}, "10115", 10115),
+    ],
+)
+def test_the_schema_tells_a_string_in_tags_from_a_number(schema, text, value):
+    definitions = {"Zip": {"enum": ["10115"]}, "Loop": {"anyOf": [{"type": "integer"}, {"$ref": "#/$defs/Loop"}]}}
+    tools = [{"function": {"name": "now", "parameters": {"properties": {"zip": schema}, "$defs": definitions}}}]
+    tokenizer = stock_tokenizer(next(name for name in NAMES if name.startswith("qwen3_5")))
+    prompt, tokens, _ = written(tokenizer, calling(("now", {"zip": text})))
+    assert ReplyParser(tokenizer).parse(prompt, tokens, tools).calls == [("now", {"zip": value})]
