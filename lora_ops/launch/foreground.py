@@ -37,7 +37,7 @@ def train_here(
                     copy_points(job.copy_of, job.task_id, job.resumed.step)
                 waits = request.queue is not None and not take_slot(recorder, request.queue, held)
                 if on_start:
-                    recorder.is_kept = True
+                    recorder.is_watched = True
                     on_start(job, waits)
                 if request.queue and waits:
                     wait_for_slot(recorder, request.queue, held, progress)

@@ -23,8 +23,9 @@ _RESTORED = ("status", "status_reason", "finished", "updated", "output", "attemp
 class RunRecorder:
     def __init__(self, run_id: str) -> None:
         self.id = run_id
-        self.is_kept = False
-        """Whether the record stays even if the request is then refused: it has trained, or someone has its id."""
+        self.has_begun = False
+        self.is_watched = False
+        """Whether the caller has left with the run's id, and so can learn of a refusal only from its record."""
 
     def log(self, text: str, level: Literal["info", "warning", "error"] = "info") -> None:
         with transaction() as db:
@@ -34,7 +35,7 @@ class RunRecorder:
 
     def start_at(self, step: int, total_steps: int, parameters: Mapping[str, Any]) -> None:
         """Record the resolved settings, and forget points past `step`: a resumed run takes those steps again."""
-        self.is_kept = True
+        self.has_begun = True
         history.forget_after(self.id, step)
         self._update(step=step, total_steps=total_steps, parameters=json.dumps(parameters))
 
@@ -102,8 +103,12 @@ def recording(
         except BaseException as raised:
             error = explain(raised)
             with suppress(MlkitError):  # on a full disk this write fails too; the freed lock then ends the run
-                if not recorder.is_kept and _is_refusal(error):
+                is_refused = not recorder.has_begun and _is_refusal(error)
+                if is_refused and not recorder.is_watched:
                     _withdraw(run_id, before, now)
+                elif is_refused and before:
+                    recorder.log(str(error), "error")
+                    update_run(run_id, **dict(before, status_reason=f"Not resumed: {error}"))
                 elif not complete_if_saved(run_id, Path(output)):
                     recorder.fail(error)
             raise

@@ -150,6 +150,14 @@ def test_a_detached_run_reports_a_refusal_at_once(train):
     assert train(detach=True, data="none.jsonl").error(3)["code"] == "data_not_found"
 
 
+def test_a_detached_resume_that_is_refused_leaves_the_run_stopped_and_says_why(stopped, train, mlkit, data):
+    other = write_jsonl(Path("other.jsonl"), [chat("Other", "rows")] * 10)
+    assert train(resume=True, detach=True, data=other).result["task_id"] == stopped.id
+    error = mlkit("tasks wait", stopped.id, interval=0.1).error(1)
+    assert (error["code"], "Not resumed: The data" in error["message"]) == ("task_stopped", True)
+    assert (latest_run().attempt, latest_run().finished) == (stopped.attempt, stopped.finished)
+
+
 def test_a_changed_base_model_is_refused(train, tmp_path, monkeypatch):
     model = save_model(tmp_path / "model")
     with monkeypatch.context() as patch:
