@@ -21,6 +21,7 @@ class Progress:
         self.stop_requested = False
         self.on_emit: Callable[[Any], None] = lambda item: None
         self._stops_gracefully = False
+        self._stop_wanted: Callable[[], bool] = lambda: False
         self._listeners: list[Listener] = [self.show]
 
     def note(self, message: str, level: Level = "info") -> None:
@@ -44,7 +45,7 @@ class Progress:
 
     def check_stop(self) -> None:
         """Give up here, if the caller has."""
-        if self.stop_requested:
+        if self.stop_requested or self._stop_wanted():
             raise Interrupted("cancelled", "Cancelled.", "Run the command again.")
 
     def show(self, message: str, level: Level) -> None:
@@ -91,6 +92,15 @@ class Progress:
             yield
         finally:
             self._stops_gracefully = False
+
+    @contextmanager
+    def polling(self, stop_wanted: Callable[[], bool]) -> Iterator[None]:
+        """Within this block `check_stop` also asks whether another process wants the work stopped."""
+        previous, self._stop_wanted = self._stop_wanted, stop_wanted
+        try:
+            yield
+        finally:
+            self._stop_wanted = previous
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from clearml_ops.tracking.facts import gather_facts
@@ -68,7 +67,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             on_training()
             if name == "dpo":
                 started = time.perf_counter()
-                _add_reference(data, trainer.schedule.used_rows(), step, trainer.checkpoints, progress)
+                _add_reference(data, trainer)
                 state.seconds += time.perf_counter() - started
             with progress.graceful_stop():
                 trainer.train()
@@ -154,14 +153,19 @@ def _trainer(
     return Trainer(config, state, schedule, validation, step, optimizer, checkpoints, recorder, progress)
 
 
-def _add_reference(
-    data: TrainingData, used: list[int], step: TrainStep, checkpoints: Checkpoints, progress: Progress
-) -> None:
+def _add_reference(data: TrainingData, trainer: Trainer) -> None:
     """Before its first step the model is its own reference, whether the adapter is new or continued."""
+    used, checkpoints, progress = trainer.schedule.used_rows(), trainer.checkpoints, trainer.progress
+
+    def on_progress(done: int, total: int) -> None:
+        progress.advance(done, total, unit="batch")
+        if progress.stop_requested or trainer.recorder.stop_wanted():
+            raise Interrupted("cancelled", "Stopped before the first step, with no checkpoint.", "Start it again.")
+
     pairs = [data.train[index] for index in used] + data.validation
     if checkpoints.reference is None:
         progress.note(f"Scoring {counted(len(pairs), 'pair')} with the reference model")
-        checkpoints.reference = reference_log_probs(step, pairs, partial(progress.advance, unit="batch"))
+        checkpoints.reference = reference_log_probs(trainer.step, pairs, on_progress)
     scored = with_reference(pairs, checkpoints.reference)
     for index, pair in zip(used, scored, strict=False):
         data.train[index] = pair

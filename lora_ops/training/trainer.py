@@ -114,7 +114,8 @@ class Trainer:
         if not self.validation.rows or not is_due or is_done or not (step or self.validation.metrics):
             return
         try:
-            validated = self.validation.measure(self.step, step)
+            with self.progress.polling(self.recorder.stop_wanted):
+                validated = self.validation.measure(self.step, step)
         except Interrupted:
             self._stop()
         self.recorder.report(step, {(metric, "val"): value for metric, value in validated.figures.items()})

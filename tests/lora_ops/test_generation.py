@@ -12,8 +12,10 @@ from lora_ops.inference import batches
 from lora_ops.inference.batches import BatchGenerator
 from lora_ops.inference.projections import fast_forwards
 from lora_ops.kernels.cpu.decoding import FewRowsProjection
+from lora_ops.training.state import read_state
 from lora_ops.training.validation import Validation
 from mlkit_core.progress import Progress
+from mlkit_core.store.runs import all_runs, request_stop
 from tests.models import FAMILIES, MULTIMODAL, family_peft
 from tests.session_ops.test_local import by_transformers
 from tests.tokenizer import byte_tokenizer
@@ -190,6 +192,15 @@ def test_the_metric_picks_the_adapter_and_patience_stops_the_run(train, mlkit, m
     loss = mlkit("optimize eval", adapter="out", data="chats.jsonl", dtype="float32").result["loss"]
     assert loss == pytest.approx(result["eval_loss"], rel=1e-5)
     assert mlkit("tasks check", result["task_id"], "exact_match==0.5", f"eval_loss=={result['eval_loss']}").code == 0
+
+
+def test_cancel_is_heard_while_validation_replies_are_generated(train, mlkit, monkeypatch):
+    measure = Validation.measure
+    with monkeypatch.context() as patch:
+        patch.setattr(Validation, "measure", lambda *given: request_stop(all_runs()[0].id) or measure(*given))
+        assert "with a checkpoint" in train(eval_data="chats.jsonl", eval_metric="chrf").error(130)["message"]
+    assert read_state(Path("out")).first_validated is None
+    assert "chrf" in mlkit("optimize train", output="out", resume=True).result["base_metrics"]
 
 
 def test_validation_flags_without_validation_data_are_named(train):

@@ -18,7 +18,7 @@ from lora_ops.launch import execute
 from lora_ops.objectives.interface import BatchSize
 from lora_ops.objectives.preference import objective_named
 from lora_ops.training.trainer import Trainer
-from mlkit_core.store.runs import request_stop
+from mlkit_core.store.runs import all_runs, request_stop
 from tests.lora_ops.data.templates import load
 from tests.models import DEVICE, tiny_peft
 from tests.tokenizer import VOCABULARY, byte_tokenizer
@@ -135,6 +135,14 @@ def test_a_resumed_run_keeps_its_reference_and_ends_on_the_same_bits(train, mlki
     monkeypatch.setattr(execute, "reference_log_probs", None)
     assert mlkit("optimize train", output="out", resume=True).result["steps"] == 4
     assert Path("out/adapter_model.safetensors").read_bytes() == Path("whole/adapter_model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_cancel_is_heard_during_the_reference_pass(train, monkeypatch, nproc):
+    score = execute.reference_log_probs
+    monkeypatch.setattr(execute, "reference_log_probs", lambda *given: request_stop(all_runs()[0].id) or score(*given))
+    error = train(nproc=nproc, device="cpu").error(130)
+    assert ("before the first step" in error["message"], all_runs()[0].status) == (True, "stopped")
 
 
 @pytest.mark.parametrize(
