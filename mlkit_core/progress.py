@@ -43,9 +43,12 @@ class Progress:
         """Hand over a part of the result before the rest, as when following a log."""
         self.on_emit(item)
 
+    def should_stop(self) -> bool:
+        return self.stop_requested or self._stop_wanted()
+
     def check_stop(self) -> None:
         """Give up here, if the caller has."""
-        if self.stop_requested or self._stop_wanted():
+        if self.should_stop():
             raise Interrupted("cancelled", "Cancelled.", "Run the command again.")
 
     def show(self, message: str, level: Level) -> None:
@@ -95,7 +98,7 @@ class Progress:
 
     @contextmanager
     def polling(self, stop_wanted: Callable[[], bool]) -> Iterator[None]:
-        """Within this block `check_stop` also asks whether another process wants the work stopped."""
+        """Within this block `should_stop` also asks whether another process wants the work stopped."""
         previous, self._stop_wanted = self._stop_wanted, stop_wanted
         try:
             yield

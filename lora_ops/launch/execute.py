@@ -65,13 +65,14 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             recorder.start_at(state.step, trainer.schedule.total_steps, state.settings)
             recorder.add_facts(gather_facts() | data_facts(settings.data, state.data_fingerprint))
             on_training()
-            if name == "dpo":
-                started = time.perf_counter()
-                _add_reference(data, trainer)
-                state.seconds += time.perf_counter() - started
-            with progress.graceful_stop():
-                trainer.train()
-                return finish(job, settings, recipe.lora, data, trainer)
+            with progress.polling(recorder.stop_wanted):
+                if name == "dpo":
+                    started = time.perf_counter()
+                    _add_reference(data, trainer)
+                    state.seconds += time.perf_counter() - started
+                with progress.graceful_stop():
+                    trainer.train()
+                    return finish(job, settings, recipe.lora, data, trainer)
 
 
 def _resolved(
@@ -159,7 +160,7 @@ def _add_reference(data: TrainingData, trainer: Trainer) -> None:
 
     def on_progress(done: int, total: int) -> None:
         progress.advance(done, total, unit="batch")
-        if progress.stop_requested or trainer.recorder.stop_wanted():
+        if progress.should_stop():
             raise Interrupted("cancelled", "Stopped before the first step, with no checkpoint.", "Start it again.")
 
     pairs = [data.train[index] for index in used] + data.validation

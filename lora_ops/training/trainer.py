@@ -62,7 +62,7 @@ class Trainer:
         self._validate_if_due()  # before the first step, or after one whose validation was cut off
         self._began = self._position()
         while state.step < total and not self._is_out_of_patience():
-            if self.progress.stop_requested or self.recorder.stop_wanted():
+            if self.progress.should_stop():
                 self._stop()
             self.progress.advance(state.step + 1, total, loss=self._step())
             self._validate_if_due()
@@ -114,8 +114,7 @@ class Trainer:
         if not self.validation.rows or not is_due or is_done or not (step or self.validation.metrics):
             return
         try:
-            with self.progress.polling(self.recorder.stop_wanted):
-                validated = self.validation.measure(self.step, step)
+            validated = self.validation.measure(self.step, step)
         except Interrupted:
             self._stop()
         self.recorder.report(step, {(metric, "val"): value for metric, value in validated.figures.items()})
