@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from lora_ops.engine.modules import Unsupported
-from lora_ops.kernels.matmul import add_linear
+from lora_ops.kernels.interface import Kernels
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -25,16 +25,16 @@ class FrozenLinear:
     """This returns the dense matrix W, (out, in)."""
     bias: Tensor | None
 
-    def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, kernels: Kernels, add_to: Tensor | None = None) -> Tensor:
         """Return x·Wᵀ + bias, (tokens, out). If `add_to` is given, the result is added to it in place."""
-        y = add_linear(add_to, x, self.weight().to(x.dtype))
+        y = kernels.add_linear(add_to, x, self.weight())
         if self.bias is not None:
             y.add_(self.bias.to(x.dtype))
         return y
 
-    def backward_input(self, dy: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def backward_input(self, dy: Tensor, kernels: Kernels, add_to: Tensor | None = None) -> Tensor:
         """Return the input's gradient dy·W, (tokens, in). If `add_to` is given, the result is added to it in place."""
-        return add_linear(add_to, dy, self.weight().to(dy.dtype).T)
+        return kernels.add_linear(add_to, dy, self.weight().T)
 
 
 class QuantizedExperts(nn.Module):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from lora_ops.engine.blocks.interface import Compute, chunks
 from lora_ops.engine.modules import is_plain_linear, without_autocast
 from lora_ops.engine.weights.interface import HeadWeight, ResidentHeadWeight
-from lora_ops.kernels.matmul import add_linear, linear, upcast
+from lora_ops.kernels.matmul import upcast
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState, cap_slope
 from lora_ops.kernels.rows import upload
 
@@ -130,7 +130,8 @@ class _VocabularySweep(NamedTuple):
         start = 0
         for stored_tile in weight.tiles():
             stop = start + len(stored_tile)
-            weight_tile = stored_tile.to(self.compute.dtype)
+            # The native matmul reads 16-bit weights in place. For the BLAS, each tile is converted once.
+            weight_tile = stored_tile if self.compute.kernels.name == "native" else stored_tile.to(self.compute.dtype)
             bias_tile = None if bias is None else bias[start:stop].to(self.compute.dtype)
             for softmax in softmaxes:
                 softmax.add_tile(weight_tile, bias_tile, start)
@@ -156,13 +157,15 @@ class _OnlineSoftmax:
 
     def add_tile(self, weight_tile: Tensor, bias_tile: Tensor | None, first_token: int) -> None:
         """Take in the rows of W, (tile, hidden), for the token ids from `first_token` on."""
-        tile = linear(self._hidden, weight_tile, bias_tile)
+        tile = self._kernels.add_linear(None, self._hidden, weight_tile)
+        if bias_tile is not None:
+            tile.add_(bias_tile)
         targets_in_tile = self._targets - first_token
         # The kernel overwrites the tile's logits with their weights in the sum.
         rescale = self._kernels.softmax_tile(tile, targets_in_tile, self._head.scale, self._head.cap, self._state)
         if self._weighted_sum is not None:
             self._weighted_sum.mul_(rescale[:, None])
-            add_linear(self._weighted_sum, tile, weight_tile.T)
+            self._kernels.add_linear(self._weighted_sum, tile, weight_tile.T)
 
     def finish(self, weight: HeadWeight) -> Scores:
         """Return the scores once every tile has been added, and write the gradient if one was asked for."""

@@ -3,6 +3,7 @@
 The modules in `reference/` document what each function computes.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
 from lora_ops.choices import BackendName
-from lora_ops.kernels import flash_attention
+from lora_ops.kernels import flash_attention, matmul
 from lora_ops.kernels.cache import CachedSequences, CosSin, LayerCache
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.reference import attention, cross_entropy, decoding, glu, lora, rms_norm, rope
@@ -22,6 +23,7 @@ from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 from lora_ops.kernels.rows import AttentionOptions, Rows
 
 GROUPS = {
+    "linear": ("add_linear",),
     "lora": ("lora_forward", "lora_backward_b", "lora_backward_a", "lora_glu_backward"),
     "rms_norm": ("rms_norm_forward", "rms_norm_backward"),
     "rope": ("rope",),
@@ -42,6 +44,7 @@ class Kernels:
     """
 
     name: BackendName
+    add_linear: matmul.AddLinear
     lora_forward: Callable[[Tensor, Tensor, Sequence[Tensor], float, Dropout], tuple[Tensor, list[Tensor]]]
     lora_backward_b: Callable[[Sequence[Tensor], Tensor, Sequence[Tensor], float, Sequence[Tensor]], Tensor]
     lora_backward_a: Callable[[Tensor, Tensor, Tensor, Dropout, Tensor, Tensor | None, bool], Tensor | None]
@@ -70,21 +73,30 @@ class Kernels:
     def with_reference(self, groups: Iterable[str]) -> "Kernels":
         """Return a copy that uses the reference kernels for these groups."""
         functions = {name: getattr(REFERENCE, name) for name in _function_names(groups)}
-        return _bind_glu_kernels(replace(self, **functions))
+        return _bind_building_blocks(replace(self, **functions))
 
 
 def _function_names(groups: Iterable[str]) -> list[str]:
     return [name for group in groups for name in GROUPS[group]]
 
 
-def _bind_glu_kernels(kernels: Kernels) -> Kernels:
-    """Make the reference `lora_glu_backward`, if it is in use, call this back end's faster gated activation."""
-    uses_reference_lora = kernels.lora_glu_backward is lora.lora_glu_backward
-    has_own_glu = kernels.glu_forward is not glu.glu_forward
-    if uses_reference_lora and has_own_glu:
-        bound = partial(lora.lora_glu_backward, glu_forward=kernels.glu_forward, glu_backward=kernels.glu_backward)
-        return replace(kernels, lora_glu_backward=bound)
-    return kernels
+def _bind_building_blocks(kernels: Kernels) -> Kernels:
+    """Make each reference function that is built from other kernels call this back end's faster ones.
+
+    Such a function has a parameter with the name of each kernel that it calls.
+    """
+    functions: dict[str, Any] = {}
+    for name in _function_names(GROUPS):
+        function = getattr(kernels, name)
+        if function is not getattr(REFERENCE, name):
+            continue
+        called = inspect.signature(function).parameters.keys() & set(_function_names(GROUPS))
+        faster = {
+            each: getattr(kernels, each) for each in called if getattr(kernels, each) is not getattr(REFERENCE, each)
+        }
+        if faster:
+            functions[name] = partial(function, **faster)
+    return replace(kernels, **functions)
 
 
 def _from_modules(backend: BackendName, **module_by_group: ModuleType) -> Kernels:
@@ -98,6 +110,7 @@ def _from_modules(backend: BackendName, **module_by_group: ModuleType) -> Kernel
 
 REFERENCE = _from_modules(
     "torch",
+    linear=matmul,
     lora=lora,
     rms_norm=rms_norm,
     rope=rope,
@@ -110,11 +123,12 @@ REFERENCE = _from_modules(
 
 @cache
 def native_kernels() -> Kernels:
-    """Return the C kernels for a CPU. LoRA has no C kernel, and uses the reference."""
-    from lora_ops.kernels.cpu import attention, decoding, rowwise
+    """Return the C kernels for a CPU. LoRA is the reference, on the native matmul and gated activation."""
+    from lora_ops.kernels.cpu import attention, decoding, linear, rowwise
 
     kernels = _from_modules(
         "native",
+        linear=linear,
         lora=lora,
         rms_norm=rowwise,
         rope=rowwise,
@@ -123,7 +137,7 @@ def native_kernels() -> Kernels:
         attention=attention,
         decoding=decoding,
     )
-    return _bind_glu_kernels(kernels)
+    return _bind_building_blocks(kernels)
 
 
 @cache
@@ -133,6 +147,7 @@ def triton_kernels() -> Kernels:
 
     return _from_modules(
         "triton",
+        linear=matmul,
         lora=lora,
         rms_norm=rms_norm,
         rope=rope,

@@ -1,6 +1,7 @@
-"""Runs the large matmuls with frozen weights, which every back end leaves to the vendor's BLAS."""
+"""Runs matmuls with the vendor's BLAS. Only the native back end has a matmul of its own, in `cpu/linear.c`."""
 
 import os
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,20 +16,33 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_variable, "64")
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return x·weightᵀ + bias (rows, out), for x (rows, in) and weight (out, in), which may be a transposed view."""
+class AddLinear(Protocol):
+    """Has the signature and the meaning of `add_linear`."""
+
+    def __call__(self, total: Tensor | None, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor: ...
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x·weightᵀ (rows, out), for x (rows, in) and weight (out, in), which may be a transposed view."""
     if _suits_onednn(x):
-        return onednn_linear(x, weight, bias)
-    return F.linear(x, weight, bias)
+        return onednn_linear(x, weight)
+    return F.linear(x, weight)
 
 
-def add_linear(total: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
-    """Add x·weightᵀ to `total` (rows, out) in place and return it. If `total` is None, return the product alone."""
+def add_linear(total: Tensor | None, x: Tensor, weight: Tensor, scale: float = 1.0) -> Tensor:
+    """Add scale·x·weightᵀ to `total` (rows, out) in place and return it, or without `total` return the product.
+
+    The weight may be held in another dtype than x, in whose dtype the product is computed. `total` may be float32
+    whatever that is, and only then may it be a transposed view.
+    """
+    if weight.dtype != x.dtype:
+        weight = weight.to(x.dtype)
     if total is None:
-        return linear(x, weight)
+        product = linear(x, weight)
+        return product if scale == 1 else product.mul_(scale)
     if _suits_onednn(x) or total.dtype != x.dtype:
-        return total.add_(linear(x, weight))
-    return total.addmm_(x, weight.T)
+        return total.add_(linear(x, weight), alpha=scale)
+    return total.addmm_(x, weight.T, alpha=scale)
 
 
 def _suits_onednn(x: Tensor) -> bool:

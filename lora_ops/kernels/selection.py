@@ -115,7 +115,7 @@ def _select_for_gpu(device: torch.device, dtype: torch.dtype) -> Selection:
 
     replaced = faulty | slow
     kernels = triton_kernels().with_reference(replaced)
-    groups_in_triton = GROUPS.keys() - replaced.keys() - {"attention"}  # Attention is PyTorch's FlashAttention.
+    groups_in_triton = GROUPS.keys() - replaced.keys() - {"attention", "linear"}  # PyTorch has these.
     if not groups_in_triton:
         kernels = replace(kernels, name="torch")
     if replaced:

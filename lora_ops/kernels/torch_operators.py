@@ -25,9 +25,9 @@ def has_onednn_linear() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear(x, weight, bias)` on the CPU with oneDNN."""
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # "none" fuses no activation.
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `F.linear(x, weight)` on the CPU with oneDNN."""
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")  # "none" fuses no activation.
     return y
 
 

@@ -155,7 +155,7 @@ class Projection:
         kernels = batch.compute.kernels
         dy = dy.to(gate.dtype)
         if not self.lora:
-            return kernels.glu_backward(self.frozen.backward_input(dy), gate, up, activation)
+            return kernels.glu_backward(self.frozen.backward_input(dy, kernels), gate, up, activation)
         a, b = self.lora.matrices(self.expert)
         da, db = self.lora.gradient_sums(self.expert)
         scale = self.lora.scale
@@ -163,7 +163,8 @@ class Projection:
         if u is None:
             u, _ = kernels.lora_forward(kernels.glu_forward(gate, up, activation), a, [], scale, dropout)
         du = kernels.lora_backward_b([dy], u, [b], scale, [db])
-        return kernels.lora_glu_backward(du, gate, up, activation, a, dropout, da, self.frozen.backward_input(dy))
+        dh = self.frozen.backward_input(dy, kernels)
+        return kernels.lora_glu_backward(du, gate, up, activation, a, dropout, da, dh)
 
 
 @dataclass(frozen=True)
@@ -208,12 +209,13 @@ class ProjectionGroup:
 
 def _forward_together(members: Sequence[Projection], x: Tensor, batch: Batch) -> tuple[list[Tensor], Tensor | None]:
     """Return each member's y, and the u of all of them, (tokens, sum of the ranks), from one LoRA kernel call."""
+    kernels = batch.compute.kernels
     lora = members[0].lora
     if lora is None:
-        return [member.frozen.forward(x) for member in members], None
+        return [member.frozen.forward(x, kernels) for member in members], None
     a, bs = _stack_adapters(members)
-    u, lora_terms = batch.compute.kernels.lora_forward(x, a, bs, lora.scale, lora.dropout_for(batch))
-    ys = [member.frozen.forward(x, add_to=term) for member, term in zip(members, lora_terms, strict=True)]
+    u, lora_terms = kernels.lora_forward(x, a, bs, lora.scale, lora.dropout_for(batch))
+    ys = [member.frozen.forward(x, kernels, add_to=term) for member, term in zip(members, lora_terms, strict=True)]
     return ys, u
 
 
@@ -249,7 +251,7 @@ def _backward_together(
             add_each(das, stacked_da.split(ranks))
     if needs_dx:
         for member, dy in zip(members, dys, strict=True):
-            dx = member.frozen.backward_input(dy, add_to=dx)
+            dx = member.frozen.backward_input(dy, kernels, add_to=dx)
     return dx
 
 

@@ -50,6 +50,7 @@ class Projector:
         self.widths = list(widths)
         self._frozen = [member.frozen for member in next(iter(members.values()))]
         self._columns = [slice(start, stop) for start, stop in pairwise([0, *accumulate(widths)])]
+        self._kernels = compute.kernels
         self._is_native = compute.kernels.name == "native" and not is_transposed
         self._adapters = {name: self._pack(own, compute.dtype) for name, own in members.items()}
 
@@ -87,10 +88,10 @@ class Projector:
 
     def _project_by_blas(self, x: Tensor, adapter: _PackedAdapter | None) -> Tensor:
         if adapter is None and len(self._frozen) == 1:
-            return self._frozen[0].forward(x)
+            return self._frozen[0].forward(x, self._kernels)
         y = self._lora_term(x, adapter) if adapter else x.new_zeros(len(x), sum(self.widths))
         for frozen, columns in zip(self._frozen, self._columns, strict=True):
-            frozen.forward(x, add_to=y[:, columns])
+            frozen.forward(x, self._kernels, add_to=y[:, columns])
         return y
 
     def _lora_term(self, x: Tensor, adapter: _PackedAdapter) -> Tensor:

@@ -14,6 +14,9 @@ from lora_ops.kernels.cpu.builds import INSTRUCTION_SETS, library_path
 
 DTYPES = (torch.float32, torch.bfloat16)
 """The C kernels read and write these dtypes."""
+WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+"""These and `BFLOAT16_PAIRS` mirror the types of a weight in `weights.h`."""
+BFLOAT16_PAIRS = 3
 
 
 class Matrix(ctypes.Structure):

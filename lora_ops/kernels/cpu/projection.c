@@ -57,17 +57,16 @@ INLINE void add_products(int rows, int width, const float *x, int64_t x_stride, 
 
 #if LANES == 16
 // Do the work of `add_products` with the bfloat16 dot product instruction. `x` points to bfloat16 values here.
-INLINE void add_pair_products(int rows, int width, const float *x, int64_t x_stride,
-                              const char *const weights[TILE_OUTPUTS], Prefetcher *ahead,
-                              Vector sums[TILE_ROWS][TILE_OUTPUTS]) {
+INLINE void add_products_in_pairs(int rows, int width, const float *x, int64_t x_stride,
+                                  const char *const weights[TILE_OUTPUTS], Prefetcher *ahead,
+                                  Vector sums[TILE_ROWS][TILE_OUTPUTS]) {
     for (int pair = 0; pair < width / 2; pair += LANES) {
         Vector xs[TILE_ROWS];
         for (int i = 0; i < rows; i++) xs[i] = *(const Vector *)(x + i * x_stride + pair);
         for (int j = 0; j < TILE_OUTPUTS; j++) {
             prefetch_next(ahead);
             Vector w = ((const Vector *)weights[j])[pair / LANES];
-            // The intrinsic would need this whole file to be compiled for processors that have the instruction.
-            for (int i = 0; i < rows; i++) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(xs[i]), "v"(w));
+            for (int i = 0; i < rows; i++) sums[i][j] = add_pair_products(sums[i][j], xs[i], w);
         }
     }
 }
@@ -86,7 +85,7 @@ INLINE void multiply_tile(int rows, const Tile *tile, int type, Prefetcher *ahea
     Vector sums[TILE_ROWS][TILE_OUTPUTS] = {0};
     if (type != BFLOAT16_PAIRS) add_products(rows, tile->whole_inputs, x, x_stride, tile->weights, type, ahead, sums);
 #if LANES == 16
-    else add_pair_products(rows, tile->whole_inputs, x + tile->pairs_column, x_stride, tile->weights, ahead, sums);
+    else add_products_in_pairs(rows, tile->whole_inputs, x + tile->pairs_column, x_stride, tile->weights, ahead, sums);
 #endif
     if (tile->has_last)
         for (int i = 0; i < rows; i++)

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lora_ops.kernels.cpu.library import DTYPES, library, matrix, pointer
+from lora_ops.kernels.cpu.library import BFLOAT16_PAIRS, DTYPES, WEIGHT_TYPES, library, matrix, pointer
 from lora_ops.kernels.processor import HAS_FAST_BFLOAT16_DOT
 
 MAX_ROWS = {torch.float32: 160, torch.bfloat16: 64}
 """With more rows than this, a BLAS matmul is faster. In float32 that must first widen the weight, so it gains later."""
 _WIDEST_VECTOR = 16
-_WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_BFLOAT16_PAIRS = 3
 
 
 class _Projection(ctypes.Structure):
@@ -51,7 +49,7 @@ def project(x: Tensor, weights: Sequence[Tensor], a: Tensor | None, bs: Sequence
     projections = (_Projection * len(weights))()
     for index, (weight, b) in enumerate(zip(weights, bs, strict=True)):
         rank = 0 if b is None else b.shape[1]
-        weight_type = _BFLOAT16_PAIRS if in_pairs else _WEIGHT_TYPES[weight.dtype]
+        weight_type = BFLOAT16_PAIRS if in_pairs else WEIGHT_TYPES[weight.dtype]
         projections[index] = _Projection(
             weight.data_ptr(), weight.stride(0), pointer(b), weight.shape[0], rank, weight_type
         )

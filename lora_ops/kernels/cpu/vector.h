@@ -16,6 +16,42 @@
 #endif
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t VectorBits __attribute__((vector_size(4 * LANES)));
+
+// Write the lanes of two vectors in turns, a[0] b[0] a[1] b[1] and so on, into two others.
+INLINE void interleave(Vector a, Vector b, Vector result[2]) {
+#if LANES == 16
+    const __v16si first_half = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    result[0] = _mm512_permutex2var_ps(a, (__m512i)first_half, b);
+    result[1] = _mm512_permutex2var_ps(a, (__m512i)(first_half + LANES / 2), b);
+#elif LANES == 8
+    __m256 low = _mm256_unpacklo_ps(a, b);
+    __m256 high = _mm256_unpackhi_ps(a, b);
+    result[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    result[1] = _mm256_permute2f128_ps(low, high, 0x31);
+#else
+    result[0] = (Vector){a[0], b[0], a[1], b[1]};
+    result[1] = (Vector){a[2], b[2], a[3], b[3]};
+#endif
+}
+
+// Transpose a square of vectors in place. Interleaving its two halves log₂(LANES) times does that.
+INLINE void transpose(Vector square[LANES]) {
+    UNROLLED for (int round = 1; round < LANES; round *= 2) {
+        Vector mixed[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) interleave(square[i], square[i + LANES / 2], &mixed[2 * i]);
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = mixed[i];
+    }
+}
+
+#if LANES == 16
+// Add to each lane of `sums` the dot product of the two pairs of bfloat16 values that `a` and `b` hold in that lane.
+// The intrinsic would need the whole file to be compiled for processors that have the instruction.
+INLINE Vector add_pair_products(Vector sums, Vector a, Vector b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+#endif
 
 // Write the sum of the lanes of each of four vectors.
 INLINE void sum_four_vectors(const Vector vectors[4], float sums[4]) {

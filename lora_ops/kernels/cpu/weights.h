@@ -1,7 +1,7 @@
 // Loads frozen weights as vectors of float32, from whichever type they are stored in.
 #include "vector.h"
 
-// These are the types of a weight. BFLOAT16_PAIRS is bfloat16 too, for the dot product instruction, with whole vectors.
+// These are the types of a weight. BFLOAT16_PAIRS is bfloat16 too, kept as it is for the dot product instruction.
 enum { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS };
 
 INLINE int element_size(int type) { return type == FLOAT32 ? 4 : 2; }

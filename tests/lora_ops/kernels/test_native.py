@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from lora_ops.kernels import selection, trials
-from lora_ops.kernels.cpu import attention, decoding, projection, rowwise
+from lora_ops.kernels.cpu import attention, decoding, linear, projection, rowwise
 from lora_ops.kernels.cpu.builds import NOT_BUILT, library_path
 from lora_ops.kernels.cpu.library import runnable_builds
 from lora_ops.kernels.interface import REFERENCE, native_kernels
@@ -30,8 +30,13 @@ every_trial = pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial._
 def build(request, monkeypatch):
     """Make the kernels call each runnable build in turn."""
     loaded = ctypes.CDLL(library_path(request.param))
-    for module in (attention, decoding, projection, rowwise):
+    for module in (attention, decoding, linear, projection, rowwise):
         monkeypatch.setattr(module, "library", lambda: loaded)
+    # The matmul then runs in every build that can run it, whoever made the processor.
+    monkeypatch.setattr(linear, "runnable_builds", lambda: [request.param])
+    monkeypatch.setattr(linear, "IS_AMD", True)
+    monkeypatch.setattr(linear, "HAS_FAST_BFLOAT16_DOT", linear.HAS_FAST_BFLOAT16_DOT and request.param == "avx512")
+    monkeypatch.setattr(linear, "_native_weight_types", linear._native_weight_types.__wrapped__)
 
 
 @every_trial
@@ -146,6 +151,66 @@ def test_projections_of_any_shape_with_their_adapters(build, stored, rows, input
     terms = [w.double().abs() + b.abs() @ a.abs() for w, a, b in zip(weights, matrices_a, matrices_b, strict=True)]
     scale = x.double().abs() @ torch.cat(terms).T
     assert ((actual - expected).abs() / scale).max() < (1e-6 if dtype == torch.float32 else 4e-3)
+
+
+MATMUL_DTYPES = [
+    (torch.float32, torch.float32),
+    (torch.float32, torch.bfloat16),
+    (torch.float32, torch.float16),
+    (torch.bfloat16, torch.bfloat16),
+]
+
+
+@pytest.mark.parametrize(("dtype", "stored"), MATMUL_DTYPES, ids=str)
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    rows=st.sampled_from([1, 5, 6, 13, 40, 530]),
+    inputs=st.sampled_from([1, 2, 15, 16, 33, 1024, 1025, 2049]),
+    outputs=st.sampled_from([1, 8, 16, 17, 33, 64, 130]),
+    x_layout=st.sampled_from([cases.contiguous, *STRIDED_LAYOUTS]),
+    weight_layout=st.sampled_from([cases.contiguous, cases.transposed, cases.transposed, cases.sliced, cases.stepped]),
+    total_layout=st.sampled_from([None, cases.contiguous, cases.sliced, cases.transposed]),
+    sums_in_float32=st.booleans(),
+)
+def test_matmuls_of_any_shape_and_layout(
+    build, dtype, stored, rows, inputs, outputs, x_layout, weight_layout, total_layout, sums_in_float32
+):
+    x = x_layout(seeded_draw(CPU, dtype), rows, inputs)
+    weight = weight_layout(seeded_draw(CPU, stored), outputs, inputs)
+    expected = 0.5 * x.double() @ weight.double().T
+    # An output can cancel to nearly nothing, so its error is measured against the size of its terms.
+    scale = x.double().abs() @ weight.double().abs().T
+    total = None
+    if total_layout:
+        total = total_layout(seeded_draw(CPU, torch.float32 if sums_in_float32 else dtype), rows, outputs)
+        expected += total
+        scale += total.abs()
+
+    actual = linear.add_linear(total, x, weight, 0.5)
+    assert total is None or actual is total
+    assert ((actual - expected).abs() / scale).max() < (2e-6 if dtype == torch.float32 else 8e-3)
+
+
+@pytest.mark.parametrize(("dtype", "stored"), MATMUL_DTYPES, ids=str)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_matmul_reads_nothing_beside_its_operands(build, dtype, stored, is_transposed):
+    def ones_among_nans(rows, columns, dtype):
+        return torch.full((rows + 2, columns + 2), torch.nan, dtype=dtype)[1:-1, 1:-1].fill_(1)
+
+    weight = ones_among_nans(37, 21, stored).T if is_transposed else ones_among_nans(21, 37, stored)
+    y = linear.add_linear(None, ones_among_nans(7, 37, dtype), weight)
+    assert torch.equal(y, torch.full((7, 21), 37, dtype=dtype))
+
+
+@pytest.mark.skipif(runnable_builds() == ["portable"], reason="the portable build leaves matmuls to the BLAS")
+def test_a_matmul_gives_the_same_bits_with_any_number_of_threads(monkeypatch):
+    x = seeded_draw(CPU, torch.float32)(100, 1500)
+    weight = seeded_draw(CPU, torch.bfloat16)(200, 1500)
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        results.append(linear.add_linear(None, x, weight))
+    assert torch.equal(*results)
 
 
 def test_without_a_build_the_reference_kernels_run_and_say_so(monkeypatch):

@@ -197,10 +197,9 @@ def test_matmuls_take_any_strides(rows, width, onednn, monkeypatch):
     draw = seeded_draw(CPU, torch.float32)
     for x in (draw(rows, width), draw(width, rows).T, draw(rows, 9)[:, :width], draw(1, 1).expand(rows, width)):
         for weight in (draw(3, width), draw(width, 3).T, draw(3, 9)[:, :width]):
-            bias = draw(3)
             total = draw(rows, 3)
-            assert_close(linear(x, weight, bias), x @ weight.T + bias)
-            assert_close(add_linear(total.clone(), x, weight), total + x @ weight.T)
+            assert_close(linear(x, weight), x @ weight.T)
+            assert_close(add_linear(total.clone(), x, weight, 0.5), total + 0.5 * x @ weight.T)
 
 
 @pytest.mark.parametrize("probability", [0.05, 0.5, 0.9])
