@@ -24,11 +24,11 @@ from lora_ops.engine.blocks.projection import Lora, Projection, ProjectionGroup
 from lora_ops.engine.frozen import (
     FrozenLinear,
     QuantizedExperts,
-    dense_weight,
     expert_weight,
     is_4bit,
     is_dtensor,
     is_sharded,
+    weight_reader,
 )
 from lora_ops.engine.layer import Layer, Sublayer
 from lora_ops.engine.modules import (
@@ -243,7 +243,7 @@ class _ModuleReader:
             module, _, lora = self._read_bare_parameter(spec)
         else:
             module, lora = self._read_linear(spec)
-        frozen = FrozenLinear(partial(dense_weight, module), getattr(module, "bias", None))
+        frozen = FrozenLinear(weight_reader(module), getattr(module, "bias", None))
         return Projection(frozen, lora)
 
     def _read_linear(self, spec: specs.LinearSpec) -> tuple[nn.Module, Lora | None]:

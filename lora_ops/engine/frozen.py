@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -57,6 +58,13 @@ class QuantizedExperts(nn.Module):
     def expert(self, packed: Tensor, index: int) -> Tensor:
         """Dequantize one expert's matrix from the packed bytes of all of them."""
         return dequantize(packed.data[index], self.states[index])
+
+
+def weight_reader(module: nn.Module) -> Callable[[], Tensor]:
+    """Return a function that does the work of `dense_weight`, but asks only once in which form the weight is held."""
+    if is_4bit(module):
+        return partial(dense_weight, module)
+    return lambda: cast(Tensor, module.weight).data
 
 
 def dense_weight(module: nn.Module) -> Tensor:

@@ -18,8 +18,8 @@ from lora_ops.engine.blocks.composite import NormedBlock, NormedSaved
 from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Batch, Compute, Trainable, chunks
 from lora_ops.engine.blocks.projection import Lora
 from lora_ops.engine.modules import without_autocast
+from lora_ops.engine.nested import put_tensors, take_tensors
 from lora_ops.engine.offload import OffloadBuffer
-from lora_ops.engine.private_apis import flatten_nested, unflatten_nested
 from lora_ops.engine.weights.interface import WeightStore
 
 
@@ -44,17 +44,26 @@ class Sublayer:
 
     def forward(self, x: Tensor, batch: Batch, in_place: bool) -> tuple[Tensor, list[NormedSaved]]:
         """Return the output for x, (tokens, hidden), and what each chunk saved. `in_place` writes the output over x."""
-        saved = []
         y = x if in_place else None
-        residual = batch.select_outputs(x) if self.spec.mixes_tokens else x
-        for part in self._split_into_chunks(x, batch):
+        parts = self._split_into_chunks(x, batch)
+        if not parts:
+            update, whole_saved = self.block.forward(x, batch)
+            saved = [whole_saved] if batch.saving else []
+            del whole_saved
+            residual = batch.select_outputs(x) if self.spec.mixes_tokens else x
+            if y is None:  # The update may have a wider dtype than the residual stream.
+                y = torch.empty_like(residual)
+            return torch.add(residual, update, alpha=self.spec.residual_scale, out=y), saved
+
+        saved = []
+        for part in parts:
             update, part_saved = self.block.forward(x[part.chunk], part)
             if batch.saving:
                 saved.append(part_saved)
             del part_saved
             if y is None:  # It is allocated only now, when the block's workspace is free again.
-                y = torch.empty_like(residual)
-            torch.add(residual[part.chunk], update, alpha=self.spec.residual_scale, out=y[part.chunk])
+                y = torch.empty_like(x)
+            torch.add(x[part.chunk], update, alpha=self.spec.residual_scale, out=y[part.chunk])
             del update
         assert y is not None
         return y, saved
@@ -64,29 +73,36 @@ class Sublayer:
     ) -> Tensor | None:
         """Add to the adapters' gradients, and return dx if it is needed. `in_place` allows writing dx over x."""
         parts = self._split_into_chunks(x, batch)
-        scale = self.spec.residual_scale
+        if not parts:
+            return self._backward_once(dy, x, saved[0] if saved else None, batch, needs_dx)
+
         dx = x if in_place else None
         for index, part in enumerate(parts):
-            dy_part = dy[part.chunk]
-            dresidual = batch.select_outputs_backward(dy) if self.spec.mixes_tokens else dy_part
-            dupdate = dy_part if scale == 1 else dy_part * scale
             part_saved = saved[index] if saved else None
-            dx_part = self.block.backward(dupdate, x[part.chunk], part_saved, part, needs_dx, skip=dresidual)
-            if len(parts) == 1:
-                return dx_part
+            dx_part = self._backward_once(dy[part.chunk], x[part.chunk], part_saved, part, needs_dx)
             if dx_part is not None:
                 if dx is None:
                     dx = torch.empty_like(x)
                 dx[part.chunk] = dx_part
-            del dupdate, dx_part
+            del dx_part
         return dx
 
+    def _backward_once(
+        self, dy: Tensor, x: Tensor, saved: NormedSaved | None, batch: Batch, needs_dx: bool
+    ) -> Tensor | None:
+        """Return the gradient of all the tokens, or of one chunk, through both the block and the residual."""
+        scale = self.spec.residual_scale
+        dresidual = batch.select_outputs_backward(dy) if self.spec.mixes_tokens else dy
+        dupdate = dy if scale == 1 else dy * scale
+        return self.block.backward(dupdate, x, saved, batch, needs_dx, skip=dresidual)
+
     def _split_into_chunks(self, x: Tensor, batch: Batch) -> list[Batch]:
-        """Return the batch once for each chunk of tokens, with `chunk` set to it."""
-        if self.spec.mixes_tokens:
-            return [batch]
+        """Return the batch once for each chunk of tokens, with `chunk` set to it, or nothing if they fit in one."""
+        tokens = x.shape[0]
         chunk_tokens = batch.compute.tiling.chunk_tokens(self.spec)
-        return [replace(batch, chunk=chunk) for chunk in chunks(len(x), chunk_tokens)]
+        if tokens <= chunk_tokens:
+            return []
+        return [replace(batch, chunk=chunk) for chunk in chunks(tokens, chunk_tokens)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,7 +217,7 @@ class _LayerNode(torch.autograd.Function):
         batch = replace(batch, shared=dict(zip(layer.reads, other_inputs, strict=False)))
         with layer.one_pass(x.device, batch.compute, backward=False):
             y, saved = layer.forward(x, batch)
-        activations, ctx.saved_structure = flatten_nested(saved)
+        activations, ctx.saved_without_tensors = take_tensors(saved)
         # The parameters are saved so that autograd notices an update between the two passes.
         ctx.save_for_backward(None if offload else x, *other_inputs, *activations)
         written = [batch.shared[name] for name in layer.writes]
@@ -221,7 +237,7 @@ class _LayerNode(torch.autograd.Function):
         )
         if x is None:
             x = ctx.offload.take(ctx.offload_key)
-        saved = unflatten_nested(activations, ctx.saved_structure)
+        saved = put_tensors(activations, ctx.saved_without_tensors)
         needs_dx = ctx.needs_input_grad[3]  # x follows the layer, the batch and the offload buffer.
         with layer.one_pass(x.device, batch.compute, backward=True):
             dx = layer.backward(dy, x, saved, batch, needs_dx=needs_dx)

@@ -18,6 +18,8 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
+        # Half of a PEFT model's modules are containers. They are never called, so only their children matter.
+        self._called = [module for module in self._modules if not isinstance(module, nn.ModuleDict | nn.ParameterDict)]
         self._lora_layers = [module for module in self._modules if is_lora_layer(module)]
         self._dropouts = [module for module in self._modules if isinstance(module, nn.Dropout)]
         self._quantized = [module for module in self._modules if "quant_storage" in vars(module)]
@@ -34,12 +36,12 @@ class ModelState:
         modules = self._modules
         return {
             "classes": list(map(type, modules)),
-            "modes": list(map(attrgetter("training"), modules)),
+            "modes": list(map(attrgetter("training"), self._called)),
             "submodules": list(children_of(modules)),
-            "tensor ids": list(map(id, own_tensors_of(modules))),
+            "tensor ids": list(map(id, own_tensors_of(self._called))),
             "tensor settings": list(map(attrgetter("requires_grad", "dtype", "device"), self._tensors)),
-            "hook ids": list(chain.from_iterable(hook_dicts_of(modules))),
-            "accelerate's hooks": list(map(accelerate_hook, modules)),
+            "hook ids": list(chain.from_iterable(hook_dicts_of(self._called))),
+            "accelerate's hooks": list(map(accelerate_hook, self._called)),
             "dropout rates": [dropout.p for dropout in self._dropouts],
             "repacked": [getattr(module.quant_state, "packing_format_for_cpu", False) for module in self._quantized],
             "adapters": list(map(_adapter_state, self._lora_layers)),

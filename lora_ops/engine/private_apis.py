@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from lora_ops.engine.nested import take_tensors
 from lora_ops.overrides import overriding
 
 if TYPE_CHECKING:
@@ -42,16 +42,6 @@ def add_each(targets: list[Tensor], addends: Sequence[Tensor]) -> None:
     torch._foreach_add_(targets, list(addends))
 
 
-def flatten_nested(nested: object) -> tuple[list[Any], TreeSpec]:
-    """Return the leaves of nested tuples and lists, and the structure from which `unflatten_nested` rebuilds them."""
-    return tree_flatten(nested)
-
-
-def unflatten_nested(leaves: Sequence[Any], structure: TreeSpec) -> Any:
-    """Rebuild the nested tuples and lists that `flatten_nested` took apart."""
-    return tree_unflatten(leaves, structure)
-
-
 class OperatorObserver(TorchDispatchMode):
     """Reports each of PyTorch's operators within its block: a function that repeats it, its effect and its result."""
 
@@ -74,8 +64,8 @@ class OperatorObserver(TorchDispatchMode):
 
 
 def _storages_of(nested: object) -> set[int]:
-    leaves, _ = tree_flatten(nested)
-    return {leaf.untyped_storage().data_ptr() for leaf in leaves if isinstance(leaf, Tensor)}
+    tensors, _ = take_tensors(nested)
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
 
 # A model has thousands of modules, and the next three functions run for every batch. So they loop by `map`, in C.

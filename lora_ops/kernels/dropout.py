@@ -65,3 +65,6 @@ class Dropout:
         key = (key ^ (key >> 16)) * MURMUR_MULTIPLIER_1 & LOW_32_BITS
         key = (key ^ (key >> 13)) * MURMUR_MULTIPLIER_2 & LOW_32_BITS
         return ((key ^ (key >> 16)) | 1).to(torch.int32)
+
+
+NO_DROPOUT = Dropout()

@@ -59,6 +59,11 @@ def attention_backward(
         return reference.attention_backward(dout, q, k, v, out, lse, sequences, options)
     dout = dout.contiguous()
 
+    groups = _sequence_groups(sequences, options.window)
+    if not sequences.shared:
+        layout = groups[0].layout
+        return flash_attention_backward(dout, q, k, v, out, lse.contiguous(), layout, options.scale, options.window)
+
     def gradients_of(group: _SequenceGroup) -> tuple[Tensor, Tensor, Tensor]:
         return flash_attention_backward(
             dout[group.queries],
@@ -71,10 +76,6 @@ def attention_backward(
             options.scale,
             options.window,
         )
-
-    groups = _sequence_groups(sequences, options.window)
-    if not sequences.shared:
-        return gradients_of(groups[0])
 
     # A shared key gets a gradient from each of its copies, and a 16-bit sum would be rounded after each of them.
     dq = q.new_empty(q.shape)

@@ -35,8 +35,7 @@ def add_linear(total: Tensor | None, x: Tensor, weight: Tensor, scale: float = 1
     The weight may be held in another dtype than x, in whose dtype the product is computed. `total` may be float32
     whatever that is, and only then may it be a transposed view.
     """
-    if weight.dtype != x.dtype:
-        weight = weight.to(x.dtype)
+    weight = in_dtype(weight, x.dtype)
     if total is None:
         product = linear(x, weight)
         return product if scale == 1 else product.mul_(scale)
@@ -47,6 +46,16 @@ def add_linear(total: Tensor | None, x: Tensor, weight: Tensor, scale: float = 1
 
 def _suits_onednn(x: Tensor) -> bool:
     return PREFERS_ONEDNN and x.is_cpu and x.dtype == torch.float32
+
+
+def new_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Allocate a contiguous tensor of x's shape, by default in x's dtype. `new_empty` takes twice as long."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `x.to(dtype)`, without that call's microsecond where x already has the dtype."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def upcast(x: Tensor) -> Tensor:

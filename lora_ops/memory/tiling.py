@@ -63,9 +63,14 @@ def tiling_for(device_type: str) -> Tiling:
     return CPU_TILING if device_type == "cpu" else GPU_TILING
 
 
+def ceil_div(count: int, size: int) -> int:
+    """Return how many pieces of this size cover `count`. Outside a kernel, Triton's own `cdiv` is far slower."""
+    return (count + size - 1) // size
+
+
 def round_up(number: int, multiple: int) -> int:
     """Return the smallest multiple of `multiple` that is at least `number`."""
-    return (number + multiple - 1) // multiple * multiple
+    return ceil_div(number, multiple) * multiple
 
 
 def aligned(nbytes: int) -> int:

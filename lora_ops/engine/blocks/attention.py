@@ -69,7 +69,7 @@ class AttentionBlock:
         heads, gate = self.split_heads(saved.projected)
 
         dout = self.output.backward(dy, gate_and_merge_heads(saved.out, gate, batch), saved.output_u, batch)
-        dout = batch.select_outputs_backward(dout).view(saved.out.shape)
+        dout = batch.select_outputs_backward(dout).view_as(saved.out)
         dgate = None
         if gate is not None:
             sigmoid = gate.sigmoid()
@@ -111,7 +111,7 @@ class AttentionBlock:
         is_fused = len(projected) == 1 and not spec.reuses_kv
         if is_fused:
             projected = list(projected[0].split([spec.q_width, spec.kv_width, spec.kv_width], dim=1))
-        heads = [each.unflatten(1, (-1, spec.head_dim)) for each in projected]
+        heads = [each.view(each.shape[0], -1, spec.head_dim) for each in projected]
         gate = None
         if spec.has_output_gate:  # Each head of Q is followed by its gate.
             heads[_Q], gate = heads[_Q].unflatten(1, (-1, 2)).unbind(2)

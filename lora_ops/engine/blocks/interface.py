@@ -120,14 +120,14 @@ class Norm:
         y = compute.kernels.rms_norm_forward(
             self._as_matrix(x), self._scaled_weight(), self.offset, self.eps, dtype or compute.dtype
         )
-        return y.view(x.shape)
+        return y.view_as(x) if x.ndim > 2 else y
 
     def backward(self, dy: Tensor, x: Tensor, compute: Compute, skip: Tensor | None = None) -> Tensor:
         """Return dx plus `skip`, which is the gradient that reaches x around the norm."""
         dx = compute.kernels.rms_norm_backward(
             self._as_matrix(dy), self._as_matrix(x), self._scaled_weight(), self.offset, self.eps, skip
         )
-        return dx.view(x.shape)
+        return dx.view_as(x) if x.ndim > 2 else dx
 
     def _scaled_weight(self) -> Tensor:
         if self.weight_scale == 1:
@@ -135,7 +135,7 @@ class Norm:
         return self.weight.float() * self.weight_scale
 
     def _as_matrix(self, x: Tensor) -> Tensor:
-        return x.reshape(-1, len(self.weight))
+        return x.reshape(-1, self.weight.shape[0]) if x.ndim > 2 else x
 
 
 def chunks(length: int, size: int) -> list[slice]:

@@ -15,8 +15,8 @@ from lora_ops.architectures.spec import Activation
 from lora_ops.engine.blocks.interface import Batch, Compute
 from lora_ops.engine.frozen import FrozenLinear
 from lora_ops.engine.private_apis import add_each, copy_each, zero_each
-from lora_ops.kernels.dropout import Dropout
-from lora_ops.kernels.matmul import accumulation_dtype
+from lora_ops.kernels.dropout import NO_DROPOUT, Dropout
+from lora_ops.kernels.matmul import accumulation_dtype, in_dtype, new_like
 
 
 class Lora:
@@ -36,7 +36,7 @@ class Lora:
     def dropout_for(self, batch: Batch) -> Dropout:
         """Return the dropout mask of the batch's current chunk of tokens."""
         if not self.dropout:
-            return Dropout()
+            return NO_DROPOUT
         return Dropout(self.dropout, batch.dropout_seeds[self]).from_row(batch.chunk.start)
 
     def matrices(self, expert: int | None) -> Sequence[Tensor]:
@@ -80,7 +80,7 @@ class Lora:
                 if matrix.dtype == compute.dtype and matrix.is_contiguous():
                     adapter._in_compute_dtype.append(matrix)
                 else:
-                    copy = matrix.new_empty(matrix.shape, dtype=compute.dtype)
+                    copy = new_like(matrix, compute.dtype)
                     adapter._in_compute_dtype.append(copy)
                     copy_sources.append(matrix)
                     copy_targets.append(copy)
@@ -89,9 +89,7 @@ class Lora:
             if compute.adds_to_grad and adapter._can_sum_in_grad():
                 adapter._gradient_sums = [_grad_of(parameter) for parameter in adapter.parameters]
             else:
-                adapter._gradient_sums = [
-                    matrix.new_empty(matrix.shape, dtype=accumulation_dtype(matrix.dtype)) for matrix in matrices
-                ]
+                adapter._gradient_sums = [new_like(matrix, accumulation_dtype(matrix.dtype)) for matrix in matrices]
                 new_sums += adapter._gradient_sums
         if copy_targets:
             copy_each(copy_targets, copy_sources)
@@ -153,7 +151,7 @@ class Projection:
         All of those are (tokens, in). If u is None, it is recomputed.
         """
         kernels = batch.compute.kernels
-        dy = dy.to(gate.dtype)
+        dy = in_dtype(dy, gate.dtype)
         if not self.lora:
             return kernels.glu_backward(self.frozen.backward_input(dy, kernels), gate, up, activation)
         a, b = self.lora.matrices(self.expert)
@@ -230,7 +228,7 @@ def _backward_together(
 ) -> Tensor | None:
     """Add to the gradients of the members' adapters, and if `needs_dx`, return the input's gradient added to `dx`."""
     kernels = batch.compute.kernels
-    dys = [dy.to(x.dtype) for dy in dys]
+    dys = [in_dtype(dy, x.dtype) for dy in dys]
     lora = members[0].lora
     if lora is not None:
         a, bs = _stack_adapters(members)
@@ -242,13 +240,12 @@ def _backward_together(
             u, _ = kernels.lora_forward(x, a, [], lora.scale, dropout)
         # The kernel writes one dA for the stacked A, which is then split among the members.
         is_stacked = len(members) > 1
-        stacked_da = torch.zeros(a.shape, dtype=das[0].dtype, device=a.device) if is_stacked else das[0]
+        stacked_da = torch.zeros_like(a, dtype=das[0].dtype) if is_stacked else das[0]
         du = kernels.lora_backward_b(dys, u, bs, lora.scale, dbs)
         dx = kernels.lora_backward_a(du, x, a, dropout, stacked_da, dx, needs_dx)
         del du
         if is_stacked:
-            ranks = [len(da) for da in das]
-            add_each(das, stacked_da.split(ranks))
+            add_each(das, stacked_da.split_with_sizes([da.shape[0] for da in das]))
     if needs_dx:
         for member, dy in zip(members, dys, strict=True):
             dx = member.frozen.backward_input(dy, kernels, add_to=dx)

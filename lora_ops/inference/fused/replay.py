@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lora_ops.engine.private_apis import Effect, OperatorObserver, copy_each, flatten_nested, unflatten_nested
+from lora_ops.engine.nested import put_tensors, take_tensors
+from lora_ops.engine.private_apis import Effect, OperatorObserver, copy_each
 from lora_ops.inference.fused.step import StepInputs
 from lora_ops.inference.runner import CacheSpoiled
 from lora_ops.kernels.cpu.library import recording_calls
@@ -84,14 +85,14 @@ class _StaticStep:
     """Holds a recording, with the copy of a step's inputs that it reads."""
 
     def __init__(self, forward: Forward, inputs: StepInputs) -> None:
-        tensors, structure = flatten_nested(inputs)
+        tensors, emptied = take_tensors(inputs)
         self._inputs = [tensor.clone() for tensor in tensors]
-        run = partial(forward, unflatten_nested(self._inputs, structure))
+        run = partial(forward, put_tensors(self._inputs, emptied))
         self.recording: _Recording = _CudaGraph(run) if inputs.x.is_cuda else _CallList(run)
         self.is_checked = False
 
     def __call__(self, inputs: StepInputs) -> Tensor:
-        copy_each(self._inputs, flatten_nested(inputs)[0])
+        copy_each(self._inputs, take_tensors(inputs)[0])
         self.recording.replay()
         return self.recording.output
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lora_ops.kernels.cpu.library import Matrix, library, matrix
+from lora_ops.kernels.matmul import new_like
 from lora_ops.kernels.processor import HAS_FAST_BFLOAT16_DOT
 from lora_ops.kernels.reference.attention import apply_sinks
 from lora_ops.kernels.rows import AttentionOptions, Rows
@@ -50,7 +51,7 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output (tokens, heads, head_dim) and the log-sum-exp of its scores (heads, tokens)."""
     tokens, heads, _ = q.shape
-    out = q.new_empty(q.shape)
+    out = new_like(q)
     lse = q.new_empty(heads, tokens, dtype=torch.float32)
     # The struct is not given a name, so that its scratch memory is freed as soon as the call returns.
     library().attention_forward(ctypes.byref(_build_struct(q, k, v, out, lse, sequences, options, backward=False)))
@@ -61,9 +62,9 @@ def attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sequences: Rows, options: AttentionOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v, given the inputs and the results of `attention_forward`."""
-    dq = q.new_empty(q.shape)
-    dk = k.new_empty(k.shape)
-    dv = v.new_empty(v.shape)
+    dq = new_like(q)
+    dk = new_like(k)
+    dv = new_like(v)
     attention = _build_struct(q, k, v, out, lse.contiguous(), sequences, options, backward=True)
     library().attention_backward(ctypes.byref(attention), matrix(dout), matrix(dq), matrix(dk), matrix(dv))
     return dq, dk, dv

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
 from lora_ops.kernels.cpu.library import DTYPES, library, matrix, pointer
+from lora_ops.kernels.matmul import in_dtype, new_like
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 
 
@@ -20,7 +21,7 @@ def rms_norm_forward(x: Tensor, weight: Tensor, offset: float, eps: float, dtype
     library().rms_norm_forward(
         *_threads_rows_width(x), matrix(x), matrix(weight[None]), matrix(y), c_float(offset), c_float(eps)
     )
-    return y.to(dtype)
+    return in_dtype(y, dtype)
 
 
 def rms_norm_backward(
@@ -38,12 +39,12 @@ def rms_norm_backward(
         c_float(offset),
         c_float(eps),
     )
-    return dx.to(x.dtype)
+    return in_dtype(dx, x.dtype)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     """Return x (tokens, heads, head_dim) rotated by the angles of `cos` and `sin` (tokens, pairs)."""
-    y = x.new_empty(x.shape)
+    y = new_like(x)
     head_dim = x.shape[2]
     pairs = cos.shape[1]
     sign = -1 if backward else 1
@@ -55,15 +56,15 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
 
 def glu_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """Return h = act(gate)·up (tokens, width)."""
-    h = gate.new_empty(gate.shape)
+    h = new_like(gate)
     _run_glu(activation, gate, up, dh=None, h_or_dgate=h, dup=None)
     return h
 
 
 def glu_backward(dh: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
     """Return the gradients of gate and up (tokens, width)."""
-    dgate = gate.new_empty(gate.shape)
-    dup = gate.new_empty(gate.shape)
+    dgate = new_like(gate)
+    dup = new_like(gate)
     _run_glu(activation, gate, up, dh=dh, h_or_dgate=dgate, dup=dup)
     return dgate, dup
 
@@ -109,9 +110,10 @@ def _run_glu(
 
 def _new_output(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Allocate an output like x in `dtype`. Under autocast C may be unable to write that, and gets float32."""
-    return x.new_empty(x.shape, dtype=dtype if dtype in DTYPES else torch.float32)
+    return new_like(x, dtype if dtype in DTYPES else torch.float32)
 
 
 def _threads_rows_width(x: Tensor) -> tuple[int, int, int]:
     """Return the first three arguments of every function in `rowwise.c`."""
-    return torch.get_num_threads(), len(x), math.prod(x.shape[1:])
+    rows, *other_axes = x.shape
+    return torch.get_num_threads(), rows, math.prod(other_axes)

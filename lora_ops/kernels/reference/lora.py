@@ -40,7 +40,7 @@ def lora_forward(
     u = add_linear(None, dropout.mask(x).mul_(x) if dropout else x, a)
     if not bs:
         return u, []
-    scaled_us = _split_by_adapter(u * scale, bs)
+    scaled_us = split_by_adapter(u * scale, bs)
     return u, [add_linear(None, scaled_u, b) for scaled_u, b in zip(scaled_us, bs, strict=True)]
 
 
@@ -54,7 +54,7 @@ def lora_backward_b(
 ) -> Tensor:
     """Add scale·dyᵀ·u to each adapter's dB, and return du = scale·dy·B for the same back end's `lora_backward_a`."""
     dus = []
-    for dy, adapter_u, b, db in zip(dys, _split_by_adapter(u, bs), bs, dbs, strict=True):
+    for dy, adapter_u, b, db in zip(dys, split_by_adapter(u, bs), bs, dbs, strict=True):
         add_linear(db.T, adapter_u.T, dy.T, scale)
         dus.append(add_linear(None, dy, b.T, scale))
     return dus[0] if len(dus) == 1 else torch.cat(dus, dim=1)
@@ -108,6 +108,6 @@ def lora_glu_backward(
     return glu_backward(dh, gate, up, activation)
 
 
-def _split_by_adapter(u: Tensor, bs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return the columns of u that belong to each B."""
-    return [u] if len(bs) == 1 else u.split_with_sizes([b.shape[1] for b in bs], dim=1)
+def split_by_adapter(u: Tensor, bs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return the part of u that belongs to each B. The last axis of u has the ranks of all of them."""
+    return [u] if len(bs) == 1 else u.split_with_sizes([b.shape[1] for b in bs], dim=-1)

@@ -8,7 +8,15 @@ import triton.language as tl
 from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
-from lora_ops.kernels.triton.tiles import block_range, load_tile, tile_pointers, with_row_strides, with_unit_stride
+from lora_ops.kernels.matmul import new_like
+from lora_ops.kernels.triton.tiles import (
+    block_range,
+    load_tile,
+    tile_pointers,
+    with_row_strides,
+    with_unit_stride,
+)
+from lora_ops.memory.tiling import ceil_div
 
 ROW_TILE = 4
 COLUMN_TILE = 256
@@ -78,7 +86,7 @@ def _backward(
 
 def glu_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """Return h = act(gate)·up (tokens, width)."""
-    h = gate.new_empty(gate.shape)
+    h = new_like(gate)
     inputs = with_row_strides(with_unit_stride(gate), with_unit_stride(up))
     _forward[_grid(h)](*inputs, h, *h.shape, **glu_arguments(activation), ROWS=ROW_TILE, COLUMNS=COLUMN_TILE)
     return h
@@ -86,8 +94,8 @@ def glu_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 def glu_backward(dh: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
     """Return the gradients of gate and up (tokens, width)."""
-    dgate = gate.new_empty(gate.shape)
-    dup = up.new_empty(up.shape)
+    dgate = new_like(gate)
+    dup = new_like(up)
     inputs = with_row_strides(with_unit_stride(dh), with_unit_stride(gate), with_unit_stride(up))
     _backward[_grid(dh)](
         *inputs, dgate, dup, *dh.shape, **glu_arguments(activation), ROWS=ROW_TILE, COLUMNS=COLUMN_TILE
@@ -108,4 +116,4 @@ def glu_arguments(activation: Activation) -> dict[str, float]:
 
 
 def _grid(matrix: Tensor) -> tuple[int, int]:
-    return triton.cdiv(matrix.shape[0], ROW_TILE), triton.cdiv(matrix.shape[1], COLUMN_TILE)
+    return ceil_div(matrix.shape[0], ROW_TILE), ceil_div(matrix.shape[1], COLUMN_TILE)

@@ -10,9 +10,8 @@ The cost lies in the wide matrices (x, y and their gradients), so each kernel pa
 In every kernel, a tile has TOKENS rows and WIDTH columns, and the rank is padded to RANK.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -22,9 +21,18 @@ from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
 from lora_ops.kernels.dropout import Dropout
+from lora_ops.kernels.matmul import new_like
+from lora_ops.kernels.reference.lora import split_by_adapter
 from lora_ops.kernels.triton.dropout import is_kept
 from lora_ops.kernels.triton.glu import glu_arguments, glu_forward, glu_tile
-from lora_ops.kernels.triton.tiles import block_range, load_tile, tile_pointers, with_row_strides, with_unit_stride
+from lora_ops.kernels.triton.tiles import (
+    block_range,
+    load_tile,
+    tile_pointers,
+    with_row_strides,
+    with_unit_stride,
+)
+from lora_ops.memory.tiling import ceil_div
 
 RANK_TILES = (16, 32, 64)
 """A rank is padded to one of these sizes. A larger rank is taken in slices, with a launch for each."""
@@ -36,8 +44,7 @@ MIN_PROGRAMS = 256
 """A backward kernel gives each program fewer tokens if its grid would otherwise be smaller than this."""
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """Holds the size of the tiles in which the kernels read a wide matrix."""
 
     tokens: int = 32
@@ -204,39 +211,38 @@ def lora_forward(
     x = with_unit_stride(x)
     a = with_unit_stride(a)
     tokens, inputs = x.shape
-    total_rank = len(a)
-    token_tiles = triton.cdiv(tokens, TILE.tokens)
-    input_splits, input_tiles_per_split = _column_splits(inputs)
+    total_rank = a.shape[0]
+    token_tiles = ceil_div(tokens, TILE.tokens)
+    input_splits, input_tiles_per_split = _column_splits(inputs, TILE)
     u = x.new_empty(tokens, total_rank)
     partial_sums = x.new_empty(tokens, input_splits, total_rank, dtype=torch.float32)
-    for ranks, rank, config in _rank_slices(total_rank):
+    for ranks in _rank_slices(total_rank, TILE):
         _forward_a[token_tiles, input_splits](
-            *with_row_strides(x, a[ranks]), partial_sums[..., ranks],
-            total_rank, tokens, inputs, rank, input_tiles_per_split,
-            **_dropout_arguments(dropout), **config,
+            *with_row_strides(x, ranks.of_rows(a)), ranks.of_columns(partial_sums),
+            total_rank, tokens, inputs, ranks.length, input_tiles_per_split,
+            **_dropout_arguments(dropout), **ranks.config,
         )  # fmt: skip
 
-    def multiply_by_b(b: Tensor, adapter_ranks: slice) -> Tensor:
+    def multiply_by_b(b: Tensor, adapter_u: Tensor, adapter_sums: Tensor) -> Tensor:
         """Fill one adapter's columns of u, and return its y."""
-        outputs = len(b)
+        outputs, rank = b.shape
         y = x.new_empty(tokens, outputs)
-        output_splits, output_tiles_per_split = _column_splits(outputs)
-        adapter_u = u[:, adapter_ranks]
-        adapter_sums = partial_sums[..., adapter_ranks]
-        for ranks, rank, config in _rank_slices(b.shape[1]):
+        output_splits, output_tiles_per_split = _column_splits(outputs, TILE)
+        for ranks in _rank_slices(rank, TILE):
             adds_to_y = int(ranks.start > 0)
             _forward_b[token_tiles, output_splits](
-                *with_row_strides(b[:, ranks], adapter_u[:, ranks], y), adapter_sums[..., ranks],
-                total_rank, input_splits, tokens, outputs, rank, output_tiles_per_split, scale, adds_to_y, **config,
+                *with_row_strides(ranks.of_columns(b), ranks.of_columns(adapter_u), y), ranks.of_columns(adapter_sums),
+                total_rank, input_splits, tokens, outputs, ranks.length, output_tiles_per_split, scale, adds_to_y,
+                **ranks.config,
             )  # fmt: skip
         return y
 
     if not bs:
         # It is the second kernel that sums u, so that kernel is run with a B that has no outputs.
-        multiply_by_b(x.new_empty(0, total_rank), slice(None))
+        multiply_by_b(x.new_empty(0, total_rank), u, partial_sums)
         return u, []
-    ys = [multiply_by_b(with_unit_stride(b), ranks) for b, ranks in zip(bs, _ranks_by_adapter(bs), strict=True)]
-    return u, ys
+    ys = map(multiply_by_b, map(with_unit_stride, bs), split_by_adapter(u, bs), split_by_adapter(partial_sums, bs))
+    return u, list(ys)
 
 
 def lora_backward_b(
@@ -244,16 +250,15 @@ def lora_backward_b(
 ) -> Tensor:
     """Add to each adapter's dB, and return du. It is in float32, and `_backward_a` rounds it as it reads it."""
     u = with_unit_stride(u)
-    du = torch.zeros(u.shape, dtype=torch.float32, device=u.device)
-    for dy, b, db, adapter_ranks in zip(dys, bs, dbs, _ranks_by_adapter(bs), strict=True):
+    du = new_like(u, torch.float32).zero_()
+    by_adapter = zip(dys, split_by_adapter(u, bs), bs, split_by_adapter(du, bs), dbs, strict=True)
+    for dy, adapter_u, b, adapter_du, db in by_adapter:
         dy = with_unit_stride(dy)
         b = with_unit_stride(b)
-        adapter_u = u[:, adapter_ranks]
-        adapter_du = du[:, adapter_ranks]
-        grid, tokens_per_program = _backward_grid(dy, TILE.columns)
-        for ranks, rank, config in _rank_slices(b.shape[1]):
-            matrices = with_row_strides(dy, adapter_u[:, ranks], b[:, ranks], adapter_du[:, ranks], db[:, ranks])
-            _backward_b[grid](*matrices, *dy.shape, rank, tokens_per_program, scale, **config)
+        grid, tokens_per_program = _backward_grid(dy.shape, TILE)
+        for ranks in _rank_slices(b.shape[1], TILE):
+            matrices = with_row_strides(dy, *map(ranks.of_columns, (adapter_u, b, adapter_du, db)))
+            _backward_b[grid](*matrices, *dy.shape, ranks.length, tokens_per_program, scale, **ranks.config)
     return du
 
 
@@ -266,16 +271,16 @@ def lora_backward_a(
     a = with_unit_stride(a)
     dx_was_given = dx is not None
     if needs_dx and not dx_was_given:
-        dx = x.new_empty(x.shape)
+        dx = new_like(x)
     # The kernel needs a valid pointer even where there is no dx. It then writes nothing through it.
     dx_or_placeholder = x if dx is None else dx
-    grid, tokens_per_program = _backward_grid(x, TILE.columns)
-    for ranks, rank, config in _rank_slices(len(a)):
+    grid, tokens_per_program = _backward_grid(x.shape, TILE)
+    for ranks in _rank_slices(a.shape[0], TILE):
         adds_to_dx = dx_was_given or ranks.start > 0
         _backward_a[grid](
-            *with_row_strides(du[:, ranks], x, a[ranks], da[ranks], dx_or_placeholder),
-            *x.shape, rank, tokens_per_program, int(needs_dx), int(adds_to_dx),
-            **_dropout_arguments(dropout), **config,
+            *with_row_strides(ranks.of_columns(du), x, ranks.of_rows(a), ranks.of_rows(da), dx_or_placeholder),
+            *x.shape, ranks.length, tokens_per_program, int(needs_dx), int(adds_to_dx),
+            **_dropout_arguments(dropout), **ranks.config,
         )  # fmt: skip
     return dx
 
@@ -291,71 +296,79 @@ def lora_glu_backward(
 
     # The fused kernel needs the complete dh, so it can take only the last slice of a large rank. The earlier slices
     # add to dh first, in the unfused way.
-    ranks, rank, config = _rank_slices(len(a))[-1]
+    ranks = _rank_slices(a.shape[0], TILE)[-1]
     if ranks.start > 0:
         earlier = slice(ranks.start)
         lora_backward_a(
             du[:, earlier], glu_forward(gate, up, activation), a[earlier], dropout, da[earlier], dh, needs_dx=True
         )
+    config = dict(ranks.config)
     if config["RANK"] == RANK_TILES[-1]:
         config["WIDTH"] //= 2  # At the full width, the tiles would not fit in the registers.
 
-    dgate = gate.new_empty(gate.shape)
-    dup = up.new_empty(up.shape)
-    grid, tokens_per_program = _backward_grid(gate, config["WIDTH"])
+    dgate = new_like(gate)
+    dup = new_like(up)
+    grid, tokens_per_program = _backward_grid(gate.shape, Tile(TILE.tokens, config["WIDTH"]))
     _glu_backward_a[grid](
-        *with_row_strides(du[:, ranks], gate, up, a[ranks], da[ranks], dh), dgate, dup,
-        *gate.shape, rank, tokens_per_program,
+        *with_row_strides(ranks.of_columns(du), gate, up, ranks.of_rows(a), ranks.of_rows(da), dh), dgate, dup,
+        *gate.shape, ranks.length, tokens_per_program,
         **_dropout_arguments(dropout), **glu_arguments(activation), **config,
     )  # fmt: skip
     return dgate, dup
 
 
-def _ranks_by_adapter(bs: Sequence[Tensor]) -> list[slice]:
-    """Return the slice of u's columns that belongs to each B."""
-    bounds = [0, *accumulate(b.shape[1] for b in bs)]
-    return [slice(start, stop) for start, stop in pairwise(bounds)]
-
-
 class _RankSlice(NamedTuple):
-    """Describes the part of a rank that one launch takes."""
+    """Describes the part of a rank that one launch takes. It is usually the whole, and then no views are made."""
 
-    ranks: slice
+    start: int
     length: int
-    config: dict[str, int]
+    is_whole: bool
+    config: Mapping[str, int]
     """These are the compile-time arguments and the options of that launch."""
 
+    def of_rows(self, matrix: Tensor) -> Tensor:
+        """Return this part of a matrix whose first axis is the rank."""
+        return matrix if self.is_whole else matrix.narrow(0, self.start, self.length)
 
-def _rank_slices(rank: int) -> list[_RankSlice]:
+    def of_columns(self, tensor: Tensor) -> Tensor:
+        """Return this part of a tensor whose last axis is the rank."""
+        return tensor if self.is_whole else tensor.narrow(-1, self.start, self.length)
+
+
+@cache
+def _rank_slices(rank: int, tile: Tile) -> Sequence[_RankSlice]:
     """Split a rank into slices that are no longer than the largest of `RANK_TILES`."""
     slices = []
     for start in range(0, rank, RANK_TILES[-1]):
         length = min(rank - start, RANK_TILES[-1])
         padded = next(size for size in RANK_TILES if size >= length)
         # With more stages, Triton refills a buffer that an asynchronous wgmma may still be reading (its issue 6691).
-        config = {"TOKENS": TILE.tokens, "WIDTH": TILE.columns, "RANK": padded, "num_warps": 4, "num_stages": 1}
-        slices.append(_RankSlice(slice(start, start + length), length, config))
+        config = {"TOKENS": tile.tokens, "WIDTH": tile.columns, "RANK": padded, "num_warps": 4, "num_stages": 1}
+        slices.append(_RankSlice(start, length, length == rank, config))
     return slices
 
 
-def _column_splits(width: int) -> tuple[int, int]:
+@cache
+def _column_splits(width: int, tile: Tile) -> tuple[int, int]:
     """Return how many programs a forward kernel splits the columns over, and how many tiles each of them takes."""
-    tiles = max(1, triton.cdiv(width, TILE.columns))
-    tiles_per_split = triton.cdiv(tiles, COLUMN_SPLITS)
-    return triton.cdiv(tiles, tiles_per_split), tiles_per_split
+    tiles = max(1, ceil_div(width, tile.columns))
+    tiles_per_split = ceil_div(tiles, COLUMN_SPLITS)
+    return ceil_div(tiles, tiles_per_split), tiles_per_split
 
 
-def _backward_grid(matrix: Tensor, tile_width: int) -> tuple[tuple[int, int], int]:
+@lru_cache(maxsize=64)
+def _backward_grid(shape: torch.Size, tile: Tile) -> tuple[tuple[int, int], int]:
     """Return a backward kernel's grid, and the tokens for each program: as many as still leave enough programs."""
-    tokens = len(matrix)
-    column_tiles = triton.cdiv(matrix.shape[1], tile_width)
+    tokens, width = shape
+    column_tiles = ceil_div(width, tile.columns)
     max_tokens = min(MAX_TOKENS_PER_PROGRAM, tokens * column_tiles // MIN_PROGRAMS)
-    tokens_per_program = max(1, max_tokens // TILE.tokens) * TILE.tokens
-    grid = (triton.cdiv(tokens, tokens_per_program), column_tiles)
+    tokens_per_program = max(1, max_tokens // tile.tokens) * tile.tokens
+    grid = (ceil_div(tokens, tokens_per_program), column_tiles)
     return grid, tokens_per_program
 
 
-def _dropout_arguments(dropout: Dropout) -> dict[str, int]:
+@lru_cache(maxsize=1)
+def _dropout_arguments(dropout: Dropout) -> Mapping[str, int]:
     return {
         "DROPOUT": bool(dropout),
         "seed": dropout.seed,

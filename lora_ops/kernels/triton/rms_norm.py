@@ -5,7 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels.triton.tiles import block_range, load_tile, tile_pointers, with_row_strides, with_unit_stride
+from lora_ops.kernels.matmul import new_like
+from lora_ops.kernels.triton.tiles import (
+    block_range,
+    load_tile,
+    tile_pointers,
+    with_row_strides,
+    with_unit_stride,
+)
+from lora_ops.memory.tiling import ceil_div
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -61,7 +69,7 @@ def _backward(
 def rms_norm_forward(x: Tensor, weight: Tensor, offset: float, eps: float, dtype: torch.dtype) -> Tensor:
     """Return RMSNorm of each row of x (tokens, width), in `dtype`."""
     x = with_unit_stride(x)
-    y = x.new_empty(x.shape, dtype=dtype)
+    y = new_like(x, dtype)
     grid, config = _grid_and_config(x)
     _forward[grid](*with_row_strides(x, y), weight.contiguous(), *x.shape, float(offset), eps, **config)
     return y
@@ -73,7 +81,7 @@ def rms_norm_backward(
     """Return the gradient of RMSNorm's input (tokens, width), plus `dresidual`."""
     dy = with_unit_stride(dy)
     x = with_unit_stride(x)
-    dx = x.new_empty(x.shape)
+    dx = new_like(x)
     has_dresidual = int(dresidual is not None)
     # The kernel needs a valid pointer even where there is no residual. It then reads nothing through it.
     dresidual = x if dresidual is None else with_unit_stride(dresidual)
@@ -86,4 +94,4 @@ def rms_norm_backward(
 def _grid_and_config(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
     """Give each wide row a program of its own. Narrow rows, such as attention heads, go 16 to a program."""
     rows, columns = (16, 128) if x.shape[1] <= 512 else (1, 2048)
-    return (triton.cdiv(len(x), rows),), {"ROWS": rows, "COLUMNS": columns, "num_warps": 8}
+    return (ceil_div(x.shape[0], rows),), {"ROWS": rows, "COLUMNS": columns, "num_warps": 8}

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lora_ops.kernels.matmul import new_like
 from lora_ops.kernels.triton.tiles import block_range, load_tile, tile_pointers, with_unit_stride
+from lora_ops.memory.tiling import ceil_div
 
 ROW_TILE = 16
 PAIR_TILE = 64
@@ -40,8 +42,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     tokens, heads, head_dim = x.shape
     pair_count = cos.shape[1]
     sign = -1.0 if backward else 1.0
-    y = x.new_empty(x.shape)
-    grid = (triton.cdiv(tokens * heads, ROW_TILE), triton.cdiv(head_dim, 2 * PAIR_TILE))
+    y = new_like(x)
+    grid = (ceil_div(tokens * heads, ROW_TILE), ceil_div(head_dim, 2 * PAIR_TILE))
     _rope[grid](
         x, x.stride(0), x.stride(1), y, cos.contiguous(), sin.contiguous(),
         tokens, heads, head_dim, pair_count, sign,

@@ -7,12 +7,15 @@ from torch import Tensor
 
 def with_unit_stride(matrix: Tensor) -> Tensor:
     """Return `matrix` with a last stride of 1. Only a transposed, stepped or expanded matrix is copied."""
-    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
+    return matrix if matrix.is_contiguous() or matrix.stride(-1) == 1 else matrix.contiguous()
 
 
 def with_row_strides(*matrices: Tensor) -> list[Tensor | int]:
     """Return each matrix followed by its row stride, which is how the kernels take matrices."""
-    return [argument for matrix in matrices for argument in (matrix, matrix.stride(0))]
+    arguments: list[Tensor | int] = []
+    for matrix in matrices:
+        arguments += matrix, matrix.stride()[0]
+    return arguments
 
 
 @triton.jit

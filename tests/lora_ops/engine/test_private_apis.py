@@ -1,7 +1,5 @@
 """Checks each private API of another library that the engine uses, so that a release which changes one is noticed."""
 
-from typing import NamedTuple
-
 import pytest
 import torch
 from torch import nn
@@ -33,20 +31,6 @@ def test_tensors_are_copied_added_and_zeroed_together():
 
     private_apis.zero_each(targets)
     assert torch.cat(targets).tolist() == [0, 0, 0]
-
-
-def test_nested_tuples_are_flattened_and_rebuilt():
-    class Pair(NamedTuple):
-        first: object
-        second: object
-
-    nested = [Pair(1, [2, None]), ()]
-    leaves, structure = private_apis.flatten_nested(nested)
-    assert leaves == [1, 2, None]
-
-    rebuilt = private_apis.unflatten_nested(leaves, structure)
-    assert rebuilt == nested
-    assert isinstance(rebuilt[0], Pair)
 
 
 @pytest.mark.parametrize(
