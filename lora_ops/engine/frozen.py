@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from lora_ops.engine.modules import Unsupported
 from lora_ops.kernels.interface import Kernels
+from lora_ops.kernels.nf4 import dequantize
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -135,14 +136,6 @@ def resident_bytes(model: nn.Module) -> int:
                 tensors.append(state.state2.absmax)
     # A placeholder has a weight's shape, but a storage of only one element.
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
-
-
-def dequantize(packed: Tensor, state: "QuantState") -> Tensor:
-    """Return the dense matrix of a 4-bit weight, whichever dtype its packed bytes are stored as."""
-    from bitsandbytes.functional import dequantize_4bit
-
-    weight: Tensor = dequantize_4bit(packed.view(torch.uint8).view(-1, 1), state)
-    return weight
 
 
 def _local_shard(tensor: Tensor) -> Tensor:

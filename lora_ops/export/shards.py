@@ -18,12 +18,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lora_ops.architectures.spec import ModelSpec
-from lora_ops.engine.frozen import dequantize
 from lora_ops.engine.weights.files import StoredTensor, TensorFile
 from lora_ops.engine.weights.streamed import holding
 from lora_ops.export.tensor_writer import TensorLayout, TensorWriter, shard_paths, write_index
 from lora_ops.export.tying import untie_if_adapted
 from lora_ops.export.unused_tensors import keys_to_carry_over
+from lora_ops.kernels.nf4 import dequantize, quantize
 from lora_ops.loading.acceptance import SINGLE_FILE
 from lora_ops.loading.adapter_files import PEFT_PREFIX, Adapter, renamed
 from lora_ops.loading.adapters import load_adapter, vocabulary_modules
@@ -31,7 +31,7 @@ from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.model_files import UnreadableInParts, WeightFiles
 from lora_ops.loading.placeholders import build_with_placeholders
 from lora_ops.loading.pretrained import Pretrained
-from lora_ops.loading.quantization import quantizable_names, quantize_matrix, require_bitsandbytes
+from lora_ops.loading.quantization import quantizable_names, require_bitsandbytes
 from lora_ops.loading.weights import build_skeleton, is_language_model
 from lora_ops.overrides import overriding
 from mlkit_core.errors import BadInput
@@ -148,7 +148,7 @@ class ShardwiseMerge:
         values = self._files.dense(name, dtype)
         if name in self._rounded_to_nf4:
             for matrix in values.view(-1, *values.shape[-2:]):
-                matrix.copy_(dequantize(*quantize_matrix(matrix)))
+                matrix.copy_(dequantize(*quantize(matrix)))
         return values
 
     def _find_destinations(self, parameters: dict[str, Tensor]) -> dict[str, list[_Destination]]:

@@ -16,9 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lora_ops.engine.weights.files import FileStamp, StoredTensor, TensorFile
+from lora_ops.kernels.nf4 import quantize
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.model_files import WeightFiles, read_quant_state
-from lora_ops.loading.quantization import NF4_BYTES_PER_VALUE, quantize_matrix
+from lora_ops.loading.quantization import NF4_BYTES_PER_VALUE
 from lora_ops.loading.weight_cache import Description, claim_folder
 from mlkit_core.errors import Failed
 from mlkit_core.files import staged
@@ -121,7 +122,7 @@ class ConvertedWeights:
         tensors = {}
         packed_matrices = []
         for number, matrix in enumerate(self._files.matrices(name, self._hardware.weight_dtype)):
-            packed, state = quantize_matrix(matrix.to(self._hardware.device))
+            packed, state = quantize(matrix.to(self._hardware.device))
             packed_matrices.append(packed.cpu())
             for part, values in state.as_dict(packed=True).items():
                 tensors[f"{WEIGHT}.{number}.{part}"] = values.to("cpu", copy=True)

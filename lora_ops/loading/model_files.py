@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.hub import cached_files
 
-from lora_ops.engine.frozen import dequantize
 from lora_ops.engine.weights.files import StoredTensor, TensorFile
+from lora_ops.kernels.nf4 import dequantize
 from lora_ops.loading.acceptance import INDEX_FILE, SINGLE_FILE
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.loading.renaming import tensors_by_parameter_name

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.engine.frozen import QuantizedExperts, dense_weight, is_4bit
+from lora_ops.kernels import nf4
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.prequantized import dequantize_8bit_linear, prequantized_options
 from lora_ops.loading.pretrained import Pretrained
@@ -49,13 +50,13 @@ def loading_options(pretrained: Pretrained, hardware: Hardware, skeleton: PreTra
         return prequantized_options(pretrained, skeleton)
     if hardware.quantize == "none":
         return {}
-    nf4 = BitsAndBytesConfig(
+    config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=hardware.dtype,
     )
-    return {"quantization_config": nf4}
+    return {"quantization_config": config}
 
 
 @contextmanager
@@ -70,7 +71,7 @@ def quantizing_experts(hardware: Hardware) -> Iterator[ExpertStates]:
         """Return the parameter that PyTorch is to register in place of `weight`, or None to keep that one."""
         if weight.is_meta or not _holds_experts(module, weight):
             return None
-        packed, expert_states = _pack_experts(weight.data.to(hardware.weight_dtype))
+        packed, expert_states = nf4.quantize_experts(weight.data.to(hardware.weight_dtype))
         states[module, name] = expert_states
         parameter = nn.Parameter(packed, requires_grad=False)
         # transformers has marked the weight as loaded. Without that mark, it would initialize the packed one.
@@ -210,14 +211,6 @@ def quantizable_names(model: PreTrainedModel, hardware: Hardware, spec: ModelSpe
     return names
 
 
-def quantize_matrix(matrix: Tensor) -> tuple[Tensor, "QuantState"]:
-    """Return a matrix's NF4 bytes, of shape (values / 2, 1), and their scales."""
-    from bitsandbytes.functional import quantize_4bit
-
-    packed, state = quantize_4bit(matrix.contiguous(), compress_statistics=True, quant_type="nf4")
-    return packed, state
-
-
 def replace_with_4bit(model: PreTrainedModel, name: str, packed: Tensor, state: "QuantState") -> nn.Module:
     """Replace the linear module `name` by one of bitsandbytes' that has these bytes and scales, and return that."""
     from bitsandbytes.nn import Linear4bit, Params4bit
@@ -241,17 +234,6 @@ def replace_with_4bit(model: PreTrainedModel, name: str, packed: Tensor, state: 
 def _holds_experts(module: nn.Module, weight: Tensor) -> bool:
     """Return whether the weight is a MoE's stack of matrices, with one for each expert."""
     return weight.ndim == 3 and type(module).__name__.endswith("Experts")
-
-
-def _pack_experts(weight: Tensor) -> tuple[Tensor, list["QuantState"]]:
-    """Quantize a weight of shape (experts, rows, columns) to bytes of shape (experts, rows * columns / 2)."""
-    packed_experts = []
-    states = []
-    for expert in weight:
-        packed, state = quantize_matrix(expert)
-        packed_experts.append(packed.flatten())
-        states.append(state)
-    return torch.stack(packed_experts), states
 
 
 def _quantizable_experts(model: PreTrainedModel, hardware: Hardware) -> dict[str, Tensor]:
@@ -280,7 +262,7 @@ def _quantize_linears(model: PreTrainedModel, hardware: Hardware) -> None:
     """Replace each linear module by a 4-bit one, freeing its dense weight before going on to the next."""
     for name, dense in _quantizable_linears(model).items():
         weight = dense.weight.data.T if isinstance(dense, Conv1D) else dense.weight.data
-        packed, state = quantize_matrix(weight.to(hardware.device))
+        packed, state = nf4.quantize(weight.to(hardware.device))
         replace_with_4bit(model, name, packed, state)
         del dense.weight
     model.is_loaded_in_4bit = True

@@ -303,8 +303,8 @@ def test_a_file_that_is_damaged_already_is_refused(train, model, damage, words):
 def test_the_model_is_quantized_once_into_a_cache_that_can_be_cleared(train, mlkit, model, monkeypatch):
     options = {"model": shutil.copytree(model, "copy"), "quantize": "nf4", "stream_weights": "on", "max_steps": 1}
     quantized = []
-    quantize = conversion.quantize_matrix
-    monkeypatch.setattr(conversion, "quantize_matrix", lambda matrix: quantized.append(1) or quantize(matrix))
+    quantize = conversion.quantize
+    monkeypatch.setattr(conversion, "quantize", lambda matrix: quantized.append(1) or quantize(matrix))
     first = train(**options)
     assert "Quantizing the weights to NF4" in first.err
     assert "weight 35/35" in first.err
