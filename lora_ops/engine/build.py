@@ -4,7 +4,6 @@ A model is read again whenever it has changed, so switching, merging or disablin
 Whatever is looked at here must therefore be watched in `model_state.py`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -17,6 +16,7 @@ from lora_ops.architectures import spec as specs
 from lora_ops.engine.blocks.attention import AttentionBlock, shared_kv_names
 from lora_ops.engine.blocks.autograd import AutogradBlock
 from lora_ops.engine.blocks.composite import NormedBlock, ParallelBlock
+from lora_ops.engine.blocks.experts import ExpertProjection
 from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Block, Norm, Trainable
 from lora_ops.engine.blocks.mlp import MlpBlock
 from lora_ops.engine.blocks.moe import MoeBlock
@@ -24,7 +24,7 @@ from lora_ops.engine.blocks.projection import Lora, Projection, ProjectionGroup
 from lora_ops.engine.frozen import (
     FrozenLinear,
     QuantizedExperts,
-    expert_weight,
+    expert_matrices,
     is_4bit,
     is_dtensor,
     is_sharded,
@@ -230,8 +230,8 @@ class _ModuleReader:
         return MoeBlock(
             spec=spec,
             router=router,
-            gate_up=_expert_projections(gate_up, gate_up_bias, spec.transposed),
-            down=_expert_projections(down, None, spec.transposed),
+            gate_up=_expert_projection(gate_up, gate_up_bias, spec.transposed),
+            down=_expert_projection(down, None, spec.transposed),
             down_bias=down_bias,
             router_norm=self._read_optional_norm(spec.router_norm),
             expert_norm=self._read_optional_norm(spec.expert_norm),
@@ -309,6 +309,8 @@ class _ModuleReader:
             raise Unsupported(f"the adapter on {name} has its features swapped")
 
         experts = bare_parameter.experts if bare_parameter and bare_parameter.kind == "experts" else None
+        if experts and probability:
+            raise Unsupported(f"the adapter on the experts of {name} has dropout")
         lora = Lora(a.weight, b.weight, float(module.scaling[adapter]), probability, experts)
         self._trainables.append(lora)
         if probability:
@@ -332,17 +334,10 @@ class _ModuleReader:
         return f"{self._root_name}.{path}"
 
 
-def _expert_projections(
-    stacked: _BareParameter, biases: Tensor | None, transposed: bool
-) -> Callable[[int], Projection]:
-    """Return a function that builds one expert's projection from the stacked weights and biases, (experts, out)."""
-
-    def projection_of(expert: int) -> Projection:
-        weight = partial(expert_weight, stacked.owner, stacked.name, expert, transposed)
-        bias = None if biases is None else biases[expert]
-        return Projection(FrozenLinear(weight, bias), stacked.lora, expert)
-
-    return projection_of
+def _expert_projection(stacked: _BareParameter, biases: Tensor | None, is_transposed: bool) -> ExpertProjection:
+    """Build the projection of all the experts from their stacked weights and their biases, (experts, out)."""
+    weights = partial(expert_matrices, stacked.owner, stacked.name, is_transposed)
+    return ExpertProjection(weights, biases, stacked.lora)
 
 
 def _has_foreign_parametrization(module: nn.Module) -> bool:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from lora_ops.engine.modules import Unsupported
+from lora_ops.kernels.grouped import ExpertMatrices
 from lora_ops.kernels.interface import Kernels
-from lora_ops.kernels.nf4 import dequantize
+from lora_ops.kernels.nf4 import dequantize, stack_states
 
 if TYPE_CHECKING:
     from bitsandbytes.functional import QuantState
@@ -44,21 +45,17 @@ class QuantizedExperts(nn.Module):
 
     def __init__(self, states: list["QuantState"]) -> None:
         super().__init__()
-        self.states = states
+        self.scales = stack_states(states)
 
     def forward(self, packed: Tensor) -> Tensor:
         """Dequantize and stack all the experts, as transformers' own forward pass needs them."""
-        return torch.stack([self.expert(packed, index) for index in range(len(self.states))])
+        matrices = ExpertMatrices(packed.data, scales=self.scales)
+        return torch.stack([matrices.dense(expert) for expert in range(len(packed))])
 
     def stand_in(self, device: torch.device) -> nn.Parameter:
         """Return a parameter that has the shape and dtype of the dense weight, and only one element of memory."""
-        first = self.states[0]
-        zero = torch.zeros((), dtype=first.dtype, device=device)
-        return nn.Parameter(zero.expand(len(self.states), *first.shape), requires_grad=False)
-
-    def expert(self, packed: Tensor, index: int) -> Tensor:
-        """Dequantize one expert's matrix from the packed bytes of all of them."""
-        return dequantize(packed.data[index], self.states[index])
+        zero = torch.zeros((), dtype=self.scales.dtype, device=device)
+        return nn.Parameter(zero.expand(len(self.scales.absmax), *self.scales.shape), requires_grad=False)
 
 
 def weight_reader(module: nn.Module) -> Callable[[], Tensor]:
@@ -76,16 +73,13 @@ def dense_weight(module: nn.Module) -> Tensor:
     return weight
 
 
-def expert_weight(experts: nn.Module, name: str, index: int, transposed: bool) -> Tensor:
-    """Return one expert's dense matrix, (out, in), from the stacked parameter `name` of a module."""
-    weight: Tensor
+def expert_matrices(experts: nn.Module, name: str, is_transposed: bool) -> ExpertMatrices:
+    """Return the stacked parameter `name` of a module as it is held, which may be in NF4."""
     if is_parametrized(experts, name):
         parametrizations = getattr(experts.parametrizations, name)
         quantized: QuantizedExperts = parametrizations[0]
-        weight = quantized.expert(parametrizations.original, index)
-    else:
-        weight = getattr(experts, name).data[index]
-    return weight.T if transposed else weight
+        return ExpertMatrices(parametrizations.original.data, is_transposed, quantized.scales)
+    return ExpertMatrices(getattr(experts, name).data, is_transposed)
 
 
 def is_4bit(module: nn.Module) -> bool:
@@ -101,7 +95,7 @@ def is_4bit(module: nn.Module) -> bool:
 def quant_states(module: nn.Module) -> list["QuantState"]:
     """Return the scales of the 4-bit weights that a module holds itself, and not through a submodule."""
     if isinstance(module, QuantizedExperts):
-        return module.states
+        return [module.scales]
     if not hasattr(module, "quant_storage"):
         return []
     state = _quant_state(module)

@@ -18,7 +18,8 @@ from lora_ops.choices import BackendName
 from lora_ops.kernels import flash_attention, matmul
 from lora_ops.kernels.cache import CachedSequences, CosSin, LayerCache
 from lora_ops.kernels.dropout import Dropout
-from lora_ops.kernels.reference import attention, cross_entropy, decoding, glu, lora, rms_norm, rope
+from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.reference import attention, cross_entropy, decoding, experts, glu, lora, rms_norm, rope
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
 from lora_ops.kernels.rows import AttentionOptions, Rows
 
@@ -30,6 +31,7 @@ GROUPS = {
     "glu": ("glu_forward", "glu_backward"),
     "cross_entropy": ("softmax_tile",),
     "attention": ("attention_forward", "attention_backward"),
+    "experts": ("grouped_linear", "grouped_outer", "add_by_token"),
     "decoding": ("add_rms_norm", "rope_and_store", "decode_attention"),
 }
 """This names the functions in each group of kernels. A group's functions always come from one back end."""
@@ -61,6 +63,9 @@ class Kernels:
     attention_backward: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor, Tensor]
     ]
+    grouped_linear: Callable[[Tensor, ExpertMatrices, Groups, float, Tensor | None, LowRank | None], Tensor]
+    grouped_outer: Callable[[Tensor, Tensor, Groups, Tensor], None]
+    add_by_token: Callable[[Tensor, Groups, Tensor], None]
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float, float], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, CosSin | None, CosSin | None, LayerCache, Tensor], Tensor]
     decode_attention: Callable[[Tensor, LayerCache, CachedSequences, AttentionOptions], Tensor]
@@ -69,6 +74,12 @@ class Kernels:
         """Return a copy in which `decorator` is applied to every function."""
         functions = {name: decorator(getattr(self, name)) for name in _function_names(GROUPS)}
         return replace(self, **functions)
+
+    def is_reference(self, group: str) -> bool:
+        """Return whether a group's functions are the reference's, even if they call this back end's other kernels."""
+        name = GROUPS[group][0]
+        function = getattr(self, name)
+        return getattr(function, "func", function) is getattr(REFERENCE, name)
 
     def with_reference(self, groups: Iterable[str]) -> "Kernels":
         """Return a copy that uses the reference kernels for these groups."""
@@ -117,6 +128,7 @@ REFERENCE = _from_modules(
     glu=glu,
     cross_entropy=cross_entropy,
     attention=attention,
+    experts=experts,
     decoding=decoding,
 )
 
@@ -135,6 +147,7 @@ def native_kernels() -> Kernels:
         glu=rowwise,
         cross_entropy=rowwise,
         attention=attention,
+        experts=experts,
         decoding=decoding,
     )
     return _bind_building_blocks(kernels)
@@ -143,7 +156,7 @@ def native_kernels() -> Kernels:
 @cache
 def triton_kernels() -> Kernels:
     """Return the kernels for a GPU. They are imported only here, because Triton exists only on Linux."""
-    from lora_ops.kernels.triton import cross_entropy, decoding, glu, lora, rms_norm, rope
+    from lora_ops.kernels.triton import cross_entropy, decoding, experts, glu, lora, rms_norm, rope
 
     return _from_modules(
         "triton",
@@ -154,5 +167,6 @@ def triton_kernels() -> Kernels:
         glu=glu,
         cross_entropy=cross_entropy,
         attention=flash_attention,
+        experts=experts,
         decoding=decoding,
     )

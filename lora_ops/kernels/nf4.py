@@ -1,5 +1,11 @@
-"""Quantizes and dequantizes weights in bitsandbytes' NF4 format."""
+"""Converts weights to and from bitsandbytes' NF4 format, and keeps the scales of a MoE's experts in one stack.
 
+A byte holds two 4-bit codes, the first in its upper half. Each block of 64 values has a scale. That scale is
+itself an 8-bit code, times a factor for each 256 blocks, plus an offset for the whole matrix.
+"""
+
+from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING
 
 import torch
@@ -34,3 +40,28 @@ def dequantize(packed: Tensor, state: "QuantState") -> Tensor:
 
     weight: Tensor = dequantize_4bit(packed.view(torch.uint8).view(-1, 1), state)
     return weight
+
+
+def stack_states(states: Sequence["QuantState"]) -> "QuantState":
+    """Return one state whose scales, factors and offsets each have a first axis for the experts."""
+    return _with_scales(
+        states[0],
+        codes=torch.stack([state.absmax for state in states]),
+        factors=torch.stack([state.state2.absmax for state in states]),
+        offset=torch.stack([state.offset for state in states]),
+    )
+
+
+def expert_state(stacked: "QuantState", expert: int) -> "QuantState":
+    """Return one expert's state, as views of what `stack_states` returned."""
+    return _with_scales(stacked, stacked.absmax[expert], stacked.state2.absmax[expert], stacked.offset[expert])
+
+
+def _with_scales(state: "QuantState", codes: Tensor, factors: Tensor, offset: Tensor) -> "QuantState":
+    """Return a copy of a state, with other values for the three tensors that differ between experts."""
+    result = copy(state)
+    result.absmax = codes
+    result.offset = offset
+    result.state2 = copy(state.state2)
+    result.state2.absmax = factors
+    return result

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
+from lora_ops.kernels import nf4
 from lora_ops.kernels.cache import CachedSequences, LayerCache
 from lora_ops.kernels.dropout import Dropout
+from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
 from lora_ops.kernels.interface import Kernels
 from lora_ops.kernels.matmul import accumulation_dtype
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
@@ -50,6 +52,11 @@ class Case:
     rotary_fraction: float = 1.0
     """RoPE rotates this fraction of each head."""
     activation: Activation = SWIGLU
+    experts: int = 4
+    """A MoE has this many experts. Each token goes to two, and none to the second expert if there are more than two."""
+    expert_outputs: int = 384
+    quantized: bool = False
+    """If this is true, the experts are in NF4."""
 
 
 Trial = Callable[[Kernels, Draw, Case], list[Tensor]]
@@ -164,6 +171,45 @@ def attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     return [out, dq, dk, dv]
 
 
+def experts(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    """Run both passes of the experts' projection with an adapter, in two sections of unequal size."""
+    x = draw(case.tokens, case.inputs)
+    dy = draw(case.tokens, case.expert_outputs)
+    weights = _expert_matrices(draw(case.experts, case.expert_outputs, case.inputs), case.quantized)
+    bias = draw(case.experts, case.expert_outputs)
+    a = draw(case.experts, case.rank, case.inputs)
+    b = draw(case.experts, case.expert_outputs, case.rank)
+    da, db, y, dx = map(_accumulator_like, (a, b, dy, x))
+    scale = 1 / 32
+
+    preferences = torch.rand(case.tokens, case.experts, generator=torch.Generator().manual_seed(0))
+    preferences[:, 1] = -1
+    chosen = preferences.topk(2, dim=1).indices.to(x.device)
+    for groups in Groups.sort(chosen, case.experts, section_rows=math.ceil(0.9 * chosen.numel())):
+        x_rows = x[groups.tokens]
+        dy_rows = dy[groups.tokens]
+        u = kernels.grouped_linear(x_rows, ExpertMatrices(a), groups, scale, None, None)
+        du = kernels.grouped_linear(dy_rows, ExpertMatrices(b, is_transposed=True), groups, scale, None, None)
+        kernels.grouped_outer(dy_rows, u, groups, db)
+        kernels.grouped_outer(x_rows, du, groups, da.mT)
+        y_rows = kernels.grouped_linear(x_rows, weights, groups, 1.0, bias, LowRank(u, b))
+        dx_rows = kernels.grouped_linear(dy_rows, weights.transposed(), groups, 1.0, None, LowRank(du, a.mT))
+        kernels.add_by_token(y_rows, groups, y)
+        kernels.add_by_token(dx_rows, groups, dx)
+    return [y, dx, da, db]
+
+
+def _expert_matrices(weight: Tensor, quantized: bool) -> ExpertMatrices:
+    """Return the weight, (experts, out, in), as the kernels take it. NF4 is made on the CPU, whatever the device."""
+    if not quantized:
+        return ExpertMatrices(weight)
+    packed, states = nf4.quantize_experts(weight.cpu().float())
+    scales = nf4.stack_states(states)
+    scales.dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
+    scales.to(weight.device)
+    return ExpertMatrices(packed.to(weight.device), scales=scales)
+
+
 def decoding(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     """Run a decoding step's kernels for three sequences whose tokens are scattered over one cache."""
     x = _writable_copy(draw(3, case.inputs))
@@ -195,7 +241,7 @@ def decoding(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     return [x, normalized, unrotated_q, unrotated_keys[-3:], q, cache.keys[-3:], cache.values, out]
 
 
-TRIALS = (lora, rms_norm, rope, glu, cross_entropy, attention, decoding)
+TRIALS = (lora, rms_norm, rope, glu, cross_entropy, attention, experts, decoding)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -3,7 +3,7 @@
 What a block saves is exact, and its workspace is an upper bound. A *width* is a number of values for each token.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lora_ops.architectures.spec import (
@@ -18,7 +18,7 @@ from lora_ops.architectures.spec import (
 )
 from lora_ops.memory.footprint import Footprint, LayerCost
 from lora_ops.memory.setup import FLOAT32, AdaptedLayer, Setup
-from lora_ops.memory.tiling import MAX_FLASH_HEAD_DIM, SCORED_QUERIES, padded_head_dim, round_up
+from lora_ops.memory.tiling import MAX_FLASH_HEAD_DIM, SCORED_QUERIES, Tiling, padded_head_dim, round_up
 
 
 class BlockCost(NamedTuple):
@@ -42,9 +42,9 @@ class FusedFootprint(Footprint):
         chunk_costs = []
         for sublayer in sublayers:
             # A sublayer saves for all the tokens, but works on one chunk of them at a time.
-            saved += _BlockEstimator(self.setup, layer, tokens).cost(sublayer).saved
+            saved += _BlockEstimator(self.setup, self.tiling, layer, tokens).cost(sublayer).saved
             chunk_tokens = min(tokens, self.tiling.chunk_tokens(sublayer))
-            chunk_costs.append(_BlockEstimator(self.setup, layer, chunk_tokens).cost(sublayer))
+            chunk_costs.append(_BlockEstimator(self.setup, self.tiling, layer, chunk_tokens).cost(sublayer))
 
         held = self._held_during_backward(layer, tokens)
         kept_workspace = max(cost.workspace for cost in chunk_costs)
@@ -75,6 +75,7 @@ class _BlockEstimator:
     """Estimates the blocks of one layer for a given number of tokens."""
 
     setup: Setup
+    tiling: Tiling
     layer: AdaptedLayer
     tokens: int
 
@@ -215,14 +216,25 @@ class _BlockEstimator:
 
         input_copies = 3 if spec.expert_norm else 1  # The router and the experts may each have a norm of their own.
         inputs = self._bytes(input_copies * hidden) + self._float32_bytes(hidden)
-        routing = self._float32_bytes(5 * experts + 8 * spec.top_k)
-        # At worst one expert gets every token.
-        wide_tensors = 6
-        if spec.activation.limit and self.setup.has_temporaries:  # The reference kernel clamps a copy.
+        # The router has a few values for each expert, and the sort a few 64-bit indices for each row.
+        routing = self._float32_bytes(5 * experts + 12 * spec.top_k)
+
+        rows = min(self.tokens * spec.top_k, self.tiling.expert_rows)
+        section = replace(self, tokens=rows)
+        width = spec.down.in_features
+        ranks = 2 * self._total_rank(spec.gate_up, spec.down)
+        # A section's backward pass has four phases, and the workspace is that of the largest.
+        in_down = section._bytes(hidden + 3 * width + ranks)
+        # The activation, gate and up each have a gradient, and the last two are joined.
+        wide_tensors = 5
+        if spec.transposed and self.setup.has_temporaries:  # The reference kernel clamps copies of gate and up.
             wide_tensors += 1
-        one_expert = self._bytes(2 * hidden + wide_tensors * spec.down.in_features)
-        one_expert += self._largest_dense_copy(spec.gate_up, spec.down)
-        return BlockCost(saved, inputs + routing + one_expert, recomputed=0)
+        in_activation = section._bytes(wide_tensors * width + ranks)
+        in_gate_up = section._bytes(2 * hidden + 2 * width + ranks)
+        in_sum = section._bytes(hidden) + section._float32_bytes(hidden) if self.setup.computes_in_16_bits else 0
+        in_matmuls = max(in_down, in_gate_up) + self._largest_dense_copy(spec.gate_up, spec.down)
+        workspace = inputs + routing + max(in_matmuls, in_activation, in_sum)
+        return BlockCost(saved, workspace, recomputed=section._bytes(2 * width))
 
     def _module_under_autograd(self, spec: ModuleSpec) -> BlockCost:
         setup = self.setup

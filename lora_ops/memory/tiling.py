@@ -28,6 +28,8 @@ class Tiling:
 
     mlp_tokens: int
     """An MLP takes this many tokens at once."""
+    expert_rows: int
+    """A MoE's experts take this many rows at once. A token makes one row for each of its experts."""
     head_tokens: int
     """A tile of logits covers this many tokens."""
     head_vocabulary: int
@@ -52,10 +54,20 @@ class Tiling:
 
 
 CPU_TILING = Tiling(
-    mlp_tokens=512, head_tokens=512, head_vocabulary=2048, micro_batch_tokens=1024, prefill_scores=2**21
+    mlp_tokens=512,
+    expert_rows=512,
+    head_tokens=512,
+    head_vocabulary=2048,
+    micro_batch_tokens=1024,
+    prefill_scores=2**21,
 )
 GPU_TILING = Tiling(
-    mlp_tokens=4096, head_tokens=4096, head_vocabulary=16384, micro_batch_tokens=8192, prefill_scores=2**26
+    mlp_tokens=4096,
+    expert_rows=32768,
+    head_tokens=4096,
+    head_vocabulary=16384,
+    micro_batch_tokens=8192,
+    prefill_scores=2**26,
 )
 
 

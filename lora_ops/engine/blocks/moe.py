@@ -1,12 +1,13 @@
 """Computes both passes of a mixture of experts (MoE).
 
-Each expert's adapter is applied to the tokens that are routed to it, so W + s·BA is never built.
+Each token makes one *row* for each of its top k experts. The rows are sorted by expert once, and all the experts then
+run in grouped matmuls, so the number of launches does not depend on the number of experts. The sorted rows are taken a
+section at a time, which bounds the memory and still reads each expert's weights about once.
 
 A token's routing weight w multiplies the expert's hidden state h, not its output: y = Σ Down(w·h) + w·bias. The
 gradient of w is then ⟨dy·Down, h⟩ + ⟨dy, bias⟩, which needs no output of Down.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ import torch
 from torch import Tensor
 
 from lora_ops.architectures.spec import MoeSpec
+from lora_ops.engine.blocks.experts import ExpertProjection
 from lora_ops.engine.blocks.interface import Batch, LazyInput, Norm
 from lora_ops.engine.blocks.projection import Projection
-from lora_ops.kernels.matmul import accumulation_dtype, upcast
+from lora_ops.kernels.grouped import Groups
+from lora_ops.kernels.matmul import accumulation_dtype, in_dtype, new_like, upcast
 
 
 class MoeSaved(NamedTuple):
@@ -24,8 +27,8 @@ class MoeSaved(NamedTuple):
 
     router_logits: Tensor
     """The logits are (tokens, experts)."""
-    gate_up: Tensor
-    """The outputs of the experts' first projections are (tokens·top_k, 2·width), sorted by expert."""
+    gate_up: list[Tensor]
+    """This has the output of the experts' first projection for each section of the rows, (rows, 2·width)."""
 
 
 class _Routing(NamedTuple):
@@ -38,30 +41,17 @@ class _Routing(NamedTuple):
     chosen: Tensor
     """The indices of each token's experts are (tokens, top_k)."""
 
-    def by_expert(self) -> Iterator[tuple[int, Tensor, slice]]:
-        """Yield each expert that has tokens, the indices of those tokens, and their slice of `MoeSaved.gate_up`."""
-        experts = self.chosen.flatten()
-        top_k = self.chosen.shape[1]
-        tokens_by_expert = experts.argsort(stable=True) // top_k
-        counts = experts.bincount().tolist()  # This is the one point in a layer at which the host waits for a GPU.
-        start = 0
-        for expert, count in enumerate(counts):
-            if count:
-                span = slice(start, start + count)
-                yield expert, tokens_by_expert[span], span
-            start += count
-
 
 @dataclass(frozen=True, kw_only=True)
 class MoeBlock:
-    """Runs one layer's router and experts on a chunk of tokens, one expert after another."""
+    """Runs one layer's router and experts on a chunk of tokens."""
 
     spec: MoeSpec
     router: Projection
-    gate_up: Callable[[int], Projection]
-    """This returns an expert's fused gate and up projection."""
-    down: Callable[[int], Projection]
-    """This returns an expert's down projection, without its bias."""
+    gate_up: ExpertProjection
+    """This is the experts' fused gate and up projection."""
+    down: ExpertProjection
+    """This is their down projection, without its biases."""
     down_bias: Tensor | None
     """The biases of the down projections are (experts, hidden)."""
     router_norm: Norm | None
@@ -73,20 +63,19 @@ class MoeBlock:
         router_input, expert_input = self._norm_inputs(x(), batch)
         logits, _ = self.router.forward(router_input, batch)
         routing = self._route(logits)
-        saved = None
-        if batch.saving:
-            saved = MoeSaved(logits, expert_input.new_empty(routing.chosen.numel(), self.spec.gate_up.out_features))
+        saved = MoeSaved(logits, []) if batch.saving else None
+        kernels = batch.compute.kernels
 
         y = expert_input.new_zeros(expert_input.shape, dtype=accumulation_dtype(expert_input.dtype))
-        for expert, tokens, span in routing.by_expert():
-            gate_up, _ = self.gate_up(expert).forward(expert_input[tokens], batch)
+        for groups in self._sections(routing, batch):
+            gate_up, _ = self.gate_up.forward(expert_input[groups.tokens], groups, kernels)
             if saved:
-                saved.gate_up[span] = gate_up
-            h = batch.compute.kernels.glu_forward(*self._split_gate_up(gate_up), self.spec.activation)
-            h.mul_(routing.weights[tokens, expert, None])
-            update, _ = self.down(expert).forward(h, batch)
-            y.index_add_(0, tokens, upcast(update))
-            del gate_up, h, update  # Otherwise they would be held while the next expert computes.
+                saved.gate_up.append(gate_up)
+            h = kernels.glu_forward(*self._split_gate_up(gate_up), self.spec.activation)
+            del gate_up
+            h.mul_(routing.weights[groups.tokens, groups.experts, None])
+            kernels.add_by_token(self.down.forward(h, groups, kernels)[0], groups, y)
+            del h
         if self.down_bias is not None:
             y.addmm_(routing.weights, self.down_bias.to(y.dtype))
         return y.to(expert_input.dtype), saved
@@ -114,27 +103,35 @@ class MoeBlock:
         activation = self.spec.activation
         dexpert_input = expert_input.new_zeros(expert_input.shape, dtype=routing.weights.dtype)
         dweights = torch.zeros_like(routing.weights)
-        for expert, tokens, span in routing.by_expert():
-            gate_up_projection = self.gate_up(expert)
-            inputs = expert_input[tokens]
-            weights = routing.weights[tokens, expert, None]
+        dy_as_input = in_dtype(dy, expert_input.dtype)
+        for section, groups in enumerate(self._sections(routing, batch)):
+            weights = routing.weights[groups.tokens, groups.experts, None]
             if saved:
-                gate_up = saved.gate_up[span]
+                gate_up = saved.gate_up[section]
                 u = None
             else:
-                gate_up, u = gate_up_projection.forward(inputs, batch)
+                gate_up, u = self.gate_up.forward(expert_input[groups.tokens], groups, kernels)
             h = kernels.glu_forward(*self._split_gate_up(gate_up), activation)
+            weighted_h = torch.mul(h, weights, out=new_like(h))
             # This is the gradient of w·h, until it is multiplied by w below.
-            dh = self.down(expert).backward(dy[tokens], (h * weights).to(h.dtype), None, batch)
-            dweights[tokens, expert] = torch.linalg.vecdot(upcast(dh), upcast(h))
-            dh.mul_(weights)
-            dgate_up = self._join_gate_up(*kernels.glu_backward(dh, *self._split_gate_up(gate_up), activation))
-            del gate_up, h, dh
-            dexpert_input.index_add_(0, tokens, upcast(gate_up_projection.backward(dgate_up, inputs, u, batch)))
-            del inputs, u, dgate_up
+            dh = self.down.backward(dy_as_input[groups.tokens], weighted_h, None, groups, kernels)
+            del weighted_h
+            dweights[groups.tokens, groups.experts] = _dot_rows(dh, h)
+            del h
+            dgate_up = self._join_gate_up(
+                *kernels.glu_backward(dh.mul_(weights), *self._split_gate_up(gate_up), activation)
+            )
+            del gate_up, dh
+            dinputs = self.gate_up.backward(dgate_up, expert_input[groups.tokens], u, groups, kernels)
+            del u, dgate_up
+            kernels.add_by_token(dinputs, groups, dexpert_input)
+            del dinputs
         if self.down_bias is not None:
             dweights.addmm_(dy.to(dweights.dtype), self.down_bias.to(dweights.dtype).T)
         return dexpert_input, dweights
+
+    def _sections(self, routing: _Routing, batch: Batch) -> list[Groups]:
+        return Groups.sort(routing.chosen, self.spec.down.experts, batch.compute.tiling.expert_rows)
 
     def _norm_inputs(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the router's input and the experts' input, which some models normalize separately."""
@@ -174,3 +171,8 @@ class MoeBlock:
     def _join_gate_up(self, dgate: Tensor, dup: Tensor) -> Tensor:
         """Lay out the two gradients as the fused projection lays out gate and up, (tokens, 2·width)."""
         return torch.stack([dgate, dup], dim=2 if self.spec.transposed else 1).flatten(1)
+
+
+def _dot_rows(left: Tensor, right: Tensor) -> Tensor:
+    """Return the dot product of each pair of rows, (rows,), in at least float32, since a float16 one may overflow."""
+    return left.to(accumulation_dtype(left.dtype), copy=True).mul_(right).sum(dim=1)

@@ -30,8 +30,10 @@ class Lora:
         self.scale = scale * Dropout(dropout).gain
         self.dropout = dropout
         self._experts = experts
-        self._in_compute_dtype: list[Tensor] = []
-        self._gradient_sums: list[Tensor] = []
+        self.matrices: list[Tensor] = []
+        """During a pass, these are A and B in the compute dtype, as `unstack_experts` lays them out."""
+        self.gradient_sums: list[Tensor] = []
+        """During a backward pass, the kernels add dA and dB to these."""
 
     def dropout_for(self, batch: Batch) -> Dropout:
         """Return the dropout mask of the batch's current chunk of tokens."""
@@ -39,21 +41,9 @@ class Lora:
             return NO_DROPOUT
         return Dropout(self.dropout, batch.dropout_seeds[self]).from_row(batch.chunk.start)
 
-    def matrices(self, expert: int | None) -> Sequence[Tensor]:
-        """Return A and B in the compute dtype, for one expert if the adapter has experts."""
-        if expert is None:
-            return self._in_compute_dtype
-        return [matrix[expert] for matrix in self._in_compute_dtype]
-
-    def gradient_sums(self, expert: int | None) -> Sequence[Tensor]:
-        """Return the tensors to which the kernels add dA and dB, for one expert if the adapter has experts."""
-        if expert is None:
-            return self._gradient_sums
-        return [matrix[expert] for matrix in self._gradient_sums]
-
     def gradients(self) -> list[Tensor | None]:
         """Return dA and dB in PEFT's layout, or None for both if they were added straight to `.grad`."""
-        da, db = self._gradient_sums
+        da, db = self.gradient_sums
         if da is self.parameters[0].grad:
             return [None, None]
         if self._experts is None:
@@ -61,8 +51,8 @@ class Lora:
         return [da.flatten(0, 1), db.permute(1, 2, 0).flatten(1)]
 
     def end_pass(self) -> None:
-        self._in_compute_dtype = []
-        self._gradient_sums = []
+        self.matrices = []
+        self.gradient_sums = []
 
     @staticmethod
     def begin_pass(adapters: Sequence["Lora"], compute: Compute, backward: bool) -> None:
@@ -75,22 +65,22 @@ class Lora:
         new_sums: list[Tensor] = []
         for adapter in adapters:
             matrices = adapter.unstack_experts()
-            adapter._in_compute_dtype = []
+            adapter.matrices = []
             for matrix in matrices:
                 if matrix.dtype == compute.dtype and matrix.is_contiguous():
-                    adapter._in_compute_dtype.append(matrix)
+                    adapter.matrices.append(matrix)
                 else:
                     copy = new_like(matrix, compute.dtype)
-                    adapter._in_compute_dtype.append(copy)
+                    adapter.matrices.append(copy)
                     copy_sources.append(matrix)
                     copy_targets.append(copy)
             if not backward:
                 continue
             if compute.adds_to_grad and adapter._can_sum_in_grad():
-                adapter._gradient_sums = [_grad_of(parameter) for parameter in adapter.parameters]
+                adapter.gradient_sums = [_grad_of(parameter) for parameter in adapter.parameters]
             else:
-                adapter._gradient_sums = [new_like(matrix, accumulation_dtype(matrix.dtype)) for matrix in matrices]
-                new_sums += adapter._gradient_sums
+                adapter.gradient_sums = [new_like(matrix, accumulation_dtype(matrix.dtype)) for matrix in matrices]
+                new_sums += adapter.gradient_sums
         if copy_targets:
             copy_each(copy_targets, copy_sources)
         if new_sums:
@@ -129,8 +119,6 @@ class Projection:
 
     frozen: FrozenLinear
     lora: Lora | None
-    expert: int | None = None
-    """In a MoE, this says which of the adapter's experts belongs to the projection."""
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Return y, and u if there is an adapter."""
@@ -154,8 +142,8 @@ class Projection:
         dy = in_dtype(dy, gate.dtype)
         if not self.lora:
             return kernels.glu_backward(self.frozen.backward_input(dy, kernels), gate, up, activation)
-        a, b = self.lora.matrices(self.expert)
-        da, db = self.lora.gradient_sums(self.expert)
+        a, b = self.lora.matrices
+        da, db = self.lora.gradient_sums
         scale = self.lora.scale
         dropout = self.lora.dropout_for(batch)
         if u is None:
@@ -233,7 +221,7 @@ def _backward_together(
     if lora is not None:
         a, bs = _stack_adapters(members)
         dropout = lora.dropout_for(batch)
-        sums = [member.lora.gradient_sums(member.expert) for member in members if member.lora]
+        sums = [member.lora.gradient_sums for member in members if member.lora]
         das = [da for da, _ in sums]
         dbs = [db for _, db in sums]
         if u is None:
@@ -254,7 +242,7 @@ def _backward_together(
 
 def _stack_adapters(members: Sequence[Projection]) -> tuple[Tensor, Sequence[Tensor]]:
     """Return the members' A as one matrix, (sum of the ranks, in), and each member's B."""
-    pairs = [member.lora.matrices(member.expert) for member in members if member.lora]
+    pairs = [member.lora.matrices for member in members if member.lora]
     matrices_a = [a for a, _ in pairs]
     matrices_b = [b for _, b in pairs]
     stacked_a = matrices_a[0] if len(members) == 1 else torch.cat(matrices_a)

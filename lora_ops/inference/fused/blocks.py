@@ -1,5 +1,6 @@
 """Wraps the engine's attention and MoE blocks for generation. The other blocks run as they do in training."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +10,7 @@ from lora_ops.engine.blocks.attention import AttentionBlock, gate_and_merge_head
 from lora_ops.engine.blocks.interface import Batch, LazyInput, Saved
 from lora_ops.engine.blocks.moe import MoeBlock
 from lora_ops.inference.fused.step import AdapterSpan, Step, as_step
+from lora_ops.inference.runner import AdapterName
 from lora_ops.kernels.cache import LayerCache
 from lora_ops.kernels.reference.decoding import prefill_attention
 
@@ -64,7 +66,7 @@ class CachedAttention(ForwardOnly):
 class MoeByAdapter(ForwardOnly):
     """Gives a MoE the tokens of one adapter at a time, since it reorders its tokens by expert."""
 
-    block: MoeBlock
+    blocks: Mapping[AdapterName, MoeBlock]
 
     def forward(self, x: LazyInput, batch: Batch) -> tuple[Tensor, None]:
         step = as_step(batch)
@@ -73,5 +75,6 @@ class MoeByAdapter(ForwardOnly):
         return parts[0] if len(parts) == 1 else torch.cat(parts), None
 
     def _forward_span(self, x: Tensor, span: AdapterSpan, step: Step) -> Tensor:
-        y, _ = self.block.forward(lambda: x, replace(step, adapters=[AdapterSpan(span.adapter, slice(None))]))
+        own_step = replace(step, adapters=[AdapterSpan(span.adapter, slice(None))])
+        y, _ = self.blocks[span.adapter].forward(lambda: x, own_step)
         return y

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any, TypeVar
+
+import torch
 
 from lora_ops.architectures import spec as specs
 from lora_ops.engine.blocks.composite import NormedBlock, ParallelBlock
 from lora_ops.engine.blocks.interface import Block, Compute
-from lora_ops.engine.blocks.projection import Projection, ProjectionGroup
+from lora_ops.engine.blocks.moe import MoeBlock
+from lora_ops.engine.blocks.projection import Lora, Projection, ProjectionGroup
 from lora_ops.engine.build import Decoder, read_module_parts
 from lora_ops.engine.layer import Layer, Sublayer
 from lora_ops.engine.modules import Unsupported
@@ -30,7 +32,8 @@ class LayerBuilder:
     def __init__(self, decoders: ByAdapter[Decoder], compute: Compute) -> None:
         self.kv_shapes: list[tuple[TokenShape, TokenShape]] = []
         """There is an entry for each layer that stores keys and values."""
-        self.projectors: list[Projector] = []
+        self.adapter_bytes = 0
+        """The layers' copies of the adapters take this much memory."""
         self._decoders = decoders
         self._compute = compute
         self._shared_cache_indices: dict[str, int] = {}
@@ -60,10 +63,7 @@ class LayerBuilder:
                 branches.append(self._normed_block(branch, own_branches, index))
             return ParallelBlock(branches)
         if isinstance(spec, specs.MoeSpec):
-            router = self._projection(_each(blocks, lambda block: block.router), spec.router)
-            gate_up = self._experts(_each(blocks, lambda block: block.gate_up), spec.gate_up, spec.transposed)
-            down = self._experts(_each(blocks, lambda block: block.down), spec.down, spec.transposed)
-            return MoeByAdapter(replace(_any(blocks), router=router, gate_up=gate_up, down=down))
+            return self._moe(spec, blocks)
 
         input_specs = list(spec.inputs)
         if isinstance(spec, specs.MlpSpec) and spec.output_gate:
@@ -100,33 +100,26 @@ class LayerBuilder:
             self._shared_cache_indices[spec.shares_kv] = index
         return index
 
-    def _experts(
-        self, experts: ByAdapter[Callable[[int], Projection]], spec: specs.LinearSpec, is_transposed: bool
-    ) -> Callable[[int], Projection]:
-        """Return a function that gives an expert's projection, and packs its adapters when it is first used."""
-
-        @cache
-        def projection_of(expert: int) -> Projection:
-            return self._projection(
-                _each(experts, lambda own_projection_of: own_projection_of(expert)), spec, is_transposed
-            )
-
-        return projection_of
+    def _moe(self, spec: specs.MoeSpec, blocks: ByAdapter[MoeBlock]) -> MoeByAdapter:
+        """Build a MoE whose experts run as they do in training, in one pass that lasts as long as the generator."""
+        router = self._projection(_each(blocks, lambda block: block.router), spec.router)
+        projections = [projection for block in blocks.values() for projection in (block.gate_up, block.down)]
+        adapters = [projection.lora for projection in projections if projection.lora]
+        with torch.no_grad():
+            Lora.begin_pass(adapters, self._compute, backward=False)
+        self.adapter_bytes += sum(matrix.nbytes for adapter in adapters for matrix in adapter.matrices)
+        return MoeByAdapter(_each(blocks, lambda block: replace(block, router=router)))
 
     def _group(self, groups: ByAdapter[ProjectionGroup], linears: Sequence[specs.LinearSpec]) -> PackedGroup:
         return PackedGroup(_any(groups).members, self._projector(_each(groups, lambda group: group.members), linears))
 
-    def _projection(
-        self, projections: ByAdapter[Projection], linear: specs.LinearSpec, is_transposed: bool = False
-    ) -> PackedProjection:
-        projector = self._projector(_each(projections, lambda projection: [projection]), [linear], is_transposed)
+    def _projection(self, projections: ByAdapter[Projection], linear: specs.LinearSpec) -> PackedProjection:
+        projector = self._projector(_each(projections, lambda projection: [projection]), [linear])
         return PackedProjection(_any(projections).frozen, lora=None, projector=projector)
 
-    def _projector(
-        self, members: ByAdapter[Sequence[Projection]], linears: Sequence[specs.LinearSpec], is_transposed: bool = False
-    ) -> Projector:
-        projector = Projector(members, [linear.out_features for linear in linears], self._compute, is_transposed)
-        self.projectors.append(projector)
+    def _projector(self, members: ByAdapter[Sequence[Projection]], linears: Sequence[specs.LinearSpec]) -> Projector:
+        projector = Projector(members, [linear.out_features for linear in linears], self._compute)
+        self.adapter_bytes += projector.nbytes
         return projector
 
 

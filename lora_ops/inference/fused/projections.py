@@ -37,21 +37,14 @@ class Projector:
     """Computes x·Wᵀ + bias + s·(x·Aᵀ)·Bᵀ for several projections of x, side by side in one tensor."""
 
     def __init__(
-        self,
-        members: Mapping[AdapterName, Sequence[Projection]],
-        widths: Sequence[int],
-        compute: Compute,
-        is_transposed: bool,
+        self, members: Mapping[AdapterName, Sequence[Projection]], widths: Sequence[int], compute: Compute
     ) -> None:
-        """Take each adapter's projections, whose frozen weights are the same, and the number of outputs of each.
-
-        The native kernel reads a weight row by row, so it leaves one that is stored transposed to the BLAS.
-        """
+        """Take each adapter's projections, whose frozen weights are the same, and the number of outputs of each."""
         self.widths = list(widths)
         self._frozen = [member.frozen for member in next(iter(members.values()))]
         self._columns = [slice(start, stop) for start, stop in pairwise([0, *accumulate(widths)])]
         self._kernels = compute.kernels
-        self._is_native = compute.kernels.name == "native" and not is_transposed
+        self._is_native = compute.kernels.name == "native"
         self._adapters = {name: self._pack(own, compute.dtype) for name, own in members.items()}
 
     @property
@@ -126,10 +119,7 @@ def _padded_a_and_scaled_b(projection: Projection) -> tuple[Tensor, Tensor] | No
     lora = projection.lora
     if lora is None:
         return None
-    a, b = lora.unstack_experts()
-    if projection.expert is not None:
-        a = a[projection.expert]
-        b = b[projection.expert]
+    a, b = lora.parameters
     padding = round_up(len(a), PACKED_RANK_MULTIPLE) - len(a)
     return F.pad(a, (0, 0, 0, padding)), F.pad(lora.scale * b, (0, padding))
 

@@ -50,7 +50,7 @@ class FusedRunner:
 
         builder = LayerBuilder(self._decoders, self._compute)
         self._layers = builder.layers()
-        self._projectors = builder.projectors
+        self._adapter_bytes = builder.adapter_bytes
         self._slots = SlotTensors(builder.kv_shapes, self._compute.dtype, self._device)
         self._slot_count = 0
         self.slot_bytes = self._slots.slot_bytes
@@ -61,7 +61,7 @@ class FusedRunner:
 
     def held_bytes(self) -> int:
         recordings = self._replayer.nbytes if self._replayer else 0
-        return self._slots.nbytes + recordings + sum(projector.nbytes for projector in self._projectors)
+        return self._slots.nbytes + recordings + self._adapter_bytes
 
     def resize(self, slot_count: int, capacity: int) -> None:
         if slot_count > self._slot_count:
@@ -224,12 +224,17 @@ def _have_same_matrix(head: Head, other: Head) -> bool:
 def _has_static_steps(engine: Engine) -> bool:
     """Return whether all decoding steps of one shape run the same kernels on the same addresses.
 
-    A MoE's kernels depend on its routing, recurrent states belong to their requests, and streamed weights move. On a
-    CPU a recording would also keep every dequantized or widened weight, which is a second copy of the model.
+    Recurrent states belong to their requests, streamed weights move, and only Triton's grouped kernels are the same
+    for any routing. On a CPU a recording would also keep every dequantized or widened weight, which is a second copy of
+    the model.
     """
-    if engine.weights.streamed_layers or any(isinstance(body, MoeSpec | ModuleSpec) for body in engine.spec.bodies):
+    bodies = engine.spec.bodies
+    kernels = engine.compute().kernels
+    if engine.weights.streamed_layers or any(isinstance(body, ModuleSpec) for body in bodies):
         return False
-    backend = engine.compute().kernels.name
+    if any(isinstance(body, MoeSpec) for body in bodies) and kernels.is_reference("experts"):
+        return False
+    backend = kernels.name
     if engine.model.device.type != "cpu":
         return backend == "triton"
     if any(quant_states(module) for module in engine.model.modules()):

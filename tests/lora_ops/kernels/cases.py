@@ -11,14 +11,27 @@ from lora_ops.kernels.interface import REFERENCE
 from lora_ops.kernels.trials import Case, relative_error, seeded_draw
 from tests.models import DEVICE
 
-SMALL = Case(tokens=35, inputs=131, outputs=150, rank=5, heads=3, kv_heads=1, head_dim=16, dropout=0.2, cap=3.0)
+SMALL = Case(
+    tokens=35,
+    inputs=131,
+    outputs=150,
+    rank=5,
+    heads=3,
+    kv_heads=1,
+    head_dim=16,
+    dropout=0.2,
+    cap=3.0,
+    expert_outputs=70,
+)
 CASES = {
     "small": SMALL,
     "ones": Case(tokens=1, inputs=3, outputs=1, rank=1, heads=1, kv_heads=1, head_dim=2),
-    "long": replace(SMALL, tokens=261, inputs=9, outputs=20, dropout=0.0, cap=None, window=7),
-    "wide": replace(SMALL, tokens=3, inputs=2100, outputs=2100, rank=70, heads=9, head_dim=132),
+    "long": replace(SMALL, tokens=261, inputs=9, expert_outputs=20, outputs=20, dropout=0.0, cap=None, window=7),
+    "wide": replace(SMALL, tokens=3, inputs=2100, outputs=2100, expert_outputs=9, rank=70, heads=9, head_dim=132),
     "gemma": replace(SMALL, tokens=4, head_dim=512, norm_offset=1.0, activation=Activation("gelu_pytorch_tanh")),
     "partial": replace(SMALL, tokens=4, head_dim=256, rotary_fraction=0.25, logit_scale=0.25),
+    "nf4": replace(SMALL, tokens=80, inputs=192, expert_outputs=140, experts=3, quantized=True),
+    "nf4 in odd blocks": replace(SMALL, tokens=5, inputs=70, expert_outputs=33, quantized=True),
     "clamped": replace(SMALL, activation=Activation("silu", alpha=1.702, limit=1.0, up_offset=1.0)),
 }
 
@@ -49,7 +62,7 @@ def expanded_columns(draw, *shape):
 
 STRIDED_LAYOUTS = [sliced, stepped, transposed, expanded_rows, expanded_columns]
 """Each of these draws a tensor of the given shape that is not contiguous."""
-STRIDED_TRIALS = [trials.lora, trials.rms_norm, trials.rope, trials.glu]
+STRIDED_TRIALS = [trials.lora, trials.rms_norm, trials.rope, trials.glu, trials.experts]
 """The other trials make their inputs contiguous."""
 
 

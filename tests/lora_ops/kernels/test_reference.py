@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from lora_ops.architectures.spec import Activation
 from lora_ops.kernels import flash_attention, matmul
 from lora_ops.kernels.dropout import Dropout
+from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
 from lora_ops.kernels.interface import REFERENCE
 from lora_ops.kernels.matmul import add_linear, linear
 from lora_ops.kernels.reference import attention
@@ -112,6 +113,31 @@ def test_cross_entropy_over_tiles(draw, scale, cap):
     loss = state.max_logit + sum_with_target.log() - state.target_logit
     z = cap * (scale * logits / cap).tanh() if cap else scale * logits
     assert_close(loss, F.cross_entropy(z, targets, reduction="none"))
+
+
+@pytest.mark.parametrize("section_rows", [1, 7, 100])
+def test_grouped_matmuls_give_each_token_its_own_experts(draw, section_rows):
+    x = draw(9, 7)
+    dy = draw(9, 5)
+    weights = draw(4, 5, 7)
+    bias = draw(4, 5)
+    a = draw(4, 2, 7)
+    b = draw(4, 5, 2)
+    chosen = draw(9, 4).topk(3, dim=1).indices
+
+    def textbook(x, a, b):
+        return (torch.einsum("tkoi,ti->tko", (weights + b @ a)[chosen], x) + bias[chosen]).sum(dim=1)
+
+    y, _, _, db = differentiate(textbook, (x, a, b), dy)
+    our_y = torch.zeros_like(y)
+    our_db = torch.zeros_like(b)
+    for groups in Groups.sort(chosen, 4, section_rows):
+        rows = x[groups.tokens]
+        u = REFERENCE.grouped_linear(rows, ExpertMatrices(a), groups, 1.0, None, None)
+        y_rows = REFERENCE.grouped_linear(rows, ExpertMatrices(weights), groups, 1.0, bias, LowRank(u, b))
+        REFERENCE.add_by_token(y_rows, groups, our_y)
+        REFERENCE.grouped_outer(dy[groups.tokens], u, groups, our_db)
+    assert_close([our_y, our_db], [y, db])
 
 
 def packed_sequences(shapes, has_prefixes, window):

@@ -78,7 +78,9 @@ def test_training_equals_a_plain_peft_loop(train, model, data):
 def test_micro_batches_change_nothing(train, monkeypatch):
     runs = []
     for tokens in (1, 100, 10_000):
-        tiling = Tiling(mlp_tokens=1, head_tokens=1, head_vocabulary=1, micro_batch_tokens=tokens, prefill_scores=1)
+        tiling = Tiling(
+            mlp_tokens=1, expert_rows=1, head_tokens=1, head_vocabulary=1, micro_batch_tokens=tokens, prefill_scores=1
+        )
         monkeypatch.setattr(planner, "tiling_for", lambda device, tiling=tiling: tiling)
         task_id = train(output=tokens, batch_size=8, epochs=2).result["task_id"]  # each epoch ends on a short step
         runs.append(series(task_id) + series(task_id, "grad_norm"))
