@@ -49,7 +49,7 @@ def _flash_backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__
 @contextmanager
 def stubbed_launches() -> Iterator[None]:
     """Take the GPU's kernels on a CPU within the block, and launch none of them."""
-    selection = Selection(triton_kernels(), "stubbed")
+    selection = Selection(triton_kernels().with_flash_attention(), "stubbed")
     with ExitStack() as stack:
         for target, name, stub in (
             (triton.JITFunction, "run", lambda *_, **__: None),

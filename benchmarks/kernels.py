@@ -20,10 +20,12 @@ from lora_ops.kernels import trials
 from lora_ops.kernels.interface import REFERENCE, Kernels, triton_kernels
 from lora_ops.kernels.selection import select_kernels
 from lora_ops.kernels.trials import Case, Draw, Trial
-from lora_ops.kernels.triton import cross_entropy, glu, lora, rope
+from lora_ops.kernels.triton import cross_entropy, experts, glu, lora, rope
 
-LLAMA_8B = Case(tokens=4096, inputs=4096, outputs=14336, heads=32, kv_heads=8, head_dim=128)
-TINY = Case(tokens=12, inputs=16, outputs=24, heads=2, kv_heads=1, head_dim=8)
+LLAMA_8B = Case(
+    tokens=4096, inputs=4096, outputs=14336, heads=32, kv_heads=8, head_dim=128, experts=32, expert_outputs=1536
+)
+TINY = Case(tokens=12, inputs=16, outputs=24, heads=2, kv_heads=1, head_dim=8, expert_outputs=16)
 
 
 class TileSweep(NamedTuple):
@@ -37,6 +39,7 @@ class TileSweep(NamedTuple):
 
 TILE_SWEEPS = (
     TileSweep(trials.lora, lora, "TILE", [lora.Tile(64, 64), lora.Tile(32, 128), lora.Tile(64, 128)]),
+    TileSweep(trials.experts, experts, "LARGE_TILE", [experts.Tile(128, 256, 128, 8), experts.Tile(64, 128, 128, 4)]),
     TileSweep(trials.glu, glu, "COLUMN_TILE", [512, 1024]),
     TileSweep(trials.rope, rope, "ROW_TILE", [8, 32]),
     TileSweep(trials.cross_entropy, cross_entropy, "COLUMN_TILE", [1024, 4096]),
@@ -51,7 +54,7 @@ class KernelTiming(NamedTuple):
     ms: float | None
     reference_ms: float
     share_of_bandwidth: float | None
-    """This is the fraction of the memory bandwidth reached. It is None for attention, which is compute-bound."""
+    """This is the fraction of the memory bandwidth reached. It is None for the compute-bound kernels."""
     error: str | None = None
 
 
@@ -94,7 +97,7 @@ def measure(case: Case, dtype: torch.dtype) -> Iterator[KernelTiming]:
     """Yield the timings, with the default tile sizes first in case time runs out. A failed kernel stops no other."""
     on_gpu = DEVICE.type == "cuda"
     bytes_per_second = bandwidth()
-    triton = triton_kernels() if on_gpu else select_kernels("triton", DEVICE, dtype).kernels
+    triton = triton_kernels().with_flash_attention() if on_gpu else select_kernels("triton", DEVICE, dtype).kernels
 
     @cache
     def draw(*shape: int) -> torch.Tensor:
@@ -114,7 +117,7 @@ def measure(case: Case, dtype: torch.dtype) -> Iterator[KernelTiming]:
                 ms = milliseconds(trial, triton, sizes)
         except Exception as error:  # noqa: BLE001 - Compilers raise all kinds of error.
             return KernelTiming(name, tile, None, reference_ms, None, f"{type(error).__name__}: {error}"[:200])
-        if trial is trials.attention:
+        if trial in (trials.attention, trials.experts):
             return KernelTiming(name, tile, ms, reference_ms, None)
         ideal_ms = 1000 * minimum_bytes_moved(trial, draw, sizes) / bytes_per_second
         return KernelTiming(name, tile, ms, reference_ms, round(ideal_ms / ms, 3))
@@ -122,6 +125,9 @@ def measure(case: Case, dtype: torch.dtype) -> Iterator[KernelTiming]:
     for trial in trials.TRIALS:
         yield time_trial(trial.__name__, trial, case)
     yield time_trial("attention, shared prefix", trials.attention, replace(case, shared=case.tokens // 4))
+    yield time_trial("attention, softcap", trials.attention, replace(case, cap=50.0))
+    yield time_trial("attention, heads of 512", trials.attention, replace(case, heads=case.kv_heads, head_dim=512))
+    yield time_trial("experts, NF4", trials.experts, replace(case, quantized=True))
     yield time_trial("lora, dropout", trials.lora, replace(case, dropout=0.1))
     yield time_trial("lora, rank 64", trials.lora, replace(case, rank=64))
     for sweep in TILE_SWEEPS:

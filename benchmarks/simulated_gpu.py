@@ -40,8 +40,7 @@ from lora_ops.inference.fused.replay import Replayer
 from lora_ops.inference.generator import Generator
 from lora_ops.inference.sampling import Sampling
 from lora_ops.kernels import flash_attention
-from lora_ops.kernels.interface import triton_kernels
-from lora_ops.kernels.selection import Selection
+from lora_ops.kernels.selection import Needs, Selection, selection_for
 from lora_ops.loading.assembly import LoadedModel
 from mlkit_core.units import counted
 
@@ -202,7 +201,12 @@ def tracing(gpu_has_flash: bool = True) -> Iterator[Trace]:
         if named.get("adds"):  # The output is counted twice, since it is read and then written.
             tensors.append(named[_ADDED_TO[kernel.__name__]])
         name = f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}"
-        mode.record(Kernel(name, sum(each.nbytes for each in tensors), programs=math.prod(grid)), tensors)
+        is_compute_bound = name.startswith("attention.") or name == "experts._linear"
+        mode.record(Kernel(name, sum(each.nbytes for each in tensors), is_compute_bound, math.prod(grid)), tensors)
+
+    def select_kernels(backend: str, device: torch.device, dtype: torch.dtype, needs: Needs) -> Selection:
+        """Choose as on a GPU whose kernels all pass their check."""
+        return selection_for(needs, dtype, (9, 0) if gpu_has_flash else (7, 5), check=lambda groups: {})
 
     @contextmanager
     def attributed(layer: Layer, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -215,7 +219,7 @@ def tracing(gpu_has_flash: bool = True) -> Iterator[Trace]:
             (Layer, "one_pass", attributed),
             (flash_attention, "has_flash", lambda _, *heads: gpu_has_flash and flash_attention.takes(*heads)),
             (F, "scaled_dot_product_attention", _efficient_attention),
-            (engine, "select_kernels", lambda *_: Selection(triton_kernels(), "simulated")),
+            (engine, "select_kernels", select_kernels),
         ):
             stack.enter_context(patch.object(target, name, value))
         for stream_patch in mode.streams.patches():

@@ -38,7 +38,7 @@ from lora_ops.engine.trl_head import EntropyGradient, TrlHead, mean_logits
 from lora_ops.engine.verification import verify_layers
 from lora_ops.engine.weights.interface import RESIDENT, WeightStore
 from lora_ops.engine.weights.sharded import ShardedWeights
-from lora_ops.kernels.selection import Selection, select_kernels
+from lora_ops.kernels.selection import Needs, Selection, select_kernels
 from lora_ops.memory.footprint import CheckpointPolicy, Footprint
 from lora_ops.memory.planner import footprint_for
 from lora_ops.memory.setup import Setup
@@ -283,7 +283,8 @@ class Engine:
             raise Unsupported(failure)
 
     def _select_kernels(self) -> Selection:
-        return select_kernels(self.backend, self.model.device, self.compute_dtype())
+        needs = Needs.of(self.spec, is_quantized=getattr(self.model, "is_loaded_in_4bit", False))
+        return select_kernels(self.backend, self.model.device, self.compute_dtype(), needs)
 
 
 @dataclass

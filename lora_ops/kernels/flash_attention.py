@@ -1,10 +1,12 @@
 """Runs attention over a whole packed batch with PyTorch's variable-length FlashAttention, on the GPUs that have it.
 
-Shapes are as in `reference/attention.py`, which is also the fallback wherever FlashAttention does not apply.
+Shapes are as in `reference/attention.py`. Wherever FlashAttention does not apply, the function `otherwise` runs, which
+is normally that of `triton/attention.py`.
 
 FlashAttention needs each sequence's keys side by side, so a sequence with a shared prefix needs its own copy of that
 prefix's K and V. Sequences are therefore taken in groups, each with no more keys than the batch has tokens. That way,
-memory does not grow with the number of sequences that share a prefix.
+memory does not grow with the number of sequences that share a prefix. The time would, so a batch of more than a few
+groups does not come here.
 """
 
 from functools import cache, lru_cache
@@ -18,9 +20,12 @@ from torch import Tensor
 
 from lora_ops.kernels.matmul import accumulation_dtype
 from lora_ops.kernels.reference import attention as reference
-from lora_ops.kernels.rows import AttentionOptions, Rows, upload
+from lora_ops.kernels.rows import AttentionBackward, AttentionForward, AttentionOptions, Rows, upload
 from lora_ops.kernels.torch_operators import VarlenLayout, flash_attention_backward, flash_attention_forward
 from lora_ops.memory.tiling import MAX_FLASH_HEAD_DIM
+
+MAX_CALLS = 3
+"""This is enough for preference pairs, and for chats with a common system prompt."""
 
 
 class _SequenceGroup(NamedTuple):
@@ -33,14 +38,15 @@ class _SequenceGroup(NamedTuple):
 
 
 def attention_forward(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Rows, options: AttentionOptions
+    q: Tensor, k: Tensor, v: Tensor, sequences: Rows, options: AttentionOptions, otherwise: AttentionForward
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output (tokens, heads, head_dim) and the log-sum-exp of its scores (heads, tokens)."""
-    if not _can_use_flash(q, options):
-        return reference.attention_forward(q, k, v, sequences, options)
+    groups = _calls_for(q, sequences, options)
+    if not groups:
+        return otherwise(q, k, v, sequences, options)
     results = [
         flash_attention_forward(q[queries], k[keys], v[keys], layout, options.scale, options.window)
-        for queries, keys, layout in _sequence_groups(sequences, options.window)
+        for queries, keys, layout in groups
     ]
     if len(results) == 1:
         out, lse = results[0]
@@ -52,14 +58,21 @@ def attention_forward(
 
 
 def attention_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sequences: Rows, options: AttentionOptions
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    sequences: Rows,
+    options: AttentionOptions,
+    otherwise: AttentionBackward,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v, given the inputs and the results of `attention_forward`."""
-    if not _can_use_flash(q, options):
-        return reference.attention_backward(dout, q, k, v, out, lse, sequences, options)
+    groups = _calls_for(q, sequences, options)
+    if not groups:
+        return otherwise(dout, q, k, v, out, lse, sequences, options)
     dout = dout.contiguous()
-
-    groups = _sequence_groups(sequences, options.window)
     if not sequences.shared:
         layout = groups[0].layout
         return flash_attention_backward(dout, q, k, v, out, lse.contiguous(), layout, options.scale, options.window)
@@ -109,21 +122,30 @@ def has_flash(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
         return torch.backends.cuda.can_use_flash_attention(parameters)
 
 
-def _can_use_flash(q: Tensor, options: AttentionOptions) -> bool:
-    return not options.softcap and has_flash(q.device, q.dtype, q.shape[2])
+def _calls_for(q: Tensor, sequences: Rows, options: AttentionOptions) -> list[_SequenceGroup]:
+    """Return the FlashAttention calls for a batch, or none if FlashAttention does not suit it."""
+    if options.softcap or not has_flash(q.device, q.dtype, q.shape[2]):
+        return []
+    return _sequence_groups(sequences, options.window)
 
 
 @lru_cache(maxsize=4)
 def _sequence_groups(sequences: Rows, window: int | None) -> list[_SequenceGroup]:
-    """Split a batch into FlashAttention calls. The cache lets all layers use one upload of the batch's layout."""
+    """Split a batch into FlashAttention calls, or return none if it would take too many.
+
+    The cache lets all layers use one upload of the batch's layout.
+    """
     if not sequences.shared:
         layout = _upload_layout(sequences.lengths, sequences.lengths, sequences.device)
         return [_SequenceGroup(slice(None), slice(None), layout)]
 
     key_indices = [_visible_keys(sequences, index, window) for index in range(len(sequences.lengths))]
     key_counts = tuple(len(indices) for indices in key_indices)
+    bounds = list(pairwise(_group_bounds(key_counts, max_keys=sequences.cu_seqlens[-1])))
+    if len(bounds) > MAX_CALLS:
+        return []
     groups = []
-    for start, stop in pairwise(_group_bounds(key_counts, max_keys=sequences.cu_seqlens[-1])):
+    for start, stop in bounds:
         queries = slice(sequences.cu_seqlens[start], sequences.cu_seqlens[stop])
         keys = upload(np.concatenate(key_indices[start:stop]), sequences.device)
         layout = _upload_layout(sequences.lengths[start:stop], key_counts[start:stop], sequences.device)

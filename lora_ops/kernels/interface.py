@@ -21,7 +21,7 @@ from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
 from lora_ops.kernels.reference import attention, cross_entropy, decoding, experts, glu, lora, rms_norm, rope
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
-from lora_ops.kernels.rows import AttentionOptions, Rows
+from lora_ops.kernels.rows import AttentionBackward, AttentionForward, AttentionOptions
 
 GROUPS = {
     "linear": ("add_linear",),
@@ -59,10 +59,8 @@ class Kernels:
     glu_forward: Callable[[Tensor, Tensor, Activation], Tensor]
     glu_backward: Callable[[Tensor, Tensor, Tensor, Activation], tuple[Tensor, Tensor]]
     softmax_tile: Callable[[Tensor, Tensor, float, float | None, SoftmaxState], Tensor]
-    attention_forward: Callable[[Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor]]
-    attention_backward: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor, Tensor]
-    ]
+    attention_forward: AttentionForward
+    attention_backward: AttentionBackward
     grouped_linear: Callable[[Tensor, ExpertMatrices, Groups, float, Tensor | None, LowRank | None], Tensor]
     grouped_outer: Callable[[Tensor, Tensor, Groups, Tensor], None]
     add_by_token: Callable[[Tensor, Groups, Tensor], None]
@@ -74,6 +72,14 @@ class Kernels:
         """Return a copy in which `decorator` is applied to every function."""
         functions = {name: decorator(getattr(self, name)) for name in _function_names(GROUPS)}
         return replace(self, **functions)
+
+    def with_flash_attention(self) -> "Kernels":
+        """Return a copy that uses PyTorch's FlashAttention wherever that suits, and its own attention elsewhere."""
+        return replace(
+            self,
+            attention_forward=partial(flash_attention.attention_forward, otherwise=self.attention_forward),
+            attention_backward=partial(flash_attention.attention_backward, otherwise=self.attention_backward),
+        )
 
     def is_reference(self, group: str) -> bool:
         """Return whether a group's functions are the reference's, even if they call this back end's other kernels."""
@@ -156,7 +162,7 @@ def native_kernels() -> Kernels:
 @cache
 def triton_kernels() -> Kernels:
     """Return the kernels for a GPU. They are imported only here, because Triton exists only on Linux."""
-    from lora_ops.kernels.triton import cross_entropy, decoding, experts, glu, lora, rms_norm, rope
+    from lora_ops.kernels.triton import attention, cross_entropy, decoding, experts, glu, lora, rms_norm, rope
 
     return _from_modules(
         "triton",
@@ -166,7 +172,7 @@ def triton_kernels() -> Kernels:
         rope=rope,
         glu=glu,
         cross_entropy=cross_entropy,
-        attention=flash_attention,
+        attention=attention,
         experts=experts,
         decoding=decoding,
     )

@@ -1,5 +1,6 @@
 """Describes where the sequences of a packed batch lie, and holds the options of attention over them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -74,3 +75,9 @@ class AttentionOptions(NamedTuple):
     """If this is set, each score becomes softcap·tanh(score / softcap)."""
     sinks: Tensor | None = None
     """Attention sinks are (heads,) frozen logits. Each joins every softmax of its head, but has no value vector."""
+
+
+AttentionForward = Callable[[Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor]]
+AttentionBackward = Callable[
+    [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Rows, AttentionOptions], tuple[Tensor, Tensor, Tensor]
+]

@@ -2,18 +2,20 @@
 
 import importlib.util
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
+from lora_ops.architectures.spec import ModelSpec, MoeSpec
 from lora_ops.choices import Backend
 from lora_ops.kernels.cpu.builds import NOT_BUILT
 from lora_ops.kernels.cpu.library import DTYPES as NATIVE_DTYPES
 from lora_ops.kernels.cpu.library import library, runnable_builds
 from lora_ops.kernels.interface import GROUPS, REFERENCE, Kernels, native_kernels, triton_kernels
-from lora_ops.kernels.self_check import TOLERANCE, gpu_mismatches
+from lora_ops.kernels.self_check import FLASH_ATTENTION, TOLERANCE, gpu_mismatches
 from mlkit_core.errors import BadInput
 from mlkit_core.spelling import flag
 
@@ -25,19 +27,38 @@ class Selection(NamedTuple):
     reason: str
 
 
-def select_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -> Selection:
+class Needs(NamedTuple):
+    """Says which kernels a model uses. Compiling the others for their check would only take time."""
+
+    groups: frozenset[str]
+    has_nf4_experts: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, is_quantized: bool) -> "Needs":
+        groups = COMMON_NEEDS.groups.union(*(_GROUPS_OF_BLOCK.get(type(body), ()) for body in spec.bodies))
+        return cls(groups, has_nf4_experts=is_quantized and "experts" in groups)
+
+
+COMMON_NEEDS = Needs(frozenset({"lora", "rms_norm", "rope", "glu", "cross_entropy", "attention", "decoding"}))
+_GROUPS_OF_BLOCK: dict[type, tuple[str, ...]] = {MoeSpec: ("experts",)}
+
+
+def select_kernels(
+    backend: Backend, device: torch.device, dtype: torch.dtype, needs: Needs = COMMON_NEEDS
+) -> Selection:
     """Return the kernels of the requested back end. `auto` means Triton on a GPU, and the native kernels elsewhere.
 
     If that back end cannot run, `auto` falls back to the reference kernels, and any other request raises `BadInput`.
+    On a GPU, only the kernels that are needed are checked, and the others are the reference's.
     """
     if backend == "torch":
         return Selection(REFERENCE, "as requested")
     if backend == "native":
         return _select_native(device, dtype, is_required=True)
     if backend == "triton":
-        return _select_triton(device, dtype, is_required=True)
+        return _select_triton(device, dtype, needs, is_required=True)
     if device.type == "cuda":
-        return _select_triton(device, dtype, is_required=False)
+        return _select_triton(device, dtype, needs, is_required=False)
     return _select_native(device, dtype, is_required=False)
 
 
@@ -50,14 +71,14 @@ def _select_native(device: torch.device, dtype: torch.dtype, is_required: bool) 
     return Selection(REFERENCE, obstacle)
 
 
-def _select_triton(device: torch.device, dtype: torch.dtype, is_required: bool) -> Selection:
+def _select_triton(device: torch.device, dtype: torch.dtype, needs: Needs, is_required: bool) -> Selection:
     obstacle = _triton_obstacle(dtype)
     if obstacle and is_required:
         raise _unavailable_error("Triton", obstacle)
     if obstacle:
         return Selection(REFERENCE, obstacle)
     if device.type == "cuda":
-        return _select_for_gpu(device, dtype)
+        return _select_for_gpu(device, dtype, needs)
     return _select_interpreter(dtype)
 
 
@@ -104,18 +125,32 @@ def _triton_obstacle(dtype: torch.dtype) -> str | None:
 
 
 @cache
-def _select_for_gpu(device: torch.device, dtype: torch.dtype) -> Selection:
-    """Return the Triton kernels, with the reference in place of each group that is slow or wrong on this GPU."""
+def _select_for_gpu(device: torch.device, dtype: torch.dtype, needs: Needs) -> Selection:
     capability = None if torch.version.hip else torch.cuda.get_device_capability(device)
-    slow = slow_in_triton(capability)
-    faulty = gpu_mismatches(device, dtype, [group for group in GROUPS if group not in slow])
+    check = partial(gpu_mismatches, device, dtype, with_nf4_experts=needs.has_nf4_experts)
+    return selection_for(needs, dtype, capability, check)
+
+
+def selection_for(
+    needs: Needs, dtype: torch.dtype, capability: tuple[int, int] | None, check: Callable[[list[str]], dict[str, str]]
+) -> Selection:
+    """Return the Triton kernels, with the reference in place of each group that is slow or wrong on such a GPU.
+
+    `check` is given the names of groups, and returns what is wrong with each that fails.
+    """
+    slow = {group: reason for group, reason in slow_in_triton(capability, dtype).items() if group in needs.groups}
+    faulty = check([*sorted(needs.groups - slow.keys()), FLASH_ATTENTION])
     if faulty:
         faults = "; ".join(faulty.values())
-        warnings.warn(f"mlkit is using its PyTorch kernel for {', '.join(faulty)}: on this GPU {faults}.", stacklevel=2)
+        warnings.warn(
+            f"mlkit is not using its fast kernel for {', '.join(faulty)}: on this GPU {faults}.", stacklevel=2
+        )
 
     replaced = faulty | slow
-    kernels = triton_kernels().with_reference(replaced)
-    groups_in_triton = GROUPS.keys() - replaced.keys() - {"attention", "linear"}  # PyTorch has these.
+    groups_in_triton = needs.groups - replaced.keys()
+    kernels = triton_kernels().with_reference(GROUPS.keys() - groups_in_triton)
+    if FLASH_ATTENTION not in faulty:
+        kernels = kernels.with_flash_attention()
     if not groups_in_triton:
         kernels = replace(kernels, name="torch")
     if replaced:
@@ -123,12 +158,18 @@ def _select_for_gpu(device: torch.device, dtype: torch.dtype) -> Selection:
     return Selection(kernels, "the kernels match the reference on this GPU")
 
 
-def slow_in_triton(capability: tuple[int, int] | None) -> dict[str, str]:
+def slow_in_triton(capability: tuple[int, int] | None, dtype: torch.dtype) -> dict[str, str]:
     """Return the groups of kernels that are slower in Triton than in PyTorch on such a GPU, each with the reason.
 
-    `capability` is the CUDA compute capability, or None for an AMD GPU. Before sm_80, Triton's matmuls do not use the
-    tensor cores, whereas those of cuBLAS do.
+    `capability` is the CUDA compute capability, or None for an AMD GPU. Before sm_80, and in float32, Triton's matmuls
+    do not use the tensor cores.
     """
     if capability is not None and capability < (8, 0):
-        return {"lora": "LoRA uses cuBLAS on GPUs older than Ampere"}
+        return {
+            "lora": "LoRA uses cuBLAS on GPUs older than Ampere",
+            "experts": "the experts run one by one on GPUs older than Ampere",
+            "attention": "attention uses SDPA on GPUs older than Ampere",
+        }
+    if dtype == torch.float32:
+        return {"attention": "attention uses SDPA in float32"}
     return {}

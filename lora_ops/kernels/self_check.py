@@ -1,15 +1,18 @@
 """Compares the GPU kernels with the reference kernels, the first time that they run on a kind of GPU."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
+from lora_ops.kernels import trials
 from lora_ops.kernels.interface import REFERENCE, Kernels, triton_kernels
-from lora_ops.kernels.trials import TRIALS, Case, Trial, relative_error, seeded_draw
+from lora_ops.kernels.trials import Case, Draw, relative_error, seeded_draw
 from mlkit_core.errors import MlkitError, first_line
 from mlkit_core.home import home_folder
 
@@ -27,49 +30,55 @@ CASES = (
     Case(rank=72, dropout=0.25, head_dim=128, shared=70, rotary_fraction=0.25, logit_scale=0.25),
     Case(head_dim=256, window=48, norm_offset=1.0, activation=Activation("gelu_pytorch_tanh")),
     # The trial stacks two adapters. This makes 48 ranks in a tile of 64, as Q, K and V do at the default rank of 16.
-    Case(rank=24),
+    Case(rank=24, head_dim=512),
     # A LoRA kernel is compiled anew for each rank tile, with and without dropout. These cases reach the remaining ones.
-    Case(rank=64),
+    Case(rank=64, head_dim=256, cap=3.0),
     Case(rank=64, dropout=0.25),
 )
+NF4_CASES = (Case(quantized=True),)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """A kernel may have this relative error in each dtype. That is a few roundings, and a wrong kernel has far more."""
 
 
-def gpu_mismatches(device: torch.device, dtype: torch.dtype, groups: Collection[str]) -> dict[str, str]:
+def flash_attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    """Run PyTorch's FlashAttention apart from the back end's own attention, so that either can fail alone."""
+    return trials.attention(REFERENCE.with_flash_attention(), draw, case)
+
+
+FLASH_ATTENTION = flash_attention.__name__
+_TRIAL_BY_GROUP = {trial.__name__: trial for trial in (*trials.TRIALS, flash_attention)}
+
+
+def gpu_mismatches(
+    device: torch.device, dtype: torch.dtype, groups: Collection[str], with_nf4_experts: bool = False
+) -> dict[str, str]:
     """Check these groups of Triton kernels on a GPU, and return what is wrong with each group that fails.
 
-    A check in which every group passes is remembered on disk and not run again. A failed check is run the next time.
+    A group that passes is remembered on disk and not checked again. One that fails is checked the next time.
     """
-    with suppress(MlkitError):
-        if _pass_marker(device, dtype).exists():
-            return {}
-    # Triton launches on the current GPU. An index of -1 leaves the current GPU as it is.
-    with torch.cuda.device(-1 if device.index is None else device.index):
-        mismatches = find_mismatches(triton_kernels(), device, dtype, groups)
-    if not mismatches:
-        with suppress(MlkitError, OSError):  # Without a writable home folder, the check just runs again.
-            _pass_marker(device, dtype).touch()
-    return mismatches
-
-
-def find_mismatches(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, groups: Collection[str]
-) -> dict[str, str]:
-    """Compare these groups of kernels with the reference, and return what is wrong with each group that differs."""
     mismatches = {}
-    for trial in TRIALS:
-        group = trial.__name__
-        if group not in groups:
-            continue
-        if mismatch := _first_mismatch(trial, kernels, device, dtype):
+    for group in groups:
+        cases = [*CASES, *NF4_CASES] if group == "experts" and with_nf4_experts else list(CASES)
+        with suppress(MlkitError):
+            if _pass_marker(device, dtype, group, cases).exists():
+                continue
+        # Triton launches on the current GPU. An index of -1 leaves the current GPU as it is.
+        with torch.cuda.device(-1 if device.index is None else device.index):
+            mismatch = find_mismatch(triton_kernels(), device, dtype, group, cases)
+        if mismatch:
             mismatches[group] = f"the {group} kernel {mismatch}"
+        else:
+            with suppress(MlkitError, OSError):  # Without a writable home folder, the check just runs again.
+                _pass_marker(device, dtype, group, cases).touch()
     return mismatches
 
 
-def _first_mismatch(trial: Trial, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Run a trial on every case, and describe the first failure. Return None if every case passes."""
-    for case in CASES:
+def find_mismatch(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, group: str, cases: Sequence[Case]
+) -> str | None:
+    """Compare a group of kernels with the reference, and describe the first failure. Return None if all cases pass."""
+    trial = _TRIAL_BY_GROUP[group]
+    for case in cases:
         # The reference runs in float64 on the CPU, where neither a fault of the GPU nor TF32 can affect it.
         expected = trial(REFERENCE, seeded_draw(torch.device("cpu"), torch.float64, rounded_to=dtype), case)
         try:
@@ -84,12 +93,18 @@ def _first_mismatch(trial: Trial, kernels: Kernels, device: torch.device, dtype:
     return None
 
 
-def _pass_marker(device: torch.device, dtype: torch.dtype) -> Path:
-    """Return the file that records a passed check for this GPU, dtype, torch, Triton and kernel source code."""
+def _pass_marker(device: torch.device, dtype: torch.dtype, group: str, cases: Sequence[Case]) -> Path:
+    """Return the file that records a group's passed check on these cases, for this GPU and dtype and this code."""
+    check = f"{torch.cuda.get_device_name(device)} {dtype} {group} {cases} {_code_digest()}"
+    return home_folder("kernel-checks") / hashlib.sha256(check.encode()).hexdigest()[:32]
+
+
+@cache
+def _code_digest() -> str:
+    """Return a hash of the versions of torch and Triton, and of the kernels' source code."""
     import triton
 
-    versions = f"{torch.cuda.get_device_name(device)} {dtype} {torch.__version__} {triton.__version__}"
-    digest = hashlib.sha256(versions.encode())
+    digest = hashlib.sha256(f"{torch.__version__} {triton.__version__}".encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    return home_folder("kernel-checks") / digest.hexdigest()[:32]
+    return digest.hexdigest()

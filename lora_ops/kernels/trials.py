@@ -42,7 +42,7 @@ class Case:
     head_dim: int = 64
     dropout: float = 0.0
     cap: float | None = None
-    """This is the softcap on the logits."""
+    """This is the softcap on the logits and on attention's scores."""
     logit_scale: float = 1.0
     window: int | None = None
     shared: int = 0
@@ -164,7 +164,7 @@ def attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     lengths.append(case.tokens - sum(lengths))
     shared = (0, case.shared, case.shared + 1) if case.shared else ()
     sequences = Rows(tuple(length for length in lengths if length > 0), q.device, shared)
-    options = AttentionOptions(scale=0.9 * case.head_dim**-0.5, window=case.window, sinks=sinks)
+    options = AttentionOptions(scale=0.9 * case.head_dim**-0.5, window=case.window, softcap=case.cap, sinks=sinks)
 
     out, lse = kernels.attention_forward(q, k, v, sequences, options)
     dq, dk, dv = kernels.attention_backward(dout, q, k, v, out, lse, sequences, options)

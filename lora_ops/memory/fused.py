@@ -141,22 +141,24 @@ class _BlockEstimator:
         setup = self.setup
         q = spec.q_width
         kv = spec.kv_width
-        total = 0
+        # FlashAttention sums dQ in float32, and has dK and dV for every head. A shared prefix copies K and V.
+        in_flash = self._float32_bytes(q + 2 * kv) + self._bytes(2 * q + 2 * kv)
         if setup.native:  # The kernel holds one head's K and V, and each thread's dK and dV.
-            total += self._float32_bytes((2 + 2 * setup.threads) * padded_head_dim(spec.head_dim))
-        elif spec.softcap or (spec.has_sinks and not setup.on_cpu):
+            return self._float32_bytes((2 + 2 * setup.threads) * padded_head_dim(spec.head_dim))
+        if setup.has_recent_gpu:
+            takes_flash = not spec.softcap and spec.head_dim <= MAX_FLASH_HEAD_DIM
+            return in_flash if takes_flash else self._float32_bytes(spec.heads)  # Triton's kernel holds dout·out.
+
+        # What is left is the reference kernel.
+        total = 0
+        if spec.softcap or (spec.has_sinks and not setup.on_cpu):
             total += self._stored_scores_workspace(spec)
         elif setup.on_cpu:
             total += self._cpu_sdpa_workspace(spec)
-        if setup.has_temporaries and setup.computes_in_16_bits:
-            # The reference kernel sums dK and dV in float32. On a GPU, the next term has room for those sums.
+        if not setup.on_cpu:  # SDPA works as FlashAttention does, with K and V repeated and the output computed again.
+            total += in_flash + self._bytes(3 * q - 2 * kv)
+        elif setup.computes_in_16_bits:  # dK and dV are summed in float32.
             total += self._float32_bytes(2 * kv)
-        if not setup.on_cpu:
-            # FlashAttention sums dQ in float32, and has dK and dV for every head. A shared prefix copies K and V.
-            total += self._float32_bytes(q + 2 * kv) + self._bytes(2 * q + 2 * kv)
-            has_flash = setup.in_bfloat16 and spec.head_dim <= MAX_FLASH_HEAD_DIM
-            if not has_flash:  # K and V are repeated for every head, and the output is computed again.
-                total += self._bytes(3 * q - 2 * kv)
         return total
 
     def _stored_scores_workspace(self, spec: AttentionSpec) -> int:

@@ -50,7 +50,6 @@ class Setup:
     element_size: int
     """A value in the compute dtype takes this many bytes."""
     in_bfloat16: bool = False
-    """A GPU that computes in bfloat16 has FlashAttention. One that computes in float16 may be too old for it."""
     weight_size: int
     """A frozen weight that is not quantized takes this many bytes."""
     quantized: bool = False
@@ -68,6 +67,11 @@ class Setup:
     @property
     def on_cpu(self) -> bool:
         return self.device == "cpu"
+
+    @property
+    def has_recent_gpu(self) -> bool:
+        """Return whether all the fast GPU kernels are sure to run. A GPU that computes in float16 may be too old."""
+        return self.in_bfloat16 and not self.on_cpu
 
     @property
     def computes_in_16_bits(self) -> bool:

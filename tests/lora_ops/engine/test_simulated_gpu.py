@@ -61,7 +61,8 @@ def assert_within_the_plan(model, rows, memory, gpu_has_flash=True):
 @pytest.mark.slow
 def test_a_step_stays_on_the_device_and_within_its_plan(llama, batch, memory):
     trace = assert_within_the_plan(llama, random_rows(*BATCHES[batch]), memory)
-    assert "_flash_attention_backward" in {kernel.name for kernel in trace.middle_layer}
+    names = [kernel.name for kernel in trace.middle_layer]
+    assert names.count("attention._backward_kv" if "prefix" in batch else "_flash_attention_backward") == 1
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,8 @@ def test_so_does_attention_that_flash_cannot_take(preset, dtype, gpu_has_flash, 
     model = with_adapter(random_model(preset, 6 if changes else 2, dtype, META, **changes))
     trace = assert_within_the_plan(model, random_rows(*BATCHES[batch]), "recompute", gpu_has_flash)
     last_layer = list(trace.layers.values())[-1]
-    assert "_scaled_dot_product_efficient_attention_backward" in {kernel.name for kernel in last_layer}
+    expected = "attention._backward_kv" if changes else "_scaled_dot_product_efficient_attention_backward"
+    assert expected in {kernel.name for kernel in last_layer}
 
 
 def trace_streamed_70b(layers, memory, pinned_bytes=0):

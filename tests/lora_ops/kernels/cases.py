@@ -8,6 +8,7 @@ import torch
 from lora_ops.architectures.spec import Activation
 from lora_ops.kernels import trials
 from lora_ops.kernels.interface import REFERENCE
+from lora_ops.kernels.rows import Rows
 from lora_ops.kernels.trials import Case, relative_error, seeded_draw
 from tests.models import DEVICE
 
@@ -34,6 +35,16 @@ CASES = {
     "nf4 in odd blocks": replace(SMALL, tokens=5, inputs=70, expert_outputs=33, quantized=True),
     "clamped": replace(SMALL, activation=Activation("silu", alpha=1.702, limit=1.0, up_offset=1.0)),
 }
+
+
+def rows_of(shapes, device):
+    """Pack sequences, given each one's own length and the fraction of the previous one that it begins with."""
+    shared = []
+    previous_length = 0
+    for length, shared_fraction in shapes:
+        shared.append(int(shared_fraction * previous_length))
+        previous_length = shared[-1] + length
+    return Rows(tuple(length for length, _ in shapes), device, tuple(shared) if any(shared) else ())
 
 
 def contiguous(draw, *shape):

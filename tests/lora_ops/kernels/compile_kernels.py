@@ -27,10 +27,11 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-LLAMA_8B = trials.Case(tokens=48, inputs=4096, outputs=14336, heads=32, kv_heads=8, head_dim=128)
+LLAMA_8B = trials.Case(tokens=96, inputs=4096, outputs=14336, heads=32, kv_heads=8, head_dim=128)
 CASES = [
     *(replace(LLAMA_8B, rank=rank, dropout=dropout) for rank in RANK_TILES for dropout in (0.0, 0.1)),
-    replace(LLAMA_8B, rank=8, cap=30.0),  # A rank under 16 is not aligned, and compiles differently.
+    # A rank under 16 is not aligned, and compiles differently.
+    replace(LLAMA_8B, rank=8, head_dim=256, cap=30.0, quantized=True),
     replace(
         LLAMA_8B,
         head_dim=512,
@@ -65,15 +66,16 @@ def compile_all(target, dtype, options):
     def compile_only(self, *args, grid, warmup, **kwargs):
         kernel = real_run(self, *args, grid=grid, warmup=True, **(kwargs | options))
         module = self.module.split(".")[-1]
-        constants = {name: value for name, value in kwargs.items() if name.isupper()}
+        constants = {name: str(value) for name, value in kwargs.items() if name.isupper()}
         compiled[kernel.hash] = (f"{module}.{self.__name__}", constants, kernel)
 
     def draw_zeros(*shape):
         return torch.zeros(shape, dtype=dtype)
 
     triton.JITFunction.run = compile_only
+    torch.version.hip = "simulated" if target.backend == "hip" else None
     capability = (target.arch // 10, 0) if target.backend == "cuda" else None
-    groups_not_in_triton = {"attention", *selection.slow_in_triton(capability)}
+    groups_not_in_triton = selection.slow_in_triton(capability, dtype)
     for trial in trials.TRIALS:
         if trial.__name__ not in groups_not_in_triton:
             for case in CASES:

@@ -12,7 +12,20 @@ pytestmark = pytest.mark.slow
 
 # This is the least that any GPU of each family has. sm_86 and sm_89, which run sm_80's configurations, have 99 KiB.
 SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
-LORA_KERNELS = {"lora._backward_a", "lora._backward_b", "lora._forward_a", "lora._forward_b", "lora._glu_backward_a"}
+MATMUL_KERNELS = {
+    "attention._backward_kv",
+    "attention._backward_q",
+    "attention._forward",
+    "experts._linear",
+    "experts._outer",
+    "lora._backward_a",
+    "lora._backward_b",
+    "lora._forward_a",
+    "lora._forward_b",
+    "lora._glu_backward_a",
+}
+PIPELINED_KERNELS = {"experts._linear"}
+"""Triton's race needs a loaded tile that has two uses. In these kernels' main loops, each tile feeds one matmul."""
 OTHER_KERNELS = {
     "cross_entropy._softmax_tile",
     "decoding._add_rms_norm",
@@ -46,13 +59,13 @@ def compile_kernels(target, dtype, **options):
 @pytest.mark.parametrize(("target", "dtype"), TARGETS)
 def test_every_configuration_compiles_within_the_gpus_limits(target, dtype):
     kernels = compile_kernels(target, dtype)
-    expected_names = OTHER_KERNELS if target == "sm_75" else OTHER_KERNELS | LORA_KERNELS
+    expected_names = OTHER_KERNELS if target == "sm_75" else OTHER_KERNELS | MATMUL_KERNELS | {"experts._add_by_token"}
     assert {kernel["name"] for kernel in kernels} == expected_names
     for kernel in kernels:
         assert kernel["spills"] == [0, 0], kernel
-        assert not kernel["has_race"], kernel
+        assert not kernel["has_race"] or kernel["name"] in PIPELINED_KERNELS, kernel
         assert kernel["shared_memory"] <= SHARED_MEMORY[target], kernel
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in LORA_KERNELS), kernel
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in MATMUL_KERNELS), kernel
 
 
 @pytest.mark.exhaustive

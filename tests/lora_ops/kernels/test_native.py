@@ -14,7 +14,7 @@ from lora_ops.kernels.cpu import attention, decoding, linear, projection, rowwis
 from lora_ops.kernels.cpu.builds import NOT_BUILT, library_path
 from lora_ops.kernels.cpu.library import runnable_builds
 from lora_ops.kernels.interface import REFERENCE, native_kernels
-from lora_ops.kernels.rows import AttentionOptions, Rows
+from lora_ops.kernels.rows import AttentionOptions
 from lora_ops.kernels.trials import TRIALS, Case, relative_error, seeded_draw
 from mlkit_core.errors import BadInput
 from tests.lora_ops.kernels import cases
@@ -80,12 +80,7 @@ def test_attention_with_any_sequences_prefixes_windows_and_caps(
     build, shapes, kv_heads, heads_per_kv_head, head_dim, window, cap, dtype
 ):
     """Each shape is a sequence's own length, and the fraction of the previous sequence that it begins with."""
-    shared = []
-    previous_length = 0
-    for length, shared_fraction in shapes:
-        shared.append(int(shared_fraction * previous_length))
-        previous_length = shared[-1] + length
-    sequences = Rows(tuple(length for length, _ in shapes), CPU, tuple(shared))
+    sequences = cases.rows_of(shapes, CPU)
     tokens = sequences.cu_seqlens[-1]
     options = AttentionOptions(head_dim**-0.5, window, cap)
     # The gradient of a few scores can nearly cancel, and then one rounding to bfloat16 is a large part of it.

@@ -200,9 +200,10 @@ def test_attention(method, shapes, has_prefixes, window, kv_heads, softcap, has_
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "MASKED_QUERIES", 4)
         patch.setattr(attention, "SCORED_QUERIES", 3)
+        patch.setattr(flash_attention, "MAX_CALLS", len(shapes))
         if method == "gpu without flash":
             patch.setattr(torch.Tensor, "is_cpu", False)
-        kernels = flash_attention if method == "flash" else REFERENCE
+        kernels = REFERENCE.with_flash_attention() if method == "flash" else REFERENCE
         with flash_on_cpu() as keys_per_call:
             out, lse = kernels.attention_forward(q, k, v, sequences, options)
             gradients = kernels.attention_backward(dout, q, k, v, out, lse, sequences, options)

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lora_ops.architectures.presets import PRESETS
+from lora_ops.architectures.registry import describe
 from lora_ops.kernels import flash_attention, selection, self_check, trials
 from lora_ops.kernels.interface import GROUPS, REFERENCE, triton_kernels
-from lora_ops.kernels.selection import select_kernels
+from lora_ops.kernels.selection import COMMON_NEEDS, Needs, select_kernels
 from lora_ops.kernels.trials import Case
 from mlkit_core.errors import BadInput
 
@@ -22,15 +24,17 @@ GPU = torch.device("cuda")
 @pytest.fixture
 def gpu(monkeypatch):
     """Pretend that there is a GPU. Its self-check runs on the CPU, on the kernels that a test puts in `gpu.kernels`."""
-    gpu = SimpleNamespace(name="GPU A", capability=(9, 0), kernels=REFERENCE, checks=0)
-    find_mismatches = self_check.find_mismatches
+    gpu = SimpleNamespace(name="GPU A", capability=(9, 0), kernels=REFERENCE, checks=[])
+    find_mismatch = self_check.find_mismatch
 
-    def check_on_cpu(kernels, device, dtype, groups):
-        gpu.checks += 1
-        return find_mismatches(gpu.kernels, CPU, dtype, groups)
+    def check_on_cpu(kernels, device, dtype, group, cases):
+        gpu.checks.append((group, any(case.quantized for case in cases)))
+        return find_mismatch(gpu.kernels, CPU, dtype, group, cases)
 
-    monkeypatch.setattr(self_check, "CASES", [Case(tokens=9, inputs=8, outputs=8)])
-    monkeypatch.setattr(self_check, "find_mismatches", check_on_cpu)
+    tiny = Case(tokens=9, inputs=8, outputs=8, expert_outputs=8)
+    monkeypatch.setattr(self_check, "CASES", [tiny])
+    monkeypatch.setattr(self_check, "NF4_CASES", [replace(tiny, quantized=True)])
+    monkeypatch.setattr(self_check, "find_mismatch", check_on_cpu)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpu.name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: gpu.capability)
     uncached_select = selection._select_for_gpu.__wrapped__
@@ -42,13 +46,37 @@ def test_auto_takes_the_reference_kernels_for_float16_on_a_cpu():
     assert select_kernels("auto", CPU, torch.float16) == (REFERENCE, "the native kernels do not take torch.float16")
 
 
+def groups_in_triton(kernels):
+    """Return the groups that Triton computes. FlashAttention is looked through, to the attention behind it."""
+    attention = getattr(kernels.attention_forward, "keywords", {}).get("otherwise", kernels.attention_forward)
+    kernels = replace(kernels, attention_forward=attention)
+    return {group for group in GROUPS if not kernels.is_reference(group)}
+
+
+def needs_of(preset, is_quantized=False):
+    return Needs.of(describe(PRESETS[preset].config), is_quantized)
+
+
 def test_auto_takes_triton_on_a_gpu_and_checks_each_gpu_once(gpu):
     for _ in range(2):
-        assert select_kernels("auto", GPU, torch.float32).kernels == triton_kernels()
-    assert gpu.checks == 1
+        kernels, _ = select_kernels("auto", GPU, torch.bfloat16)
+        assert groups_in_triton(kernels) == COMMON_NEEDS.groups
+        assert kernels.attention_forward.func is flash_attention.attention_forward
+    first_checks = list(gpu.checks)
+    assert sorted(group for group, _ in first_checks) == sorted([*COMMON_NEEDS.groups, "flash_attention"])
     gpu.name = "GPU B"
-    select_kernels("auto", GPU, torch.float32)
-    assert gpu.checks == 2
+    select_kernels("auto", GPU, torch.bfloat16)
+    assert gpu.checks == 2 * first_checks
+
+
+@pytest.mark.slow
+def test_a_kernel_is_checked_when_a_model_first_needs_it(gpu):
+    select_kernels("auto", GPU, torch.bfloat16, needs_of("LLAMA_3_1_8B", is_quantized=True))
+    gpu.checks.clear()
+    for is_quantized in (False, True, False, True):
+        kernels, _ = select_kernels("auto", GPU, torch.bfloat16, needs_of("QWEN_3_30B_A3B", is_quantized))
+        assert "experts" in groups_in_triton(kernels)
+    assert gpu.checks == [("experts", False), ("experts", True)]
 
 
 @pytest.mark.parametrize(
@@ -65,18 +93,26 @@ def test_auto_takes_triton_on_a_gpu_and_checks_each_gpu_once(gpu):
 )
 def test_a_faulty_kernel_alone_is_replaced(gpu, group, faulty, reason):
     gpu.kernels = replace(REFERENCE, **{GROUPS[group][0]: faulty})
-    with pytest.warns(UserWarning, match=f"using its PyTorch kernel for {group}"):
+    with pytest.warns(UserWarning, match=f"not using its fast kernel for {group}"):
         selected = select_kernels("triton", GPU, torch.float32)
-    assert selected == (triton_kernels().with_reference([group]), reason)
-    assert selected.kernels.attention_forward is flash_attention.attention_forward
+    assert selected.reason == f"{reason}; attention uses SDPA in float32"
+    assert groups_in_triton(selected.kernels) == COMMON_NEEDS.groups - {group, "attention"}
 
 
-def test_before_ampere_lora_uses_cublas(gpu):
+def test_a_fault_in_tritons_attention_leaves_flash_attention_in_use(gpu):
+    gpu.kernels = replace(REFERENCE, attention_forward=lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="kernel for attention:"):
+        kernels, _ = select_kernels("triton", GPU, torch.bfloat16)
+    assert kernels.attention_forward.func is flash_attention.attention_forward
+    assert "attention" not in groups_in_triton(kernels)
+
+
+def test_before_ampere_the_matmuls_are_pytorchs(gpu):
     gpu.capability = (7, 5)
-    kernels, reason = select_kernels("auto", GPU, torch.float32)
-    assert kernels.lora_forward == REFERENCE.lora_forward
-    assert kernels.rope == triton_kernels().rope
+    kernels, reason = select_kernels("auto", GPU, torch.float16, needs_of("QWEN_3_30B_A3B"))
+    assert groups_in_triton(kernels) == {"rms_norm", "rope", "glu", "cross_entropy", "decoding"}
     assert "cuBLAS" in reason
+    assert "the experts run one by one" in reason
     assert kernels.lora_glu_backward.keywords["glu_backward"] is triton_kernels().glu_backward
 
 
@@ -95,7 +131,9 @@ def test_without_triton(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", self_check.TOLERANCE, ids=str)
 def test_the_checks_tolerance_admits_correct_kernels(dtype):
-    assert self_check.find_mismatches(REFERENCE, CPU, dtype, GROUPS) == {}
+    for trial in trials.TRIALS:
+        assert self_check.find_mismatch(REFERENCE, CPU, dtype, trial.__name__, self_check.CASES) is None
+    assert self_check.find_mismatch(REFERENCE, CPU, dtype, "experts", self_check.NF4_CASES) is None
 
 
 def test_the_check_reaches_every_rank_tile_of_every_lora_kernel(monkeypatch):
@@ -120,4 +158,6 @@ def test_the_check_reaches_every_rank_tile_of_every_lora_kernel(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", self_check.TOLERANCE, ids=str)
 def test_this_gpu_passes(dtype):
-    assert self_check.gpu_mismatches(GPU, dtype, GROUPS) == {}
+    capability = None if torch.version.hip else torch.cuda.get_device_capability()
+    groups = {trial.__name__ for trial in trials.TRIALS} - selection.slow_in_triton(capability, dtype).keys()
+    assert self_check.gpu_mismatches(GPU, dtype, [*groups, "flash_attention"], with_nf4_experts=True) == {}

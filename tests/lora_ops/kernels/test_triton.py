@@ -11,6 +11,7 @@ from lora_ops.kernels import trials
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.interface import REFERENCE, triton_kernels
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
+from lora_ops.kernels.rows import AttentionOptions
 from lora_ops.kernels.selection import select_kernels
 from lora_ops.kernels.trials import TRIALS, Case, relative_error, seeded_draw
 from lora_ops.memory.tiling import round_up
@@ -21,6 +22,7 @@ from tests.lora_ops.kernels.cases import (
     STRIDED_TRIALS,
     assert_inputs_are_left_unchanged,
     errors_against_float64,
+    rows_of,
     strided_tolerance,
 )
 from tests.models import DEVICE
@@ -28,11 +30,9 @@ from tests.models import DEVICE
 pytest.importorskip("triton")
 
 TRITON = triton_kernels() if DEVICE.type == "cuda" else select_kernels("triton", DEVICE, torch.float32).kernels
-# Attention has no Triton kernel. test_reference.py checks its FlashAttention branch where there is no GPU.
-TRITON_TRIALS = [trial for trial in TRIALS if trial is not trials.attention]
 # The interpreter gets bfloat16 matmuls wrong.
 HALF_DTYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
-every_trial = pytest.mark.parametrize("trial", TRITON_TRIALS, ids=lambda trial: trial.__name__)
+every_trial = pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.__name__)
 
 
 # The interpreter is slow, so `make test-fast` runs only one case.
@@ -41,6 +41,8 @@ every_trial = pytest.mark.parametrize("trial", TRITON_TRIALS, ids=lambda trial: 
     "case", [case if case == "small" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
 def test_float32(trial, case):
+    if trial is trials.attention and case == "ones":
+        pytest.skip("a lone token's gradients of q and k are zero, so they have no relative error")
     assert max(errors_against_float64(TRITON, trial, CASES[case], torch.float32)) < 1e-5
 
 
@@ -54,13 +56,44 @@ def test_16_bits_are_as_good_as_pytorch(trial, dtype):
         assert our_error <= 2 * their_error + 1e-6
 
 
+@pytest.mark.slow
+@settings(max_examples=20)
+@given(
+    shapes=st.lists(st.tuples(st.integers(2, 40), st.floats(0, 1)), min_size=1, max_size=5),
+    window=st.none() | st.integers(2, 30),
+    softcap=st.sampled_from([None, 2.0]),
+    has_sinks=st.booleans(),
+)
+def test_attention_over_any_tree_of_prefixes(shapes, window, softcap, has_sinks):
+    """Each shape is a sequence's own length, and the fraction of the previous sequence that it begins with."""
+    from lora_ops.kernels.triton import attention
+
+    def run(kernels, device, dtype):
+        sequences = rows_of(shapes, device)
+        draw = seeded_draw(device, dtype, rounded_to=torch.float32)
+        q, dout = draw(2, sequences.cu_seqlens[-1], 2, 8)
+        k, v = draw(len(q), 2, 8).chunk(2, dim=1)
+        options = AttentionOptions(0.3, window, softcap, draw(2) if has_sinks else None)
+        out, lse = kernels.attention_forward(q, k, v, sequences, options)
+        return out, *kernels.attention_backward(dout, q, k, v, out, lse, sequences, options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "QUERY_TILE", attention.Tile(32, 16, 16))
+        patch.setattr(attention, "KEY_TILE", attention.Tile(32, 16, 16))
+        patch.setattr(attention, "_layout_of", attention._layout_of.__wrapped__)
+        actual = run(TRITON, DEVICE, torch.float32)
+    assert max(map(relative_error, actual, run(REFERENCE, torch.device("cpu"), torch.float64))) < 1e-5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
-@pytest.mark.parametrize("options", [{}, {"window": 48, "shared": 90}, {"shared": 90, "sinks": True}], ids=str)
-def test_flash_attention_is_as_good_as_pytorch(options, head_dim, dtype):
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256, 512])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 48, "shared": 90}, {"shared": 90, "sinks": True}, {"cap": 3.0}], ids=str
+)
+def test_attention_on_a_gpu_is_as_good_as_pytorch(options, head_dim, dtype):
     case = Case(head_dim=head_dim, **options)
-    ours = errors_against_float64(TRITON, trials.attention, case, dtype)
+    ours = errors_against_float64(TRITON.with_flash_attention(), trials.attention, case, dtype)
     pytorch = errors_against_float64(REFERENCE, trials.attention, case, dtype)
     assert max(ours) <= 2 * max(pytorch)
 
@@ -85,7 +118,7 @@ def test_flash_attention_is_as_good_as_pytorch(options, head_dim, dtype):
 )
 def test_odd_shapes(case):
     case = replace(case, heads=round_up(case.heads, case.kv_heads))
-    for trial in TRITON_TRIALS:
+    for trial in TRIALS:
         assert max(errors_against_float64(TRITON, trial, case, torch.float32)) < 1e-5, trial.__name__
 
 
