@@ -25,7 +25,7 @@ from lora_ops.kernels.triton import cross_entropy, experts, glu, lora, rope
 LLAMA_8B = Case(
     tokens=4096, inputs=4096, outputs=14336, heads=32, kv_heads=8, head_dim=128, experts=32, expert_outputs=1536
 )
-TINY = Case(tokens=12, inputs=16, outputs=24, heads=2, kv_heads=1, head_dim=8, expert_outputs=16)
+TINY = Case(tokens=12, inputs=16, outputs=24, heads=2, kv_heads=1, head_dim=8, expert_outputs=16, state_dim=4)
 
 
 class TileSweep(NamedTuple):
@@ -117,7 +117,7 @@ def measure(case: Case, dtype: torch.dtype) -> Iterator[KernelTiming]:
                 ms = milliseconds(trial, triton, sizes)
         except Exception as error:  # noqa: BLE001 - Compilers raise all kinds of error.
             return KernelTiming(name, tile, None, reference_ms, None, f"{type(error).__name__}: {error}"[:200])
-        if trial in (trials.attention, trials.experts):
+        if trial in (trials.attention, trials.experts, trials.delta_rule):
             return KernelTiming(name, tile, ms, reference_ms, None)
         ideal_ms = 1000 * minimum_bytes_moved(trial, draw, sizes) / bytes_per_second
         return KernelTiming(name, tile, ms, reference_ms, round(ideal_ms / ms, 3))

@@ -272,7 +272,8 @@ def rows_with_prefixes(rows, seed=0):
     Each of `rows` is (which prefix, how many of its tokens, how many tokens of the sequence's own after them).
     """
     batch = padded_batch([shared + own for _, shared, own in rows], seed=seed)
-    openings = padded_batch([30, 30], seed=seed + 1)["input_ids"]
+    opening_length = max(30, *(shared for _, shared, _ in rows))
+    openings = padded_batch([opening_length] * 2, seed=seed + 1)["input_ids"]
     for index, (opening, shared, _) in enumerate(rows):
         batch["input_ids"][index, :shared] = openings[opening, :shared]
     return batch | {"labels": batch["input_ids"].masked_fill(batch["labels"] < 0, -100)}

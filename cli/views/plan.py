@@ -25,9 +25,6 @@ def _settings(plan: PlanResult) -> str:
         device += f" x {plan.nproc}"
     if plan.shard:
         device += ", sharded"
-    path: str = plan.path
-    if plan.autograd_blocks:
-        path += f", with {' and '.join(plan.autograd_blocks)} under autograd"
     weights = plan.weight_dtype if plan.quantize == "none" else plan.quantize
     memory: str = plan.memory
     if plan.memory == "mixed":
@@ -39,7 +36,7 @@ def _settings(plan: PlanResult) -> str:
         ("model", f"{plan.model}, {plan.parameters:,} parameters"),
         ("adapter", f"rank {plan.lora_rank}, {plan.trainable_parameters:,} parameters"),
         ("device", device),
-        ("path", path),
+        ("path", plan.path),
         ("precision", f"{weights} weights, {plan.dtype} compute"),
     ]
     if plan.rows:

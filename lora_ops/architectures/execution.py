@@ -4,7 +4,7 @@ import warnings
 from typing import NamedTuple
 
 from lora_ops.architectures.lora import LoraSpec
-from lora_ops.architectures.spec import ModelSpec, ModuleSpec
+from lora_ops.architectures.spec import ModelSpec
 from lora_ops.choices import DType, EnginePath
 from mlkit_core.errors import BadInput
 from mlkit_core.spelling import flag
@@ -31,8 +31,6 @@ class Execution(NamedTuple):
     path: EnginePath
     reason: str
     precision: Precision
-    autograd_blocks: tuple[str, ...] = ()
-    """On the fused path, the modules of these names still run under autograd."""
 
 
 def choose_execution(spec: ModelSpec, lora: LoraSpec | None, precision: Precision) -> Execution:
@@ -47,17 +45,11 @@ def choose_execution(spec: ModelSpec, lora: LoraSpec | None, precision: Precisio
     if lora and lora.dora:
         return Execution("general", "the adapter uses DoRA", precision.upcast())
 
-    module_paths = [body.path for body in spec.bodies if isinstance(body, ModuleSpec)]
-    autograd_blocks = tuple(dict.fromkeys(module_paths))
-    reason = f"the {spec.family} architecture has a hand-derived backward pass"
-    if autograd_blocks:
-        reason += f", apart from {' and '.join(autograd_blocks)}, which runs under autograd"
-
     # Only the hand-derived blocks can upcast a weight for one matmul. A module computes in its weights' dtype.
     adapter_calls_modules = lora is not None and (lora.trains_more or lora.adapts_head(spec))
-    if autograd_blocks or spec.per_layer_projection or adapter_calls_modules:
+    if spec.per_layer_projection or adapter_calls_modules:
         precision = precision.upcast()
-    return Execution("fused", reason, precision, autograd_blocks)
+    return Execution("fused", f"the {spec.family} architecture has a hand-derived backward pass", precision)
 
 
 def choose_precision(dtype: DType, weight_dtype: DType, native: str, spec: ModelSpec) -> Precision:

@@ -1,6 +1,6 @@
 """Describes a decoder as plain data. The engine, the memory estimates and the adapter's targets all follow from it.
 
-A `ModelSpec` has layers, a layer has sublayers, and a sublayer has a body (attention, an MLP, a MoE or another module)
+A `ModelSpec` has layers, a layer has sublayers, and a sublayer has a body (such as attention, an MLP or a MoE)
 with optional norms around it. A `path` is a module's or parameter's dotted name within its decoder layer, such as
 `self_attn.q_proj`.
 """
@@ -168,54 +168,68 @@ class ConvolutionSpec(NamedTuple):
 
     path: str
     channels: int
-    width: int
+    taps: int
+    bias: bool = False
+
+    @property
+    def parameters(self) -> int:
+        return self.channels * (self.taps + self.bias)
+
+    @property
+    def state_values(self) -> int:
+        """Return the number of earlier inputs that the next token needs."""
+        return self.channels * (self.taps - 1)
 
 
-class ShortConvSpec(NamedTuple):
-    """Describes LFM2's gated convolution, out(C · conv(B · x)). Its input projection gives B, C and x."""
+@dataclass(frozen=True, kw_only=True)
+class ShortConvSpec:
+    """Describes LFM2's gated convolution, out(c · conv(b · v))."""
 
+    path: str
+    inputs: tuple[LinearSpec, ...]
+    """This has one projection, which gives b, c and v."""
     convolution: ConvolutionSpec
+    output: LinearSpec
 
     @property
     def state_values(self) -> int:
         """Return the number of values that a sequence carries from one token to the next."""
-        return self.convolution.channels * (self.convolution.width - 1)
+        return self.convolution.state_values
 
 
-class DeltaNetSpec(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
     """Describes Gated DeltaNet, a linear attention in which each head keeps a matrix of (key_dim, value_dim)."""
 
+    path: str
+    inputs: tuple[LinearSpec, ...]
+    """These project to Q, K and V together, to the output's gate, to the writes' strength, and to the decay."""
     convolution: ConvolutionSpec
     key_heads: int
     heads: int
     key_dim: int
     value_dim: int
     norm: NormSpec
-    activation: str
+    output: LinearSpec
+
+    @property
+    def key_width(self) -> int:
+        """Return the number of features in all the heads of K together, which Q has too."""
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def matrix_values(self) -> int:
+        """Return the number of values in the matrices of all the heads."""
+        return self.heads * self.key_dim * self.value_dim
 
     @property
     def state_values(self) -> int:
         """Return the number of values that a sequence carries from one token to the next."""
-        recent_inputs = self.convolution.channels * (self.convolution.width - 1)
-        return recent_inputs + self.heads * self.key_dim * self.value_dim
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModuleSpec:
-    """Describes a block with no hand-derived backward pass, for which transformers' module runs under autograd."""
-
-    path: str
-    linears: tuple[LinearSpec, ...]
-    other_parameters: int = 0
-    """This counts the module's parameters outside `linears`."""
-    mixes_tokens: bool = True
-    """This is true if a token's output depends on other tokens."""
-    float32_width: int
-    """Its two passes hold at most this many float32 values for each token, apart from its adapters."""
-    pads_to: int = 1
-    """The module pads a sequence to a multiple of this many tokens."""
-    recurrence: ShortConvSpec | DeltaNetSpec | None = None
-    """This tells the generator what the module computes. The last of `linears` is then its output projection."""
+        return self.convolution.state_values + self.matrix_values
 
 
 @dataclass(frozen=True)
@@ -225,7 +239,8 @@ class ParallelSpec:
     branches: tuple["SublayerSpec", ...]
 
 
-Body = AttentionSpec | MlpSpec | MoeSpec | ModuleSpec | ParallelSpec
+RecurrentSpec = ShortConvSpec | DeltaNetSpec
+Body = AttentionSpec | RecurrentSpec | MlpSpec | MoeSpec | ParallelSpec
 
 
 class SublayerSpec(NamedTuple):
@@ -246,9 +261,7 @@ class SublayerSpec(NamedTuple):
     @property
     def mixes_tokens(self) -> bool:
         """Return whether a token's output depends on other tokens."""
-        if isinstance(self.body, ModuleSpec):
-            return self.body.mixes_tokens
-        return isinstance(self.body, AttentionSpec)
+        return isinstance(self.body, (AttentionSpec, ShortConvSpec, DeltaNetSpec))
 
     @property
     def linears(self) -> list[LinearSpec]:
@@ -377,7 +390,7 @@ class ModelSpec:
 def _own_linears(body: Body) -> tuple[LinearSpec, ...]:
     """Return a body's matrices. A parallel body has none of its own, since its branches hold them."""
     match body:
-        case AttentionSpec():
+        case AttentionSpec() | ShortConvSpec() | DeltaNetSpec():
             return (*body.inputs, body.output)
         case MlpSpec() if body.output_gate:
             return (*body.inputs, body.output, body.output_gate)
@@ -385,8 +398,6 @@ def _own_linears(body: Body) -> tuple[LinearSpec, ...]:
             return (*body.inputs, body.output)
         case MoeSpec():
             return body.router, body.gate_up, body.down
-        case ModuleSpec():
-            return body.linears
     return ()
 
 
@@ -402,6 +413,9 @@ def _parameters_outside_linears(sublayer: SublayerSpec) -> int:
         case MoeSpec():
             norms += [body.router_norm, body.expert_norm]
             others = body.down.experts if body.expert_scales else 0
-        case ModuleSpec():
-            others = body.other_parameters
+        case ShortConvSpec():
+            others = body.convolution.parameters
+        case DeltaNetSpec():
+            norms.append(body.norm)
+            others = body.convolution.parameters + 2 * body.heads  # Each head has an A_log and a dt_bias.
     return others + sum(norm.width for norm in norms if norm and norm.has_weight)

@@ -76,7 +76,7 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
         rows_per_pass=choice.tokens // row_tokens,
         path=execution.path,
         path_reason=execution.reason,
-        autograd_blocks=list(execution.autograd_blocks),
+        autograd_blocks=[],
         memory=policy,
         kept_layers=choice.policy.kept_layers,
         streamed_layers=setup.streamed_layers,

@@ -344,7 +344,7 @@ class PlanResult(Result):
     path_reason: str
     """The reason why that path was chosen."""
     autograd_blocks: list[str]
-    """On the fused path, the modules that run under autograd."""
+    """Empty, since no module of the fused path runs under autograd."""
     memory: PolicyName
     """The fastest gradient checkpointing policy that fits, or else the smallest. mixed recomputes only some layers."""
     kept_layers: int

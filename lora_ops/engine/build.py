@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from lora_ops.architectures import spec as specs
 from lora_ops.engine.blocks.attention import AttentionBlock, shared_kv_names
-from lora_ops.engine.blocks.autograd import AutogradBlock
 from lora_ops.engine.blocks.composite import NormedBlock, ParallelBlock
+from lora_ops.engine.blocks.convolution import CausalConvolution, ShortConvBlock
+from lora_ops.engine.blocks.delta_net import DeltaNetBlock
 from lora_ops.engine.blocks.experts import ExpertProjection
-from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Block, Norm, Trainable
+from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Block, Norm
 from lora_ops.engine.blocks.mlp import MlpBlock
 from lora_ops.engine.blocks.moe import MoeBlock
 from lora_ops.engine.blocks.projection import Lora, Projection, ProjectionGroup
@@ -60,8 +61,8 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     weights: WeightStore
-    dropouts: list[Trainable]
-    """These adapters and blocks have dropout. Each batch draws their seeds in this order."""
+    dropouts: list[Lora]
+    """These adapters have dropout. Each batch draws their seeds in this order."""
 
     @property
     def drops_out(self) -> bool:
@@ -94,21 +95,6 @@ def read_decoder(
     return Decoder(spec, backbone, layers, final_norm, weights, dropouts)
 
 
-class ModuleParts(NamedTuple):
-    """Holds a module that trains under autograd, taken apart for code that computes its forward pass itself."""
-
-    layer: nn.Module
-    """This is the decoder layer that the module belongs to."""
-    projections: list[Projection]
-
-
-def read_module_parts(decoder: Decoder, index: int, spec: specs.ModuleSpec) -> ModuleParts:
-    """Return the parts of a module in the layer `index`. Raise `Unsupported` if it holds anyone else's code."""
-    layer = getattr(decoder.backbone, decoder.spec.layer_list)[index]
-    reader = _ModuleReader(layer, decoder.spec.layer_name(index), with_adapters=True)
-    return ModuleParts(layer, reader.read_module_projections(spec))
-
-
 class _BareParameter(NamedTuple):
     """Locates a weight that is not in an `nn.Linear`, as those of a MoE's router and experts are not."""
 
@@ -122,11 +108,11 @@ class _ModuleReader:
 
     def __init__(self, root: nn.Module, root_name: str, with_adapters: bool) -> None:
         self.device = next(root.parameters()).device
-        self.dropouts: list[Trainable] = []
+        self.dropouts: list[Lora] = []
         self._root = root
         self._root_name = root_name
         self._with_adapters = with_adapters
-        self._trainables: list[Trainable] = []
+        self._adapters: list[Lora] = []
 
     def read_layer(self, spec: specs.LayerSpec, index: int, weights: WeightStore) -> Layer:
         """Build the decoder layer that the root module is."""
@@ -144,7 +130,7 @@ class _ModuleReader:
         return Layer(
             sublayers=sublayers,
             output_scale=self._frozen_tensor(spec.output_scale) if spec.output_scale else None,
-            trainables=self._trainables,
+            adapters=self._adapters,
             reads=tuple(reads),
             writes=tuple(writes),
             index=index,
@@ -165,16 +151,6 @@ class _ModuleReader:
             weight = torch.ones(spec.width, device=self.device)
         return Norm(weight, spec.offset, spec.eps)
 
-    def read_module_projections(self, spec: specs.ModuleSpec) -> list[Projection]:
-        """Build a module's projections, after checking that it and its other children are transformers' own."""
-        module = self._find(spec.path)
-        require_stock(module, self._full_name(spec.path))
-        linear_paths = {linear.path for linear in spec.linears}
-        for name, child in module.named_children():
-            if f"{spec.path}.{name}" not in linear_paths:
-                require_stock(child, self._full_name(f"{spec.path}.{name}"))
-        return [self._read_projection(linear) for linear in spec.linears]
-
     def _read_optional_norm(self, spec: specs.NormSpec | None) -> Norm | None:
         return self.read_norm(spec) if spec else None
 
@@ -188,22 +164,42 @@ class _ModuleReader:
     def _read_block(self, spec: specs.Body) -> Block:
         if isinstance(spec, specs.ParallelSpec):
             return ParallelBlock([self._read_normed_block(branch) for branch in spec.branches])
-        if isinstance(spec, specs.ModuleSpec):
-            return self._read_autograd_block(spec)
-        # The other blocks never call the module, so it must have no code of anyone else's.
+        # A block never calls its module, so it must have no code of anyone else's.
         require_stock(self._find(spec.path), self._full_name(spec.path))
         if isinstance(spec, specs.MoeSpec):
             return self._read_moe(spec)
         if isinstance(spec, specs.MlpSpec):
             return self._read_mlp(spec)
+        if isinstance(spec, specs.ShortConvSpec):
+            return self._read_short_conv(spec)
+        if isinstance(spec, specs.DeltaNetSpec):
+            return self._read_delta_net(spec)
         return self._read_attention(spec)
 
-    def _read_autograd_block(self, spec: specs.ModuleSpec) -> AutogradBlock:
-        block = AutogradBlock(self._find(spec.path), spec.mixes_tokens)
-        self._trainables.append(block)
-        if block.drops_out:
-            self.dropouts.append(block)
-        return block
+    def _read_short_conv(self, spec: specs.ShortConvSpec) -> ShortConvBlock:
+        return ShortConvBlock(
+            inputs=ProjectionGroup([self._read_projection(linear) for linear in spec.inputs]),
+            convolution=self._read_convolution(spec.convolution),
+            output=self._read_projection(spec.output),
+        )
+
+    def _read_delta_net(self, spec: specs.DeltaNetSpec) -> DeltaNetBlock:
+        return DeltaNetBlock(
+            spec=spec,
+            inputs=ProjectionGroup([self._read_projection(linear) for linear in spec.inputs]),
+            convolution=self._read_convolution(spec.convolution),
+            log_rates=self._frozen_tensor(f"{spec.path}.A_log"),
+            decay_bias=self._frozen_tensor(f"{spec.path}.dt_bias"),
+            norm=self.read_norm(spec.norm),
+            output=self._read_projection(spec.output),
+        )
+
+    def _read_convolution(self, spec: specs.ConvolutionSpec) -> CausalConvolution:
+        module = self._find(spec.path)
+        require_stock(module, self._full_name(spec.path))
+        if is_trainable(module):
+            raise Unsupported(f"{self._full_name(spec.path)} is trainable")
+        return CausalConvolution(module)
 
     def _read_attention(self, spec: specs.AttentionSpec) -> AttentionBlock:
         sinks = self._frozen_tensor(f"{spec.path}.sinks") if spec.has_sinks else None
@@ -312,7 +308,7 @@ class _ModuleReader:
         if experts and probability:
             raise Unsupported(f"the adapter on the experts of {name} has dropout")
         lora = Lora(a.weight, b.weight, float(module.scaling[adapter]), probability, experts)
-        self._trainables.append(lora)
+        self._adapters.append(lora)
         if probability:
             self.dropouts.append(lora)
         return lora

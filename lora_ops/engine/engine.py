@@ -58,7 +58,7 @@ class Report:
     kept_layers: int
     offloaded: bool = False
     autograd_blocks: tuple[str, ...] = ()
-    """On the fused path, these kinds of block still run under autograd."""
+    """This is always empty, since no block of the fused path runs under autograd. Users' programs may still read it."""
 
 
 class Engine:
@@ -180,17 +180,17 @@ class Engine:
             self._check_once("head", lambda: require_separable_head(self.model, self.head))
             self.take_path("general", str(reason))
             return None
-        self.take_path("fused", execution.reason, execution.autograd_blocks)
+        self.take_path("fused", execution.reason)
         return decoder
 
-    def take_path(self, path: EnginePath, reason: str, autograd_blocks: tuple[str, ...] = ()) -> None:
+    def take_path(self, path: EnginePath, reason: str) -> None:
         """Record the path in the report, and warn if it is a fallback for a new reason."""
         if path != "fused":
             self._require_whole_weights(reason)
         if path != "fused" and reason != self.report.path_reason:
             what = "its general path" if path == "general" else "the model's own forward pass, with full logits"
             warnings.warn(f"mlkit is using {what}, because {reason}.", stacklevel=2)
-        self.report = replace(self.report, path=path, path_reason=reason, autograd_blocks=autograd_blocks)
+        self.report = replace(self.report, path=path, path_reason=reason)
 
     def footprint(self, decoder: Decoder | None) -> Footprint:
         """Return the estimator of a step's memory, for the path that `choose_path` returned."""
@@ -217,7 +217,7 @@ class Engine:
         prepared = self._prepared
         if prepared and prepared.is_current():
             # A call in between may have taken the stock path.
-            self.take_path(prepared.report.path, prepared.report.path_reason, prepared.report.autograd_blocks)
+            self.take_path(prepared.report.path, prepared.report.path_reason)
             return prepared
         self._prepared = None
         decoder = self.choose_path()

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from lora_ops.architectures import spec as specs
 from lora_ops.engine.blocks.composite import NormedBlock, NormedSaved
-from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Batch, Compute, Trainable, chunks
+from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Batch, Compute, chunks
 from lora_ops.engine.blocks.projection import Lora
 from lora_ops.engine.modules import without_autocast
 from lora_ops.engine.nested import put_tensors, take_tensors
@@ -111,7 +111,7 @@ class Layer:
 
     sublayers: Sequence[Sublayer]
     output_scale: Tensor | None
-    trainables: Sequence[Trainable]
+    adapters: Sequence[Lora]
     reads: tuple[str, ...]
     """The layer takes the tensors of these names from `Batch.shared`."""
     writes: tuple[str, ...]
@@ -123,8 +123,8 @@ class Layer:
         """Map x, (tokens, hidden), to the layer's output. Unless `keep`, only x is saved for the backward pass."""
         inputs = [x]
         inputs += [batch.shared[name] for name in self.reads]
-        for trainable in self.trainables:
-            inputs += trainable.parameters
+        for adapter in self.adapters:
+            inputs += adapter.parameters
         needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         if not needs_backward:
             offload = None
@@ -188,14 +188,13 @@ class Layer:
         """Make the layer's weights and adapters ready within the block, and start fetching the next layer's weights."""
         next_layer = self.index - 1 if backward else self.index + 1
         prefetch = next_layer if next_layer >= 0 else None
-        adapters = [trainable for trainable in self.trainables if isinstance(trainable, Lora)]
         try:
             with without_autocast(device), self.weights.layer(self.index, prefetch):
-                Lora.begin_pass(adapters, compute, backward)
+                Lora.begin_pass(self.adapters, compute, backward)
                 yield
         finally:
-            for trainable in self.trainables:
-                trainable.end_pass()
+            for adapter in self.adapters:
+                adapter.end_pass()
 
 
 class _LayerNode(torch.autograd.Function):
@@ -207,7 +206,7 @@ class _LayerNode(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """Return the layer's output, and then the shared tensors that it writes.
 
-        `other_inputs` are the shared tensors that the layer reads, and then its trainable parameters.
+        `other_inputs` are the shared tensors that the layer reads, and then its adapters' parameters.
         """
         ctx.layer = layer
         ctx.batch = batch
@@ -241,6 +240,6 @@ class _LayerNode(torch.autograd.Function):
         needs_dx = ctx.needs_input_grad[3]  # x follows the layer, the batch and the offload buffer.
         with layer.one_pass(x.device, batch.compute, backward=True):
             dx = layer.backward(dy, x, saved, batch, needs_dx=needs_dx)
-            dparameters = [gradient for trainable in layer.trainables for gradient in trainable.gradients()]
+            dparameters = [gradient for adapter in layer.adapters for gradient in adapter.gradients()]
         dread = [batch.shared_gradients[name] for name in layer.reads]
         return None, None, None, dx, *dread, *dparameters

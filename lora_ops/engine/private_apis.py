@@ -3,6 +3,8 @@
 `tests/lora_ops/engine/test_private_apis.py` has a test for each, which fails if a release of the library changes it.
 """
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -109,6 +111,16 @@ def accelerate_hook(module: nn.Module) -> object | None:
 def using_eager_implementations(config: "PreTrainedConfig") -> AbstractContextManager[None]:
     """Make the model of this config run transformers' plain attention and experts within the block."""
     return overriding(config, _attn_implementation_internal="eager", _experts_implementation_internal="eager")
+
+
+def using_pytorch_recurrences(module: nn.Module) -> AbstractContextManager[None]:
+    """Make a recurrent module run transformers' plain PyTorch functions within the block.
+
+    transformers wraps those functions, and calls another library's kernel instead wherever that library is installed.
+    """
+    source = sys.modules[type(module).__module__]
+    names = [name for name in ("causal_conv1d_fn", "torch_chunk_gated_delta_rule") if hasattr(source, name)]
+    return overriding(source, **{name: inspect.unwrap(getattr(source, name)) for name in names})
 
 
 @contextmanager

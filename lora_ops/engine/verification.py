@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lora_ops.architectures.registry import describe
-from lora_ops.architectures.spec import ModelSpec, ModuleSpec
+from lora_ops.architectures.spec import ModelSpec, RecurrentSpec
 from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Compute
 from lora_ops.engine.build import read_decoder
 from lora_ops.engine.frozen import dense_weight, is_4bit
@@ -23,7 +23,7 @@ from lora_ops.engine.fused import embed
 from lora_ops.engine.head import Head
 from lora_ops.engine.modules import Unsupported, evaluating, without_autocast
 from lora_ops.engine.packing import PackedBatch
-from lora_ops.engine.private_apis import replacing_children, using_eager_implementations
+from lora_ops.engine.private_apis import replacing_children, using_eager_implementations, using_pytorch_recurrences
 from lora_ops.engine.weights.interface import WeightStore
 from lora_ops.kernels.interface import REFERENCE
 from lora_ops.kernels.matmul import upcast
@@ -159,10 +159,18 @@ class _InFloat32(TorchFunctionMode):
     """Upcasts each 16-bit weight for its own matmul, so that no more than one is copied at a time."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func in _MATMULS:
-            args = [upcast(argument) if isinstance(argument, Tensor) else argument for argument in args]
-        result = func(*args, **(kwargs or {}))
+            args = list(map(_upcast_if_tensor, args))
+            kwargs = {name: _upcast_if_tensor(value) for name, value in kwargs.items()}
+        result = func(*args, **kwargs)
+        if func is Tensor.to and args[0].dtype == torch.float32 and result.is_floating_point() and result.itemsize == 2:
+            return args[0].to(result.device)  # A convolution rounds its input to the dtype of its weight.
         return upcast(result) if func is F.embedding else result
+
+
+def _upcast_if_tensor(value: object) -> object:
+    return upcast(value) if isinstance(value, Tensor) else value
 
 
 @contextmanager
@@ -191,11 +199,10 @@ def _simplified(model: "PreTrainedModel", spec: ModelSpec, checked_layers: list[
             elif is_4bit(module):
                 override(module, forward=partial(_dequantized_forward, module))
 
-        # A block under autograd is transformers' own code on both sides, so only its place in the layer matters.
         for index, layer in layers.items():
             for body in spec.layers[index].bodies:
-                if isinstance(body, ModuleSpec):
-                    override(layer.get_submodule(body.path), forward=_stand_in_mixer)
+                if isinstance(body, RecurrentSpec):
+                    stack.enter_context(using_pytorch_recurrences(layer.get_submodule(body.path)))
         yield
 
 
@@ -206,8 +213,3 @@ def _dequantized_forward(module: "Linear4bit", x: Tensor) -> Tensor:
 def _stand_in_head(hidden: Tensor) -> Tensor:
     """Return cheap logits that are large enough to bring out a softcap."""
     return 30 * hidden
-
-
-def _stand_in_mixer(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Mix the tokens of (batch, tokens, hidden) cheaply and causally."""
-    return hidden_states.cumsum(dim=1)

@@ -15,13 +15,25 @@ from torch import Tensor
 
 from lora_ops.architectures.spec import Activation
 from lora_ops.choices import BackendName
-from lora_ops.kernels import flash_attention, matmul
+from lora_ops.kernels import flash_attention, flash_linear_attention, matmul
 from lora_ops.kernels.cache import CachedSequences, CosSin, LayerCache
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
-from lora_ops.kernels.reference import attention, cross_entropy, decoding, experts, glu, lora, rms_norm, rope
+from lora_ops.kernels.reference import (
+    attention,
+    convolution,
+    cross_entropy,
+    decoding,
+    delta_rule,
+    experts,
+    glu,
+    lora,
+    rms_norm,
+    rope,
+)
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
-from lora_ops.kernels.rows import AttentionBackward, AttentionForward, AttentionOptions
+from lora_ops.kernels.reference.delta_rule import DeltaRuleInputs
+from lora_ops.kernels.rows import AttentionBackward, AttentionForward, AttentionOptions, Rows
 
 GROUPS = {
     "linear": ("add_linear",),
@@ -32,6 +44,8 @@ GROUPS = {
     "cross_entropy": ("softmax_tile",),
     "attention": ("attention_forward", "attention_backward"),
     "experts": ("grouped_linear", "grouped_outer", "add_by_token"),
+    "convolution": ("convolve",),
+    "delta_rule": ("delta_rule_forward", "delta_rule_backward"),
     "decoding": ("add_rms_norm", "rope_and_store", "decode_attention"),
 }
 """This names the functions in each group of kernels. A group's functions always come from one back end."""
@@ -64,6 +78,11 @@ class Kernels:
     grouped_linear: Callable[[Tensor, ExpertMatrices, Groups, float, Tensor | None, LowRank | None], Tensor]
     grouped_outer: Callable[[Tensor, Tensor, Groups, Tensor], None]
     add_by_token: Callable[[Tensor, Groups, Tensor], None]
+    convolve: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+    delta_rule_forward: Callable[[DeltaRuleInputs, Rows, Tensor | None, bool], tuple[Tensor, Tensor | None]]
+    delta_rule_backward: Callable[
+        [Tensor, Tensor | None, DeltaRuleInputs, Rows, Tensor | None], tuple[DeltaRuleInputs, Tensor | None]
+    ]
     add_rms_norm: Callable[[Tensor, Tensor, float, Tensor, float, float], Tensor]
     rope_and_store: Callable[[Tensor, Tensor, Tensor, CosSin | None, CosSin | None, LayerCache, Tensor], Tensor]
     decode_attention: Callable[[Tensor, LayerCache, CachedSequences, AttentionOptions], Tensor]
@@ -135,13 +154,15 @@ REFERENCE = _from_modules(
     cross_entropy=cross_entropy,
     attention=attention,
     experts=experts,
+    convolution=convolution,
+    delta_rule=delta_rule,
     decoding=decoding,
 )
 
 
 @cache
 def native_kernels() -> Kernels:
-    """Return the C kernels for a CPU. LoRA is the reference, on the native matmul and gated activation."""
+    """Return the C kernels for a CPU. The groups without any use the reference, on the native matmul."""
     from lora_ops.kernels.cpu import attention, decoding, linear, rowwise
 
     kernels = _from_modules(
@@ -154,6 +175,8 @@ def native_kernels() -> Kernels:
         cross_entropy=rowwise,
         attention=attention,
         experts=experts,
+        convolution=convolution,
+        delta_rule=delta_rule,
         decoding=decoding,
     )
     return _bind_building_blocks(kernels)
@@ -162,7 +185,17 @@ def native_kernels() -> Kernels:
 @cache
 def triton_kernels() -> Kernels:
     """Return the kernels for a GPU. They are imported only here, because Triton exists only on Linux."""
-    from lora_ops.kernels.triton import attention, cross_entropy, decoding, experts, glu, lora, rms_norm, rope
+    from lora_ops.kernels.triton import (
+        attention,
+        convolution,
+        cross_entropy,
+        decoding,
+        experts,
+        glu,
+        lora,
+        rms_norm,
+        rope,
+    )
 
     return _from_modules(
         "triton",
@@ -174,5 +207,7 @@ def triton_kernels() -> Kernels:
         cross_entropy=cross_entropy,
         attention=attention,
         experts=experts,
+        convolution=convolution,
+        delta_rule=flash_linear_attention,
         decoding=decoding,
     )

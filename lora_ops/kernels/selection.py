@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from lora_ops.architectures.spec import ModelSpec, MoeSpec
+from lora_ops.architectures.spec import DeltaNetSpec, ModelSpec, MoeSpec, ShortConvSpec
 from lora_ops.choices import Backend
 from lora_ops.kernels.cpu.builds import NOT_BUILT
 from lora_ops.kernels.cpu.library import DTYPES as NATIVE_DTYPES
@@ -40,7 +40,11 @@ class Needs(NamedTuple):
 
 
 COMMON_NEEDS = Needs(frozenset({"lora", "rms_norm", "rope", "glu", "cross_entropy", "attention", "decoding"}))
-_GROUPS_OF_BLOCK: dict[type, tuple[str, ...]] = {MoeSpec: ("experts",)}
+_GROUPS_OF_BLOCK: dict[type, tuple[str, ...]] = {
+    MoeSpec: ("experts",),
+    ShortConvSpec: ("convolution",),
+    DeltaNetSpec: ("convolution", "delta_rule"),
+}
 
 
 def select_kernels(
@@ -79,10 +83,10 @@ def _select_triton(device: torch.device, dtype: torch.dtype, needs: Needs, is_re
         return Selection(REFERENCE, obstacle)
     if device.type == "cuda":
         return _select_for_gpu(device, dtype, needs)
-    return _select_interpreter(dtype)
+    return _select_interpreter(dtype, needs)
 
 
-def _select_interpreter(dtype: torch.dtype) -> Selection:
+def _select_interpreter(dtype: torch.dtype, needs: Needs) -> Selection:
     """Return the Triton kernels wrapped so that they run on a CPU."""
     if dtype == torch.bfloat16:
         raise BadInput(
@@ -92,7 +96,10 @@ def _select_interpreter(dtype: torch.dtype) -> Selection:
         )
     from lora_ops.kernels.triton.interpreter import interpreted
 
-    return Selection(triton_kernels().wrapped(interpreted), "as requested, in Triton's interpreter, which is slow")
+    reason = "as requested, in Triton's interpreter, which is slow"
+    if "delta_rule" in needs.groups:
+        reason += "; the delta rule is PyTorch's, since flash-linear-attention needs a GPU"
+    return Selection(triton_kernels().wrapped(interpreted).with_reference(["delta_rule"]), reason)
 
 
 def _unavailable_error(backend: str, obstacle: str) -> BadInput:
@@ -162,14 +169,18 @@ def slow_in_triton(capability: tuple[int, int] | None, dtype: torch.dtype) -> di
     """Return the groups of kernels that are slower in Triton than in PyTorch on such a GPU, each with the reason.
 
     `capability` is the CUDA compute capability, or None for an AMD GPU. Before sm_80, and in float32, Triton's matmuls
-    do not use the tensor cores.
+    do not use the tensor cores. flash-linear-attention would use them in float32, but only by rounding to TF32.
     """
     if capability is not None and capability < (8, 0):
         return {
             "lora": "LoRA uses cuBLAS on GPUs older than Ampere",
             "experts": "the experts run one by one on GPUs older than Ampere",
             "attention": "attention uses SDPA on GPUs older than Ampere",
+            "delta_rule": "the delta rule runs a chunk at a time on GPUs older than Ampere",
         }
     if dtype == torch.float32:
-        return {"attention": "attention uses SDPA in float32"}
+        return {
+            "attention": "attention uses SDPA in float32",
+            "delta_rule": "the delta rule runs a chunk at a time in float32",
+        }
     return {}

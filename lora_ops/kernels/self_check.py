@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -101,10 +102,11 @@ def _pass_marker(device: torch.device, dtype: torch.dtype, group: str, cases: Se
 
 @cache
 def _code_digest() -> str:
-    """Return a hash of the versions of torch and Triton, and of the kernels' source code."""
+    """Return a hash of the versions of torch, Triton and flash-linear-attention, and of the kernels' source code."""
     import triton
 
-    digest = hashlib.sha256(f"{torch.__version__} {triton.__version__}".encode())
+    library_versions = [distribution.version for distribution in metadata.distributions(name="fla-core")]
+    digest = hashlib.sha256(f"{torch.__version__} {triton.__version__} {library_versions}".encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -18,8 +18,9 @@ from lora_ops.kernels.cache import CachedSequences, LayerCache
 from lora_ops.kernels.dropout import Dropout
 from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
 from lora_ops.kernels.interface import Kernels
-from lora_ops.kernels.matmul import accumulation_dtype
+from lora_ops.kernels.matmul import accumulation_dtype, upcast
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
+from lora_ops.kernels.reference.delta_rule import DeltaRuleInputs
 from lora_ops.kernels.rows import AttentionOptions, Rows
 
 SWIGLU = Activation()
@@ -55,6 +56,8 @@ class Case:
     experts: int = 4
     """A MoE has this many experts. Each token goes to two, and none to the second expert if there are more than two."""
     expert_outputs: int = 384
+    state_dim: int = 128
+    """This is the size of the delta rule's keys and values, as in every Qwen3.5."""
     quantized: bool = False
     """If this is true, the experts are in NF4."""
 
@@ -160,10 +163,8 @@ def attention(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     v = draw(case.tokens, case.kv_heads, case.head_dim).contiguous()
     sinks = draw(case.heads) if case.sinks else None
 
-    lengths = [case.tokens // 3, case.tokens // 6]
-    lengths.append(case.tokens - sum(lengths))
     shared = (0, case.shared, case.shared + 1) if case.shared else ()
-    sequences = Rows(tuple(length for length in lengths if length > 0), q.device, shared)
+    sequences = Rows(_three_lengths(case.tokens), q.device, shared)
     options = AttentionOptions(scale=0.9 * case.head_dim**-0.5, window=case.window, softcap=case.cap, sinks=sinks)
 
     out, lse = kernels.attention_forward(q, k, v, sequences, options)
@@ -210,6 +211,48 @@ def _expert_matrices(weight: Tensor, quantized: bool) -> ExpertMatrices:
     return ExpertMatrices(packed.to(weight.device), scales=scales)
 
 
+def convolution(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    """Run a convolution of four taps with a bias, and one of three without, over random neighbours."""
+    x = draw(case.tokens, case.inputs)
+    neighbours = torch.randint(-1, case.tokens, (4, case.tokens), generator=torch.Generator().manual_seed(0))
+    neighbours[-1] = torch.arange(case.tokens)
+    neighbours = neighbours.to(x.device)
+    return [
+        kernels.convolve(x, draw(case.inputs, 4), draw(case.inputs), neighbours),
+        kernels.convolve(x, draw(case.inputs, 3), None, neighbours[1:]),
+    ]
+
+
+def delta_rule(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
+    """Run both passes of the delta rule over three sequences, first from zeros and then from given states."""
+    q = draw(case.tokens, case.kv_heads, case.state_dim)
+    k = draw(case.tokens, case.kv_heads, case.state_dim)
+    v = draw(case.tokens, case.heads, case.state_dim)
+    dout = draw(case.tokens, case.heads, case.state_dim)
+    beta = upcast(draw(case.tokens, case.heads)).sigmoid()
+    log_decay = upcast(draw(case.tokens, case.heads)).square() / -32  # A state then outlasts a chunk.
+    inputs = DeltaRuleInputs(q, k, v, beta, log_decay)
+    sequences = Rows(_three_lengths(case.tokens), q.device)
+    first_states, dlast_states = upcast(draw(2, len(sequences.lengths), case.heads, case.state_dim, case.state_dim)) / 8
+
+    out, _ = kernels.delta_rule_forward(inputs, sequences, None, False)
+    gradients, _ = kernels.delta_rule_backward(dout, None, inputs, sequences, None)
+    continued_out, last_states = kernels.delta_rule_forward(inputs, sequences, first_states, True)
+    continued_gradients, dfirst_states = kernels.delta_rule_backward(
+        dout, dlast_states, inputs, sequences, first_states
+    )
+    assert last_states is not None
+    assert dfirst_states is not None
+    return [out, *gradients, continued_out, *continued_gradients, last_states, dfirst_states]
+
+
+def _three_lengths(tokens: int) -> tuple[int, ...]:
+    """Return the unequal lengths of three sequences, or of fewer if there are too few tokens."""
+    lengths = [tokens // 3, tokens // 6]
+    lengths.append(tokens - sum(lengths))
+    return tuple(length for length in lengths if length > 0)
+
+
 def decoding(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     """Run a decoding step's kernels for three sequences whose tokens are scattered over one cache."""
     x = _writable_copy(draw(3, case.inputs))
@@ -241,7 +284,7 @@ def decoding(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     return [x, normalized, unrotated_q, unrotated_keys[-3:], q, cache.keys[-3:], cache.values, out]
 
 
-TRIALS = (lora, rms_norm, rope, glu, cross_entropy, attention, experts, decoding)
+TRIALS = (lora, rms_norm, rope, glu, cross_entropy, attention, experts, convolution, delta_rule, decoding)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

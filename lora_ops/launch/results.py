@@ -41,7 +41,7 @@ class ExecutionReport(Result):
     path_reason: str | None = None
     """The reason why that path was chosen."""
     autograd_blocks: list[str] = []
-    """On the fused path, the modules that ran under autograd."""
+    """Fused-path modules that ran under autograd. Empty for new runs."""
     backend: BackendName | None = None
     """The kernels that ran."""
     backend_reason: str | None = None

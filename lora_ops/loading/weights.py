@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -46,9 +47,25 @@ SAMPLED_VALUES = 61
 def build_skeleton(pretrained: Pretrained) -> PreTrainedModel:
     """Return the model on the meta device, for the checks that should come before its weights are downloaded."""
     pretrained.require_loadable()
-    with pretrained.loading("architecture"), torch.device("meta"):
+    with pretrained.loading("architecture"), torch.device("meta"), hiding_unusable_gpu_kernels():
         config = _with_default_attention(pretrained.config)
         return _auto_class(pretrained.spec).from_config(config, trust_remote_code=pretrained.trust_remote_code)
+
+
+@contextmanager
+def hiding_unusable_gpu_kernels() -> Iterator[None]:
+    """Keep transformers from finding flash-linear-attention within the block, on a machine without a GPU.
+
+    Qwen3.5's code imports that library, which takes seconds and warns. transformers 5.17 would even call it on a CPU.
+    """
+    if torch.cuda.is_available() or "fla" in sys.modules:
+        yield
+        return
+    sys.modules["fla"] = None  # type: ignore[assignment]  # Python takes None to mean that there is no such module.
+    try:
+        yield
+    finally:
+        del sys.modules["fla"]
 
 
 def _with_default_attention(config: PreTrainedConfig) -> PreTrainedConfig:

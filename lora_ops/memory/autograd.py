@@ -3,9 +3,18 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lora_ops.architectures.spec import AttentionSpec, LinearSpec, MlpSpec, ModuleSpec, MoeSpec, SublayerSpec
+from lora_ops.architectures.spec import (
+    AttentionSpec,
+    LinearSpec,
+    MlpSpec,
+    MoeSpec,
+    RecurrentSpec,
+    ShortConvSpec,
+    SublayerSpec,
+)
 from lora_ops.memory.footprint import Footprint, LayerCost
 from lora_ops.memory.setup import FLOAT32, AdaptedLayer, experts_per_token
+from lora_ops.memory.tiling import DELTA_RULE_CHUNK
 
 
 @dataclass(frozen=True)
@@ -85,9 +94,9 @@ class GeneralFootprint(Footprint):
             total += self._adapters_saved_per_token(layer, (body.output,))
         elif isinstance(body, MoeSpec):
             total += body.top_k * (2 * hidden + 4 * body.down.in_features) * size
-        elif isinstance(body, ModuleSpec):
-            total += body.float32_width * FLOAT32
-            total += self._adapters_saved_per_token(layer, body.linears)
+        elif isinstance(body, RecurrentSpec):
+            total += recurrent_module_width(body) * FLOAT32
+            total += self._adapters_saved_per_token(layer, (*body.inputs, body.output))
         return total
 
     def _attention_saved_per_token(self, spec: AttentionSpec) -> int:
@@ -125,6 +134,15 @@ class GeneralFootprint(Footprint):
         heads = sum(attention.heads for attention in attentions if _stores_scores(attention))
         keys_per_query = min(tokens, self.sequence_length or tokens)
         return heads * tokens * keys_per_query
+
+
+def recurrent_module_width(spec: RecurrentSpec) -> int:
+    """Return the float32 values that transformers' own module holds for each token, as fitted to its measured peak."""
+    channels = spec.convolution.channels
+    if isinstance(spec, ShortConvSpec):
+        return 11 * channels
+    per_head = 13 * spec.key_dim + 6 * spec.value_dim + 8 * DELTA_RULE_CHUNK
+    return 3 * channels + spec.heads * per_head + 2 * spec.matrix_values // DELTA_RULE_CHUNK
 
 
 def _stores_scores(spec: AttentionSpec) -> bool:

@@ -9,16 +9,26 @@ from typing import NamedTuple
 from lora_ops.architectures.spec import (
     AttentionSpec,
     Body,
+    DeltaNetSpec,
     LinearSpec,
     MlpSpec,
-    ModuleSpec,
     MoeSpec,
     ParallelSpec,
+    ShortConvSpec,
     SublayerSpec,
 )
 from lora_ops.memory.footprint import Footprint, LayerCost
 from lora_ops.memory.setup import FLOAT32, AdaptedLayer, Setup
-from lora_ops.memory.tiling import MAX_FLASH_HEAD_DIM, SCORED_QUERIES, Tiling, padded_head_dim, round_up
+from lora_ops.memory.tiling import (
+    DELTA_RULE_CHUNK,
+    MAX_FLASH_HEAD_DIM,
+    MIN_JOINED_TOKENS,
+    REFERENCE_CONVOLUTION_TOKENS,
+    SCORED_QUERIES,
+    Tiling,
+    ceil_div,
+    padded_head_dim,
+)
 
 
 class BlockCost(NamedTuple):
@@ -99,8 +109,10 @@ class _BlockEstimator:
                 return self._mlp(body)
             case MoeSpec():
                 return self._moe(body)
-            case ModuleSpec():
-                return self._module_under_autograd(body)
+            case ShortConvSpec():
+                return self._short_conv(body)
+            case DeltaNetSpec():
+                return self._delta_net(body)
             case ParallelSpec():
                 return self._parallel(body)
 
@@ -238,22 +250,60 @@ class _BlockEstimator:
         workspace = inputs + routing + max(in_matmuls, in_activation, in_sum)
         return BlockCost(saved, workspace, recomputed=section._bytes(2 * width))
 
-    def _module_under_autograd(self, spec: ModuleSpec) -> BlockCost:
-        setup = self.setup
-        hidden = setup.spec.hidden_size
-        workspace = self._bytes(3 * hidden)
-        input_copies = 0
-        if setup.computes_in_16_bits:
-            workspace += self._float32_bytes(hidden)  # The input's gradient is summed in float32, and then rounded.
-            input_copies += 1  # PEFT casts each adapter's input.
-        if setup.dropout:
-            input_copies += 2  # PEFT's dropout holds a mask and a result.
-        adapted = [linear for linear in spec.linears if self.layer.ranks[linear]]
-        adapter_inputs = input_copies * sum(linear.in_features for linear in adapted)
-        workspace += self._float32_bytes(adapter_inputs + self._total_rank(*adapted))
-        workspace += round_up(self.tokens, spec.pads_to) * spec.float32_width * FLOAT32
-        workspace += self._largest_dense_copy(*spec.linears)
-        return BlockCost(saved=0, workspace=workspace, recomputed=0)
+    def _short_conv(self, spec: ShortConvSpec) -> BlockCost:
+        width = spec.convolution.channels
+        saved = self._bytes(3 * width + self._total_rank(*spec.inputs, spec.output))
+
+        # The backward pass has four phases, and the workspace is that of the largest.
+        in_output = self._bytes(width) + self._projection_workspace(spec.output)
+        in_convolution = self._bytes(3 * width) + self._convolution_workspace(width)
+        in_gates = self._bytes(5 * width)
+        in_inputs = self._bytes(3 * width) + self._projection_workspace(*spec.inputs)
+        return BlockCost(saved, max(in_output, in_convolution, in_gates, in_inputs), recomputed=saved)
+
+    def _delta_net(self, spec: DeltaNetSpec) -> BlockCost:
+        qkv = spec.convolution.channels
+        values = spec.value_width
+        projected = sum(linear.out_features for linear in spec.inputs)
+        saved = self._bytes(projected + values + self._total_rank(*spec.inputs, spec.output))
+
+        # The backward pass has four phases, and the workspace is that of the largest.
+        in_output = self._bytes(2 * values) + self._projection_workspace(spec.output)
+        # The gate and the output have gradients. Q, K and V are held before and after SiLU, and have gradients too.
+        in_rule = self._bytes(2 * values + 3 * qkv) + self._float32_bytes(4 * spec.heads)
+        in_rule += self._delta_rule_workspace(spec) + self._shared_prefixes_workspace(spec)
+        in_convolution = self._bytes(values + 2 * qkv) + self._convolution_workspace(qkv)
+        in_inputs = self._bytes(projected) + self._projection_workspace(*spec.inputs)
+        return BlockCost(saved, max(in_output, in_rule, in_convolution, in_inputs), recomputed=saved)
+
+    def _delta_rule_workspace(self, spec: DeltaNetSpec) -> int:
+        """Return what the delta rule's backward pass allocates for itself."""
+        chunks = ceil_div(self.tokens, DELTA_RULE_CHUNK)
+        # The reference holds a state for each chunk, and what autograd saves for one chunk.
+        per_head = 12 * spec.key_dim + 8 * spec.value_dim + 10 * DELTA_RULE_CHUNK
+        one_chunk = min(self.tokens, DELTA_RULE_CHUNK) * spec.heads * per_head + 5 * spec.matrix_values
+        in_reference = (chunks * spec.matrix_values + one_chunk) * FLOAT32
+        if self.setup.on_cpu:
+            return in_reference
+        # flash-linear-attention holds a state and its gradient for each chunk, and a sequence may end in a short one.
+        chunks += self.tokens // MIN_JOINED_TOKENS
+        in_library = 2 * chunks * spec.matrix_values * self.setup.element_size
+        in_library += self._bytes(spec.convolution.channels + spec.heads * (6 * spec.key_dim + 4 * spec.value_dim))
+        return in_library if self.setup.has_recent_gpu else max(in_library, in_reference)
+
+    def _shared_prefixes_workspace(self, spec: DeltaNetSpec) -> int:
+        """Return what the delta rule holds in addition if the sequences share prefixes."""
+        qkv = spec.convolution.channels
+        gathered_and_summed = self._bytes(qkv + spec.value_width) + self._float32_bytes(qkv)
+        # A call has the first and last states of its segments, and their gradients.
+        states = 4 * min(self.tiling.delta_rule_segments, self.tokens) + 2 * (1 + self.tokens // MIN_JOINED_TOKENS)
+        return gathered_and_summed + states * spec.matrix_values * FLOAT32
+
+    def _convolution_workspace(self, channels: int) -> int:
+        """Return the float32 sum and the gathered copy that a CPU's convolution holds. Triton's holds neither."""
+        tokens = min(self.tokens, REFERENCE_CONVOLUTION_TOKENS) if self.setup.on_cpu else 0
+        copies = 3 if self.setup.computes_in_16_bits else 2
+        return copies * tokens * channels * FLOAT32
 
     def _projection_workspace(self, *linears: LinearSpec) -> int:
         """Return what the backward pass of these projections of one input holds.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from lora_ops.architectures.spec import AttentionSpec, ModuleSpec
+from lora_ops.architectures.spec import AttentionSpec, MoeSpec, RecurrentSpec
+from lora_ops.memory.autograd import recurrent_module_width
 from lora_ops.memory.setup import FLOAT32, Setup
 from lora_ops.memory.tiling import PACKED_RANK_MULTIPLE, round_up, tiling_for
 
@@ -63,7 +64,7 @@ class GenerationFootprint:
         """Return the footprint of a model that is not loaded yet. A sliding window's layer keeps all its keys too."""
         bodies = [body for layer in setup.spec.layers for body in layer.bodies]
         kv_values = sum(2 * body.kv_width for body in bodies if isinstance(body, AttentionSpec) and not body.reuses_kv)
-        states = [body.recurrence for body in bodies if isinstance(body, ModuleSpec) and body.recurrence]
+        states = [body for body in bodies if isinstance(body, RecurrentSpec)]
         state_bytes = sum(state.state_values for state in states) * max(FLOAT32, setup.element_size)
         return cls(setup, kv_values * setup.element_size, state_bytes)
 
@@ -75,7 +76,8 @@ class GenerationFootprint:
     def step_bytes(self, tokens: int, rows: int) -> int:
         """Return a bound on the workspace of a step that computes `tokens` tokens and chooses `rows` new ones."""
         logits_bytes = rows * LOGITS_COPIES * self.setup.spec.vocab_size * FLOAT32
-        return tokens * self._bytes_per_token + self._scores_bytes(tokens) + logits_bytes + self._dense_copy_bytes
+        in_layers = tokens * self._bytes_per_token + self._scores_bytes(tokens) + self._expert_rows_bytes(tokens)
+        return in_layers + logits_bytes + self._dense_copy_bytes
 
     def needs(self, longest_sequence: int, requests: int) -> GenerationNeeds:
         """Return the memory for so many requests, whose prompts and replies together have at most the given length."""
@@ -111,6 +113,17 @@ class GenerationFootprint:
             between_steps += min(limits.max_rows, self.max_recorded_rows) * self._recorded_bytes_per_row
         cache_bytes = limits.cache_tokens * self._bytes_per_cached_token
         return between_steps + cache_bytes + self.step_bytes(limits.step_tokens, limits.max_rows)
+
+    def _expert_rows_bytes(self, tokens: int) -> int:
+        """Return what a MoE holds for one section of its rows, beyond the one row that is counted for each token."""
+        spec = self.setup.spec
+        section_rows = tiling_for(self.setup.device).expert_rows
+        sizes = [
+            max(0, min(tokens * moe.top_k, section_rows) - tokens) * (spec.hidden_size + 3 * moe.down.in_features)
+            for moe in spec.bodies
+            if isinstance(moe, MoeSpec)
+        ]
+        return max(sizes, default=0) * self.setup.element_size
 
     def _scores_bytes(self, tokens: int) -> int:
         """Return the size of a prompt's attention mask, or of three copies of its scores where those are stored."""
@@ -151,7 +164,7 @@ class GenerationFootprint:
             for layer in spec.layer_kinds
             for sublayer in layer.sublayers
         ]
-        module_widths = [body.float32_width for body in spec.bodies if isinstance(body, ModuleSpec)]
+        module_widths = [recurrent_module_width(body) for body in spec.bodies if isinstance(body, RecurrentSpec)]
         per_layer_inputs = 3 * spec.per_layer_projection.out_features if spec.per_layer_projection else 0
         return FLOAT32 * (4 * spec.hidden_size + per_layer_inputs + max([2 * max(widths), *module_widths]))
 

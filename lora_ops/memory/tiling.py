@@ -14,6 +14,12 @@ MIN_SHARED_TOKENS = 8
 SCORED_QUERIES = 128
 """The reference attention takes this many queries at once where it stores the scores, as a softcap needs."""
 MAX_FLASH_HEAD_DIM = 256
+REFERENCE_CONVOLUTION_TOKENS = 256
+"""On a CPU, a convolution takes this many tokens at once, so that its gathered copies stay small."""
+DELTA_RULE_CHUNK = 64
+"""The delta rule takes this many of a sequence's tokens at once, as one system of equations."""
+MIN_JOINED_TOKENS = 256
+"""For the delta rule on a GPU, short sequences are joined until they have this many tokens."""
 PACKED_RANK_MULTIPLE = 16
 """For generation, a rank is padded to a multiple of this, which suits a CPU's vectors and a GPU's tensor cores."""
 PINNED_BLOCK_BYTES = 32 * 2**20
@@ -30,6 +36,8 @@ class Tiling:
     """An MLP takes this many tokens at once."""
     expert_rows: int
     """A MoE's experts take this many rows at once. A token makes one row for each of its experts."""
+    delta_rule_segments: int
+    """Where sequences share prefixes, the delta rule takes this many parts of them at once, each with its own state."""
     head_tokens: int
     """A tile of logits covers this many tokens."""
     head_vocabulary: int
@@ -56,6 +64,7 @@ class Tiling:
 CPU_TILING = Tiling(
     mlp_tokens=512,
     expert_rows=512,
+    delta_rule_segments=1,
     head_tokens=512,
     head_vocabulary=2048,
     micro_batch_tokens=1024,
@@ -64,6 +73,7 @@ CPU_TILING = Tiling(
 GPU_TILING = Tiling(
     mlp_tokens=4096,
     expert_rows=32768,
+    delta_rule_segments=32,
     head_tokens=4096,
     head_vocabulary=16384,
     micro_batch_tokens=8192,

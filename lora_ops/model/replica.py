@@ -75,7 +75,6 @@ class Replica:
             "path_reason": report.path_reason,
             "backend": report.backend,
             "backend_reason": report.backend_reason,
-            "autograd_blocks": report.autograd_blocks,
             "streamed_layers": self.engine.weights.streamed_layers,
         }
 

@@ -30,7 +30,7 @@ from lora_ops.loading.adapters import add_new_adapter, lora_config
 from lora_ops.loading.assembly import LoadedModel
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.quantization import dequantize_in_place, quantize_in_place
-from lora_ops.loading.weights import attention_implementation
+from lora_ops.loading.weights import attention_implementation, hiding_unusable_gpu_kernels
 from lora_ops.memory.autograd import PeftFootprint
 from lora_ops.memory.footprint import CheckpointPolicy, Footprint
 from lora_ops.memory.planner import USABLE_SHARE
@@ -208,7 +208,7 @@ class Trial:
             message = f"transformers cannot build the {self.footprint.setup.spec.family} architecture."
             raise BadInput("bad_model", message, f"Leave {flag('--measure')} out.") from None
         spec = describe(config.to_dict())
-        with self.hardware.device:
+        with self.hardware.device, hiding_unusable_gpu_kernels():
             base = AutoModelForCausalLM.from_config(
                 config, dtype=self.hardware.weight_dtype, attn_implementation=attention_implementation(spec)
             )

@@ -10,7 +10,6 @@ from lora_ops.architectures.spec import (
     LayerSpec,
     LinearSpec,
     ModelSpec,
-    ModuleSpec,
     ShortConvSpec,
     SublayerSpec,
 )
@@ -54,18 +53,12 @@ def _attention(config: Config) -> AttentionSpec:
     )
 
 
-def _convolution(config: Config) -> ModuleSpec:
+def _convolution(config: Config) -> ShortConvSpec:
     hidden = config["hidden_size"]
     bias = bool(config.get("conv_bias"))
-    filter_weights = hidden * config["conv_L_cache"]
-    filter_biases = hidden if bias else 0
-    return ModuleSpec(
+    return ShortConvSpec(
         path="conv",
-        linears=(
-            LinearSpec("conv.in_proj", hidden, 3 * hidden, bias),
-            LinearSpec("conv.out_proj", hidden, hidden, bias),
-        ),
-        other_parameters=filter_weights + filter_biases,
-        float32_width=11 * hidden,
-        recurrence=ShortConvSpec(ConvolutionSpec("conv.conv", hidden, config["conv_L_cache"])),
+        inputs=(LinearSpec("conv.in_proj", hidden, 3 * hidden, bias),),
+        convolution=ConvolutionSpec("conv.conv", hidden, config["conv_L_cache"], bias),
+        output=LinearSpec("conv.out_proj", hidden, hidden, bias),
     )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lora_ops.architectures.parts import (
     Config,
+    activation,
     attention,
     decoder,
     mlp,
@@ -20,14 +21,10 @@ from lora_ops.architectures.spec import (
     DeltaNetSpec,
     LinearSpec,
     ModelSpec,
-    ModuleSpec,
     ParallelSpec,
     RopeSpec,
     SublayerSpec,
 )
-
-DELTA_CHUNK = 64
-"""transformers' delta rule takes this many tokens at once, and saves a state for each such chunk."""
 
 
 def describe(config: Config) -> ModelSpec:
@@ -51,7 +48,10 @@ def _decoder(config: Config, feed_forward: Body) -> ModelSpec:
     layers = [
         pre_norm_layer(config, mixers[layer_type], feed_forward, offset=1.0) for layer_type in config["layer_types"]
     ]
-    return decoder(config, layers, final_norm=norm(config, "norm", offset=1.0))
+    spec = decoder(config, layers, final_norm=norm(config, "norm", offset=1.0))
+    if activation(config).name != "silu":
+        return replace(spec, not_fused_because=f"the linear attention's activation is {activation(config).name}")
+    return spec
 
 
 def _gated_attention(config: Config) -> AttentionSpec:
@@ -64,39 +64,28 @@ def _gated_attention(config: Config) -> AttentionSpec:
     return replace(mixer, inputs=(q_and_gate_proj, k_proj, v_proj), has_output_gate=True)
 
 
-def _delta_net(config: Config) -> ModuleSpec:
-    """Describe the linear attention block, which runs under autograd."""
+def _delta_net(config: Config) -> DeltaNetSpec:
+    """Describe the linear attention block."""
     hidden = config["hidden_size"]
     heads = config["linear_num_value_heads"]
+    key_heads = config["linear_num_key_heads"]
     key_dim = config["linear_key_head_dim"]
     value_dim = config["linear_value_head_dim"]
     value_width = heads * value_dim
-    qkv_width = 2 * config["linear_num_key_heads"] * key_dim + value_width
-    linears = (
-        LinearSpec("linear_attn.in_proj_qkv", hidden, qkv_width),
-        LinearSpec("linear_attn.in_proj_z", hidden, value_width),
-        LinearSpec("linear_attn.in_proj_b", hidden, heads),
-        LinearSpec("linear_attn.in_proj_a", hidden, heads),
-        LinearSpec("linear_attn.out_proj", value_width, hidden),
-    )
-    convolution_weights = qkv_width * config["linear_conv_kernel_dim"]
-    decay_parameters = 2 * heads  # These are A_log and dt_bias.
-    norm_weights = value_dim
-    # This is fitted to the measured peak of transformers' PyTorch implementation. flash-linear-attention needs less.
-    floats_per_head = 13 * key_dim + 6 * value_dim + 8 * DELTA_CHUNK + 2 * key_dim * value_dim // DELTA_CHUNK
-    return ModuleSpec(
+    qkv_width = 2 * key_heads * key_dim + value_width
+    return DeltaNetSpec(
         path="linear_attn",
-        linears=linears,
-        other_parameters=convolution_weights + decay_parameters + norm_weights,
-        float32_width=3 * qkv_width + heads * floats_per_head,
-        pads_to=DELTA_CHUNK,
-        recurrence=DeltaNetSpec(
-            convolution=ConvolutionSpec("linear_attn.conv1d", qkv_width, config["linear_conv_kernel_dim"]),
-            key_heads=config["linear_num_key_heads"],
-            heads=heads,
-            key_dim=key_dim,
-            value_dim=value_dim,
-            norm=norm(config, "linear_attn.norm", value_dim),
-            activation=config["hidden_act"],
+        inputs=(
+            LinearSpec("linear_attn.in_proj_qkv", hidden, qkv_width),
+            LinearSpec("linear_attn.in_proj_z", hidden, value_width),
+            LinearSpec("linear_attn.in_proj_b", hidden, heads),
+            LinearSpec("linear_attn.in_proj_a", hidden, heads),
         ),
+        convolution=ConvolutionSpec("linear_attn.conv1d", qkv_width, config["linear_conv_kernel_dim"]),
+        key_heads=key_heads,
+        heads=heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        norm=norm(config, "linear_attn.norm", value_dim),
+        output=LinearSpec("linear_attn.out_proj", value_width, hidden),
     )

@@ -52,7 +52,7 @@ class Batch:
     """This says where each sequence lies among the packed tokens."""
     rope: Mapping[RopeSpec, RopeTables]
     dropout_seeds: Mapping[object, int] = field(default_factory=dict)
-    """Each adapter or block with dropout has a seed here, from which every pass over the batch draws the same masks."""
+    """Each adapter with dropout has a seed here, from which every pass over the batch draws the same masks."""
     output_tokens: Tensor | None = None
     """These index the tokens whose output is used, or None means all. A block that mixes tokens returns only those."""
     chunk: slice = field(default_factory=lambda: slice(0, None))
@@ -90,19 +90,6 @@ class Block(Protocol):
 
         If `saved` is None, the block recomputes what it needs.
         """
-
-
-class Trainable(Protocol):
-    """Owns parameters whose gradients add up during one backward pass over a layer."""
-
-    @property
-    def parameters(self) -> list[Tensor]: ...
-
-    def gradients(self) -> list[Tensor | None]:
-        """Return each parameter's gradient from this pass, or None where autograd has nothing to add to `.grad`."""
-
-    def end_pass(self) -> None:
-        """Free what was held for the pass."""
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Lora:
         return [da.flatten(0, 1), db.permute(1, 2, 0).flatten(1)]
 
     def end_pass(self) -> None:
+        """Free what was held for the pass."""
         self.matrices = []
         self.gradient_sums = []
 

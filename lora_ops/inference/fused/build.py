@@ -11,9 +11,8 @@ from lora_ops.engine.blocks.composite import NormedBlock, ParallelBlock
 from lora_ops.engine.blocks.interface import Block, Compute
 from lora_ops.engine.blocks.moe import MoeBlock
 from lora_ops.engine.blocks.projection import Lora, Projection, ProjectionGroup
-from lora_ops.engine.build import Decoder, read_module_parts
+from lora_ops.engine.build import Decoder
 from lora_ops.engine.layer import Layer, Sublayer
-from lora_ops.engine.modules import Unsupported
 from lora_ops.inference.fused.blocks import CachedAttention, MoeByAdapter
 from lora_ops.inference.fused.projections import PackedGroup, PackedProjection, Projector
 from lora_ops.inference.fused.recurrent import DeltaNet, ShortConv
@@ -39,7 +38,6 @@ class LayerBuilder:
         self._shared_cache_indices: dict[str, int] = {}
 
     def layers(self) -> list[Layer]:
-        """Return all the layers. Raise `Unsupported` if one has a module that only transformers can run."""
         return [self._layer(layer) for layer in _any(self._decoders).layers]
 
     def _layer(self, layer: Layer) -> Layer:
@@ -47,15 +45,15 @@ class LayerBuilder:
         for place, sublayer in enumerate(layer.sublayers):
             blocks = {name: own.layers[layer.index].sublayers[place].block for name, own in self._decoders.items()}
             sublayers.append(Sublayer(sublayer.spec, self._normed_block(sublayer.spec, blocks, layer.index)))
-        return replace(layer, sublayers=sublayers, trainables=())
+        return replace(layer, sublayers=sublayers, adapters=())
 
     def _normed_block(self, spec: specs.SublayerSpec, blocks: ByAdapter[NormedBlock], index: int) -> NormedBlock:
         return replace(_any(blocks), block=self._block(spec.body, _each(blocks, lambda normed: normed.block), index))
 
     def _block(self, spec: specs.Body, blocks: ByAdapter[Any], index: int) -> Block:
         """Build one block of the layer `index`. The class of `blocks` is the one that the engine makes for `spec`."""
-        if isinstance(spec, specs.ModuleSpec):
-            return self._recurrent_block(spec, index)
+        if isinstance(spec, specs.RecurrentSpec):
+            return self._recurrent_block(spec, blocks, index)
         if isinstance(spec, specs.ParallelSpec):
             branches = []
             for place, branch in enumerate(spec.branches):
@@ -76,18 +74,11 @@ class LayerBuilder:
         mlp: Block = block
         return mlp
 
-    def _recurrent_block(self, spec: specs.ModuleSpec, index: int) -> Block:
-        if spec.recurrence is None:
-            raise Unsupported(f"mlkit cannot decode with {spec.path}")
-        parts = _each(self._decoders, lambda decoder: read_module_parts(decoder, index, spec))
-        layer = _any(parts).layer
-        inputs = self._projector(_each(parts, lambda own: own.projections[:-1]), spec.linears[:-1])
-        output = self._projector(_each(parts, lambda own: own.projections[-1:]), spec.linears[-1:])
-        if isinstance(spec.recurrence, specs.ShortConvSpec):
-            return ShortConv(spec=spec.recurrence, layer_index=index, layer=layer, inputs=inputs, output=output)
-        return DeltaNet(
-            spec=spec.recurrence, path=spec.path, layer_index=index, layer=layer, inputs=inputs, output=output
-        )
+    def _recurrent_block(self, spec: specs.RecurrentSpec, blocks: ByAdapter[Any], index: int) -> Block:
+        inputs = self._projector(_each(blocks, lambda block: block.inputs.members), spec.inputs)
+        output = self._projector(_each(blocks, lambda block: [block.output]), [spec.output])
+        recurrent_class = ShortConv if isinstance(spec, specs.ShortConvSpec) else DeltaNet
+        return recurrent_class(block=_any(blocks), layer_index=index, inputs=inputs, output=output)
 
     def _cache_index(self, spec: specs.AttentionSpec) -> int:
         """Return an attention layer's place in the KV cache, which is a new one unless it reuses another's keys."""

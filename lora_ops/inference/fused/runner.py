@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_ops.architectures.spec import ModuleSpec, MoeSpec
+from lora_ops.architectures.spec import MoeSpec, RecurrentSpec
 from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Compute, Norm
 from lora_ops.engine.build import Decoder, read_decoder
 from lora_ops.engine.engine import Engine
@@ -230,7 +230,7 @@ def _has_static_steps(engine: Engine) -> bool:
     """
     bodies = engine.spec.bodies
     kernels = engine.compute().kernels
-    if engine.weights.streamed_layers or any(isinstance(body, ModuleSpec) for body in bodies):
+    if engine.weights.streamed_layers or any(isinstance(body, RecurrentSpec) for body in bodies):
         return False
     if any(isinstance(body, MoeSpec) for body in bodies) and kernels.is_reference("experts"):
         return False

@@ -10,7 +10,13 @@ from lora_ops.memory.tiling import Tiling
 def small_tiles(monkeypatch):
     """Make the tiles so small that tiny batches cross their edges."""
     tiling = Tiling(
-        mlp_tokens=11, expert_rows=19, head_tokens=7, head_vocabulary=40, micro_batch_tokens=64, prefill_scores=64
+        mlp_tokens=11,
+        expert_rows=19,
+        delta_rule_segments=2,
+        head_tokens=7,
+        head_vocabulary=40,
+        micro_batch_tokens=64,
+        prefill_scores=64,
     )
     monkeypatch.setattr(engine, "tiling_for", lambda device_type: tiling)
     monkeypatch.setattr(head, "MODULE_HEAD_TOKENS", 5)

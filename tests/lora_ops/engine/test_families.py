@@ -24,12 +24,6 @@ from tests.models import (
     tiny_peft,
 )
 
-AUTOGRAD_BLOCKS = {
-    "qwen3_5": ("linear_attn",),
-    "qwen3_5_text": ("linear_attn",),
-    "qwen3_5_moe_text": ("linear_attn",),
-    "lfm2": ("conv",),
-}
 TOP_K_SETTINGS = ("num_experts_per_tok", "top_k_experts")
 UNEVEN_ROWS = [(0, 14, 9), (1, 0, 3), (0, 14, 2), (0, 9, 11), (1, 0, 30)]
 BFLOAT16_TOLERANCE = 0.2
@@ -48,10 +42,11 @@ def test_gradients_under_each_policy(family):
     for memory in ("keep", "recompute", "offload"):
         assert_same_step(loss_and_gradients(optimize_model(model, memory), batch), expected)
         assert model.mlkit_report.path == "fused"
-    assert model.mlkit_report.autograd_blocks == AUTOGRAD_BLOCKS.get(family, ())
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma4_text with experts", "phi3", "granite", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gemma4_text with experts", "phi3", "granite", "gpt_oss", "qwen3_5_text", "lfm2"]
+)
 @pytest.mark.slow
 def test_gradients_through_the_triton_kernels(family):
     pytest.importorskip("triton")
@@ -60,6 +55,18 @@ def test_gradients_through_the_triton_kernels(family):
     expected = row_by_row(in_float64(model), batch)
     assert_same_step(loss_and_gradients(optimize_model(model, "keep", backend="triton"), batch), expected)
     assert model.mlkit_report.backend == "triton"
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_5", "lfm2"])
+@pytest.mark.slow
+def test_recurrent_layers_continue_from_prefixes_of_several_chunks(family):
+    model = family_peft(family)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # Otherwise a state would be forgotten within a few tokens.
+            parameter.data -= 4
+    batch = rows_with_prefixes([(0, 140, 9), (0, 140, 1), (0, 70, 70), (0, 64, 3), (0, 20, 5), (1, 0, 30)])
+    expected = row_by_row(in_float64(model), batch)
+    assert_same_step(loss_and_gradients(optimize_model(model, "recompute"), batch), expected)
 
 
 @pytest.mark.parametrize("family", slow_except_llama(FAMILIES))
@@ -121,10 +128,11 @@ def test_the_gpt_oss_test_reaches_its_clamp():
     assert (model(ids).logits - clamped).abs().max() > 0.01
 
 
-def test_a_block_under_autograd_replays_its_dropout():
-    model = tiny_peft("lfm2", {"lora_dropout": 0.5}, torch.float64, **FAMILIES["lfm2"])
+@pytest.mark.parametrize(("family", "matrix"), [("lfm2", "conv.in_proj"), ("qwen3_5_text", "in_proj_qkv")])
+def test_a_recurrent_block_replays_its_dropout(family, matrix):
+    model = tiny_peft(family, {"lora_dropout": 0.5}, torch.float64, **FAMILIES[family])
     ids = padded_batch([12])["input_ids"]
-    parameter = next(each for name, each in model.named_parameters() if "conv.in_proj.lora_B" in name)
+    parameter = next(each for name, each in model.named_parameters() if f"{matrix}.lora_B" in name)
     optimize_model(model, "recompute")
 
     def loss():
@@ -168,11 +176,14 @@ def without_window(create_mask):
         ("llama", "LlamaMLP.forward", scaled, "model.layers.0"),
         ("llama", "apply_rotary_pos_emb", without_rotation, "model.layers.0"),
         ("qwen3_moe", "Qwen3MoeMLP.forward", scaled, "model.layers.1"),
+        ("qwen3_5_text", "Qwen3_5RMSNormGated.forward", scaled, "model.layers.0"),
+        ("lfm2", "Lfm2ShortConv.forward", scaled, "model.layers.0"),
         ("mistral", "create_sliding_window_causal_mask", without_window, "model.layers.0"),
     ],
 )
 def test_a_transformers_that_computes_something_else_is_noticed(family, name, change, culprit, dtype, monkeypatch):
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    package = family.removesuffix("_text")
+    module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
     class_name, _, attribute = name.rpartition(".")
     owner = getattr(module, class_name) if class_name else module
     monkeypatch.setattr(owner, attribute, change(getattr(owner, attribute)))

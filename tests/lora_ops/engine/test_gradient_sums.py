@@ -6,9 +6,11 @@ In each test every sequence adds the same amount to a shared token. A bfloat16 s
 import pytest
 import torch
 
-from lora_ops.engine.blocks.autograd import AutogradBlock
+from lora_ops.engine.blocks import segments
+from lora_ops.engine.blocks.convolution import CausalConvolution
 from lora_ops.engine.blocks.interface import Batch, Compute
 from lora_ops.kernels.interface import REFERENCE
+from lora_ops.kernels.reference.delta_rule import DeltaRuleInputs
 from lora_ops.kernels.rows import AttentionOptions, Rows
 from lora_ops.memory.tiling import tiling_for
 
@@ -34,22 +36,24 @@ def test_attention_sums_key_and_value_gradients_in_float32(softcap):
     torch.testing.assert_close(list(key_and_value_gradients(torch.bfloat16)), expected)
 
 
-class ScaledRunningSum(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
-
-    def forward(self, x):
-        return self.scale * x.cumsum(dim=1)
+BATCH = Batch(Compute(REFERENCE, torch.bfloat16, tiling_for("cpu")), ROWS, rope={})
 
 
-def test_a_block_under_autograd_sums_in_float32():
-    block = AutogradBlock(ScaledRunningSum(), mixes_tokens=True)
-    batch = Batch(Compute(REFERENCE, torch.bfloat16, tiling_for("cpu")), ROWS, rope={})
-    x = torch.ones(TOKENS, 1, dtype=torch.bfloat16)
-    dy = torch.ones_like(x)
+def test_a_convolution_sums_in_float32():
+    module = torch.nn.Conv1d(1, 1, kernel_size=2, dtype=torch.bfloat16)
+    torch.nn.init.ones_(module.weight)
+    dy = torch.ones(TOKENS, 1, dtype=torch.bfloat16)
     dy[0] = 0
-    dx = block.backward(dy, lambda: x, None, batch, needs_dx=True)
-    assert dx.dtype == torch.bfloat16
-    assert dx[0].item() == SEQUENCE_COUNT
-    assert block.gradients()[0].item() == 2 * SEQUENCE_COUNT
+    assert CausalConvolution(module).backward(dy, BATCH)[0].item() == SEQUENCE_COUNT
+
+
+@pytest.mark.slow
+def test_the_delta_rule_sums_in_float32():
+    ones = torch.ones(TOKENS, 1, 1, dtype=torch.bfloat16)
+    # Only the first token writes, and nothing decays. So every output is the first token's value.
+    beta = torch.zeros(TOKENS, 1)
+    beta[0] = 1
+    dout = ones.clone()
+    dout[0] = 0
+    gradients = segments.backward(dout, DeltaRuleInputs(ones, ones, ones, beta, torch.zeros_like(beta)), BATCH)
+    assert gradients.v[0].item() == SEQUENCE_COUNT

@@ -13,6 +13,7 @@ from lora_ops.kernels.trials import Case, relative_error, seeded_draw
 from tests.models import DEVICE
 
 SMALL = Case(
+    state_dim=6,
     tokens=35,
     inputs=131,
     outputs=150,
@@ -73,7 +74,7 @@ def expanded_columns(draw, *shape):
 
 STRIDED_LAYOUTS = [sliced, stepped, transposed, expanded_rows, expanded_columns]
 """Each of these draws a tensor of the given shape that is not contiguous."""
-STRIDED_TRIALS = [trials.lora, trials.rms_norm, trials.rope, trials.glu, trials.experts]
+STRIDED_TRIALS = [trials.lora, trials.rms_norm, trials.rope, trials.glu, trials.experts, trials.convolution]
 """The other trials make their inputs contiguous."""
 
 

@@ -75,9 +75,9 @@ def compile_all(target, dtype, options):
     triton.JITFunction.run = compile_only
     torch.version.hip = "simulated" if target.backend == "hip" else None
     capability = (target.arch // 10, 0) if target.backend == "cuda" else None
-    groups_not_in_triton = selection.slow_in_triton(capability, dtype)
+    groups_left_out = {"delta_rule", *selection.slow_in_triton(capability, dtype)}  # The delta rule is a library's.
     for trial in trials.TRIALS:
-        if trial.__name__ not in groups_not_in_triton:
+        if trial.__name__ not in groups_left_out:
             for case in CASES:
                 trial(triton_kernels(), draw_zeros, case)
     return compiled.values()

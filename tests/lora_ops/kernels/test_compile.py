@@ -27,6 +27,7 @@ MATMUL_KERNELS = {
 PIPELINED_KERNELS = {"experts._linear"}
 """Triton's race needs a loaded tile that has two uses. In these kernels' main loops, each tile feeds one matmul."""
 OTHER_KERNELS = {
+    "convolution._convolve",
     "cross_entropy._softmax_tile",
     "decoding._add_rms_norm",
     "decoding._decode_attention",

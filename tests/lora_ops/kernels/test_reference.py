@@ -17,6 +17,7 @@ from lora_ops.kernels.interface import REFERENCE
 from lora_ops.kernels.matmul import add_linear, linear
 from lora_ops.kernels.reference import attention
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
+from lora_ops.kernels.reference.delta_rule import DeltaRuleInputs
 from lora_ops.kernels.rows import AttentionOptions, Rows
 from lora_ops.kernels.trials import seeded_draw
 from tests.lora_ops.kernels.flash_on_cpu import flash_on_cpu
@@ -138,6 +139,37 @@ def test_grouped_matmuls_give_each_token_its_own_experts(draw, section_rows):
         REFERENCE.add_by_token(y_rows, groups, our_y)
         REFERENCE.grouped_outer(dy[groups.tokens], u, groups, our_db)
     assert_close([our_y, our_db], [y, db])
+
+
+def textbook_delta_rule(q, k, v, beta, log_decay, state):
+    """Take one sequence a token at a time, and return its outputs and its last state."""
+    heads_per_key = v.shape[1] // k.shape[1]
+    q, k = ((x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt()).repeat_interleave(heads_per_key, 1) for x in (q, k))
+    outputs = []
+    for token in range(len(q)):
+        state = state * log_decay[token, :, None, None].exp()
+        write = beta[token, :, None] * (v[token] - torch.einsum("hkv,hk->hv", state, k[token]))
+        state = state + k[token, :, :, None] * write[:, None, :]
+        outputs.append(torch.einsum("hkv,hk->hv", state, q[token]) / q.shape[2] ** 0.5)
+    return torch.stack(outputs), state
+
+
+def test_the_delta_rule_over_several_chunks_from_given_states(draw):
+    sequences = Rows((1, 70, 64), CPU)
+    inputs = DeltaRuleInputs(
+        draw(135, 1, 3), draw(135, 1, 3), draw(135, 2, 5), draw(135, 2).sigmoid(), -draw(135, 2).square() / 32
+    )
+    dout = draw(135, 2, 5)
+    first_states, dlast_states = draw(2, 3, 2, 3, 5)
+    out, last_states = REFERENCE.delta_rule_forward(inputs, sequences, first_states, True)
+    gradients, dfirst_states = REFERENCE.delta_rule_backward(dout, dlast_states, inputs, sequences, first_states)
+
+    for sequence, span in enumerate(sequences.spans):
+        leaves = [tensor.clone().requires_grad_() for tensor in (*inputs.at(span), first_states[sequence])]
+        expected = textbook_delta_rule(*leaves)
+        expected_gradients = torch.autograd.grad(expected, leaves, (dout[span], dlast_states[sequence]))
+        assert_close((out[span], last_states[sequence]), expected)
+        assert_close((*gradients.at(span), dfirst_states[sequence]), expected_gradients)
 
 
 def packed_sequences(shapes, has_prefixes, window):

@@ -31,7 +31,7 @@ def gpu(monkeypatch):
         gpu.checks.append((group, any(case.quantized for case in cases)))
         return find_mismatch(gpu.kernels, CPU, dtype, group, cases)
 
-    tiny = Case(tokens=9, inputs=8, outputs=8, expert_outputs=8)
+    tiny = Case(tokens=9, inputs=8, outputs=8, expert_outputs=8, state_dim=4)
     monkeypatch.setattr(self_check, "CASES", [tiny])
     monkeypatch.setattr(self_check, "NF4_CASES", [replace(tiny, quantized=True)])
     monkeypatch.setattr(self_check, "find_mismatch", check_on_cpu)

@@ -30,9 +30,11 @@ from tests.models import DEVICE
 pytest.importorskip("triton")
 
 TRITON = triton_kernels() if DEVICE.type == "cuda" else select_kernels("triton", DEVICE, torch.float32).kernels
+# The delta rule is flash-linear-attention's, and has a file of its own.
+TRITON_TRIALS = [trial for trial in TRIALS if trial is not trials.delta_rule]
 # The interpreter gets bfloat16 matmuls wrong.
 HALF_DTYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
-every_trial = pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.__name__)
+every_trial = pytest.mark.parametrize("trial", TRITON_TRIALS, ids=lambda trial: trial.__name__)
 
 
 # The interpreter is slow, so `make test-fast` runs only one case.
@@ -118,7 +120,7 @@ def test_attention_on_a_gpu_is_as_good_as_pytorch(options, head_dim, dtype):
 )
 def test_odd_shapes(case):
     case = replace(case, heads=round_up(case.heads, case.kv_heads))
-    for trial in TRIALS:
+    for trial in TRITON_TRIALS:
         assert max(errors_against_float64(TRITON, trial, case, torch.float32)) < 1e-5, trial.__name__
 
 

@@ -45,16 +45,25 @@ WIDER = {
 }
 
 
-def measured_step(model, tokens):
-    """Return the peak of a step, after a short first step has allocated the gradients."""
+def measured_step(model, tokens, shared=0):
+    """Return the peak of a step, after a short first step has allocated the gradients.
+
+    With `shared`, the last token belongs to a second sequence, which begins with that many tokens of the first.
+    """
     ids = torch.randint(3, 97, (1, tokens + 1), generator=torch.Generator().manual_seed(0))
-    model(input_ids=ids[:, :3], labels=ids[:, :3], use_cache=False).loss.backward()
+    labels = ids
+    if shared:
+        ids = ids[:, :tokens].repeat(2, 1)
+        ids[1, shared] = 2
+        labels = ids.clone()
+        labels[1, shared + 2 :] = -100
+    model(input_ids=ids[:1, :3], labels=ids[:1, :3], use_cache=False).loss.backward()
     with measuring_peak(ids.device) as peak:
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        model(input_ids=ids, labels=labels, use_cache=False).loss.backward()
     return peak.bytes
 
 
-def fractions_of_the_estimate(model, tokens):
+def fractions_of_the_estimate(model, tokens, shared):
     """Yield the measured peak divided by the estimated one, under each kind of checkpointing policy."""
     engine = engine_of(optimize_model(model.cpu()))
     footprint = engine.footprint(engine.choose_path())
@@ -66,13 +75,13 @@ def fractions_of_the_estimate(model, tokens):
         CheckpointPolicy(0, offload=True),
     ):
         with patch.object(engine.policy, "choose", return_value=policy):
-            measured = measured_step(model, tokens)
+            measured = measured_step(model, tokens, shared)
         yield measured / footprint.step_bytes(tokens, policy)
 
 
-def assert_bounded(model, tokens, least=0.8):
-    fractions = list(fractions_of_the_estimate(model, tokens))
-    assert min(fractions) >= least, fractions
+def assert_bounded(model, tokens, shared=0):
+    fractions = list(fractions_of_the_estimate(model, tokens, shared))
+    assert min(fractions) >= 0.8, fractions
     assert max(fractions) <= 1.03, fractions
 
 
@@ -87,8 +96,8 @@ def test_the_estimate_bounds_every_policy_closely(architecture, adapter, tokens)
 @pytest.mark.parametrize("family", slow_except_llama(FAMILIES))
 @pytest.mark.slow
 def test_the_estimate_bounds_every_family(family):
-    # The estimate lets one expert get every token, and gpt-oss's experts hold the most for each.
-    assert_bounded(family_peft(family, **WIDER), 600, least=0.75 if family == "gpt_oss" else 0.8)
+    # The estimate for the delta rule has room for shared prefixes, which it needs more memory for.
+    assert_bounded(family_peft(family, **WIDER), 600, shared=70 if family.startswith("qwen3_5") else 0)
 
 
 @pytest.mark.slow
@@ -103,7 +112,7 @@ def test_the_estimate_bounds_a_16_bit_step(monkeypatch):
     assert_bounded(tiny_peft("qwen3", dtype=torch.bfloat16, **SHAPES["qwen3"]), 200)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3", "lfm2", "qwen3_moe"])
 @pytest.mark.slow
 def test_the_estimate_bounds_the_float32_sums_of_16_bit_gradients(family):
     assert_bounded(family_peft(family, torch.float16, **WIDER), 200)

@@ -79,7 +79,13 @@ def test_micro_batches_change_nothing(train, monkeypatch):
     runs = []
     for tokens in (1, 100, 10_000):
         tiling = Tiling(
-            mlp_tokens=1, expert_rows=1, head_tokens=1, head_vocabulary=1, micro_batch_tokens=tokens, prefill_scores=1
+            mlp_tokens=1,
+            expert_rows=1,
+            delta_rule_segments=1,
+            head_tokens=1,
+            head_vocabulary=1,
+            micro_batch_tokens=tokens,
+            prefill_scores=1,
         )
         monkeypatch.setattr(planner, "tiling_for", lambda device, tiling=tiling: tiling)
         task_id = train(output=tokens, batch_size=8, epochs=2).result["task_id"]  # each epoch ends on a short step
