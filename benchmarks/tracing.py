@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ class Trace:
 
     layers: dict[int, list[Kernel]] = field(default_factory=dict)
     """These are the kernels of both passes, by layer in the order of the forward pass."""
+    host_syncs: Counter[int] = field(default_factory=Counter)
+    """This counts the copies for which the host waits, under the keys of `layers`."""
     faults: list[str] = field(default_factory=list)
     """These describe operators that mix devices, make the host wait inside a layer, or race with another stream."""
     overlaps: list[int] = field(default_factory=list)
@@ -111,6 +114,7 @@ class _Tracing(TorchDispatchMode):
                 self.trace.faults.append(f"{operator} mixes devices")
             elif self.trace.current_layer is not None and not _is_non_blocking(args, kwargs):
                 self.trace.faults.append(f"{operator} makes the host wait in a layer")
+                self.trace.host_syncs[self.trace.current_layer] += 1
         workspace = _flash_workspace(q=args[1], k=args[2]) if operator is aten._flash_attention_backward else 0
         self._allocate(outputs, inputs, workspace)
         if not function.is_view and operator not in _NO_KERNEL:
@@ -164,22 +168,30 @@ def _efficient_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | No
     return aten._scaled_dot_product_efficient_attention(q, k, v, bias, q.requires_grad, **options)[0]
 
 
+def run_first_config(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for Triton's autotuner, which would time a library's kernel on a GPU to choose its configuration."""
+    return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+
+
 @contextmanager
 def tracing(gpu_has_flash: bool = True) -> Iterator[Trace]:
     """Trace the block's work. A GPU older than Ampere, such as a T4, has no FlashAttention."""
     mode = _Tracing(Trace())
     one_pass = Layer.one_pass
 
-    def launch(kernel: Any, *args: Any, grid: tuple[int, ...], **kwargs: Any) -> None:
-        named = dict(zip(kernel.arg_names, args, strict=False))
-        tensors = [*{id(each): each for each in tensors_in(args)}.values()]
+    def launch(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
+        named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        # A tensor may be passed twice, as a placeholder for an operand that is absent.
+        by_address = {(each.untyped_storage()._cdata, each.storage_offset()): each for each in tensors_in(named)}
+        tensors = list(by_address.values())
         if not all(each.is_meta for each in tensors):
             mode.trace.faults.append(f"{kernel.__name__} is given a tensor on the host")
         if named.get("adds"):  # The output is counted twice, since it is read and then written.
             tensors.append(named[_ADDED_TO[kernel.__name__]])
         name = f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}"
         is_compute_bound = name.startswith("attention.") or name == "experts._linear"
-        mode.record(Kernel(name, sum(each.nbytes for each in tensors), is_compute_bound, math.prod(grid)), tensors)
+        programs = math.prod(grid(named) if callable(grid) else grid)
+        mode.record(Kernel(name, sum(each.nbytes for each in tensors), is_compute_bound, programs), tensors)
 
     def select_kernels(backend: str, device: torch.device, dtype: torch.dtype, needs: Needs) -> Selection:
         """Choose as on a GPU whose kernels all pass their check."""
@@ -193,6 +205,7 @@ def tracing(gpu_has_flash: bool = True) -> Iterator[Trace]:
     with ExitStack() as stack:
         for target, name, value in (
             (triton.JITFunction, "run", launch),
+            (triton.runtime.Autotuner, "run", run_first_config),
             (Layer, "one_pass", attributed),
             (flash_attention, "has_flash", lambda _, *heads: gpu_has_flash and flash_attention.takes(*heads)),
             (F, "scaled_dot_product_attention", _efficient_attention),

@@ -56,6 +56,7 @@ def delta_rule_forward(
         cu_seqlens_cpu=layout.cu_seqlens_on_host,
         chunk_indices=layout.chunk_indices,
         chunk_size=DELTA_RULE_CHUNK,
+        disable_recompute=torch.is_grad_enabled(),  # The backward pass follows at once, so nothing is held for long.
     )
     return out.squeeze(0), last_states
 

@@ -271,7 +271,8 @@ class _BlockEstimator:
         in_output = self._bytes(2 * values) + self._projection_workspace(spec.output)
         # The gate and the output have gradients. Q, K and V are held before and after SiLU, and have gradients too.
         in_rule = self._bytes(2 * values + 3 * qkv) + self._float32_bytes(4 * spec.heads)
-        in_rule += self._delta_rule_workspace(spec) + self._shared_prefixes_workspace(spec)
+        one_call = replace(self, tokens=self.tiling.delta_rule_tokens(self.tokens))
+        in_rule += one_call._delta_rule_workspace(spec) + one_call._shared_prefixes_workspace(spec)
         in_convolution = self._bytes(values + 2 * qkv) + self._convolution_workspace(qkv)
         in_inputs = self._bytes(projected) + self._projection_workspace(*spec.inputs)
         return BlockCost(saved, max(in_output, in_rule, in_convolution, in_inputs), recomputed=saved)
@@ -288,15 +289,16 @@ class _BlockEstimator:
         # flash-linear-attention holds a state and its gradient for each chunk, and a sequence may end in a short one.
         chunks += self.tokens // MIN_JOINED_TOKENS
         in_library = 2 * chunks * spec.matrix_values * self.setup.element_size
-        in_library += self._bytes(spec.convolution.channels + spec.heads * (6 * spec.key_dim + 4 * spec.value_dim))
+        in_library += self._bytes(spec.heads * (3 * spec.key_dim + 4 * spec.value_dim))
         return in_library if self.setup.has_recent_gpu else max(in_library, in_reference)
 
     def _shared_prefixes_workspace(self, spec: DeltaNetSpec) -> int:
         """Return what the delta rule holds in addition if the sequences share prefixes."""
         qkv = spec.convolution.channels
+        # Without shared prefixes, flash-linear-attention makes such a copy of Q, K and V itself.
         gathered_and_summed = self._bytes(qkv + spec.value_width) + self._float32_bytes(qkv)
         # A call has the first and last states of its segments, and their gradients.
-        states = 4 * min(self.tiling.delta_rule_segments, self.tokens) + 2 * (1 + self.tokens // MIN_JOINED_TOKENS)
+        states = 4 * self.tiling.delta_rule_segments + 2 * (1 + self.tokens // MIN_JOINED_TOKENS)
         return gathered_and_summed + states * spec.matrix_values * FLOAT32
 
     def _convolution_workspace(self, channels: int) -> int:

@@ -52,6 +52,10 @@ class Tiling:
         """Return the size below which a smaller micro-batch costs more time than recomputing does."""
         return self.micro_batch_tokens // 4
 
+    def delta_rule_tokens(self, batch_tokens: int) -> int:
+        """Return the most tokens in one call of the delta rule. Even a short segment may repeat nearly a chunk."""
+        return max(batch_tokens, self.delta_rule_segments * DELTA_RULE_CHUNK)
+
     def chunk_tokens(self, sublayer: SublayerSpec) -> int:
         """Return how many tokens a sublayer takes at once. A MoE takes more, so that each expert still gets enough."""
         if sublayer.mixes_tokens:

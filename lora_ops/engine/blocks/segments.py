@@ -26,7 +26,7 @@ from lora_ops.engine.blocks.interface import Batch
 from lora_ops.kernels.matmul import accumulation_dtype
 from lora_ops.kernels.reference.delta_rule import DeltaRuleInputs
 from lora_ops.kernels.rows import Rows, upload
-from lora_ops.memory.tiling import DELTA_RULE_CHUNK
+from lora_ops.memory.tiling import DELTA_RULE_CHUNK, Tiling
 
 NO_STATE = 0
 """The states of the branches are kept in numbered slots. This slot takes the last states that nothing starts from."""
@@ -62,7 +62,7 @@ def forward(inputs: DeltaRuleInputs, batch: Batch) -> Tensor:
     """Return the delta rule's output for all the packed tokens, (tokens, heads, value_dim)."""
     if not batch.rows.shared:
         return batch.compute.kernels.delta_rule_forward(inputs, batch.rows, None, False)[0]
-    calls, slot_count = _plan(batch.rows, batch.compute.tiling.delta_rule_segments)
+    calls, slot_count = _plan(batch.rows, batch.compute.tiling)
     states = _new_states(inputs, slot_count)
     tokens, *head_shape = inputs.v.shape
     out = inputs.v.new_empty(tokens + 1, *head_shape)
@@ -76,7 +76,7 @@ def backward(dout: Tensor, inputs: DeltaRuleInputs, batch: Batch) -> DeltaRuleIn
     kernels = batch.compute.kernels
     if not batch.rows.shared:
         return kernels.delta_rule_backward(dout, None, inputs, batch.rows, None)[0]
-    calls, slot_count = _plan(batch.rows, batch.compute.tiling.delta_rule_segments)
+    calls, slot_count = _plan(batch.rows, batch.compute.tiling)
     states = _new_states(inputs, slot_count)
     for call in calls:
         if call.last_slots is not None:
@@ -122,16 +122,17 @@ def _new_states(inputs: DeltaRuleInputs, slot_count: int) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _plan(rows: Rows, max_segments: int) -> tuple[list[_Call], int]:
+def _plan(rows: Rows, tiling: Tiling) -> tuple[list[_Call], int]:
     """Return the kernel calls, parents first, and the number of slots. The cache lets all layers use one upload."""
     segments = _cut_into_segments(rows)
     by_depth = defaultdict(list)
     for segment in segments:
         by_depth[segment.depth].append(segment)
+    max_tokens = tiling.delta_rule_tokens(rows.cu_seqlens[-1])
     calls = [
         _upload_call(group, rows)
         for depth in sorted(by_depth)
-        for group in _in_groups(by_depth[depth], max_segments, max_tokens=rows.cu_seqlens[-1])
+        for group in _in_groups(by_depth[depth], tiling.delta_rule_segments, max_tokens)
     ]
     return calls, 1 + max(segment.last_slot for segment in segments)
 

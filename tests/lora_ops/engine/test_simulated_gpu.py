@@ -1,6 +1,9 @@
 """The CUDA path without a GPU: the real engine on `meta` tensors, at the widths of real models."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +11,18 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks.models import llama_8b, random_model, with_adapter
-from benchmarks.simulated_gpu import META, leave_in_files, random_rows, trace_step, trace_wave, tracing
+from benchmarks.simulated_gpu import (
+    adapted_preset,
+    count_layers,
+    leave_in_files,
+    random_rows,
+    rows_with,
+    trace_step,
+    trace_wave,
+)
+from benchmarks.tracing import META, tracing
 from lora_ops.architectures.presets import PRESETS
-from lora_ops.data.examples import Example
+from lora_ops.data.examples import Example, TokenSequence
 from lora_ops.engine import offload
 from lora_ops.engine.blocks.interface import Compute
 from lora_ops.engine.frozen import resident_bytes
@@ -43,7 +55,7 @@ def llama():
     return with_adapter(llama_8b(3, torch.bfloat16, META))
 
 
-def assert_within_the_plan(model, rows, memory, gpu_has_flash=True):
+def assert_within_the_plan(model, rows, memory, gpu_has_flash=True, least=0.7):
     trace = trace_step(model, rows, memory, gpu_has_flash)
     engine = engine_of(model)
     policy = CheckpointPolicy.of(memory, engine.report.layers)
@@ -52,7 +64,7 @@ def assert_within_the_plan(model, rows, memory, gpu_has_flash=True):
     )
     assert engine.report.path == "fused"
     assert trace.faults == []
-    assert 0.7 * planned < trace.peak_bytes <= planned
+    assert least * planned < trace.peak_bytes <= planned
     return trace
 
 
@@ -91,6 +103,69 @@ def test_so_does_attention_that_flash_cannot_take(preset, dtype, gpu_has_flash, 
     last_layer = list(trace.layers.values())[-1]
     expected = "attention._backward_kv" if changes else "_scaled_dot_product_efficient_attention_backward"
     assert expected in {kernel.name for kernel in last_layer}
+
+
+@pytest.mark.parametrize("memory", ["keep", "recompute"])
+@pytest.mark.parametrize("batch", ["one row", "64 rows after a long prefix"])
+@pytest.mark.parametrize(
+    ("preset", "nf4"),
+    [("QWEN_3_30B_A3B", False), ("QWEN_3_30B_A3B", True), ("GPT_OSS_20B", False), ("QWEN_3_5_9B", False)],
+)
+@pytest.mark.slow
+def test_so_do_experts_and_linear_attention(preset, nf4, batch, memory):
+    # With the real vocabulary, the head's tiles would hide the layers' workspace.
+    model = adapted_preset(preset, 3, nf4, vocab_size=2048)
+    # The plan for linear attention has room for the worst tree of prefixes, which the next test comes near.
+    assert_within_the_plan(model, random_rows(*BATCHES[batch]), memory, least=0.6 if "3_5" in preset else 0.7)
+
+
+@pytest.mark.slow
+def test_so_does_linear_attention_with_a_branch_in_every_chunk():
+    pairs = []
+    for row in random_rows(56, own=66, shared=64):
+        other_ids = row.token_ids.copy()
+        other_ids[-2] += 1
+        pairs += [row, TokenSequence(other_ids, row.supervised)]
+    assert_within_the_plan(adapted_preset("QWEN_3_5_9B", 3, vocab_size=2048), pairs, "recompute", least=0.85)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
+def test_no_layer_of_any_preset_takes_many_launches_or_makes_the_host_wait(preset):
+    layers = count_layers(preset, rows_with(4096, 13))
+    assert layers
+    for layer in layers:
+        assert 40 < len(layer.kernels) <= (200 if preset == "QWEN_3_30B_A3B" else 300), layer.kind
+        assert layer.host_syncs == 0, layer.kind
+
+
+@pytest.mark.parametrize("nf4", [False, True])
+@pytest.mark.slow
+def test_a_moes_launches_do_not_depend_on_its_number_of_experts(nf4):
+    def kernel_names(experts):
+        model = adapted_preset("QWEN_3_30B_A3B", 3, nf4, num_experts=experts)
+        return [kernel.name for kernel in trace_step(model, rows_with(4096, 13), "keep").middle_layer]
+
+    assert kernel_names(16) == kernel_names(128)
+
+
+@pytest.mark.parametrize("rows", [1, 13, 15, 1024])
+@pytest.mark.slow
+def test_linear_attention_takes_any_number_of_rows_at_once(rows):
+    counts = count_layers("QWEN_3_5_9B", rows_with(4096, rows))[0].as_json()
+    assert counts["kind"] == "linear_attention"
+    assert counts["launches"] <= 250
+    assert 5e9 < counts["bytes"] <= 10e9
+    assert counts["host_syncs"] == 0
+
+
+@pytest.mark.slow
+def test_the_counts_are_printed_as_json():
+    flags = ["--model", "GEMMA_2_9B", "--tokens", "4096", "--rows", "13", "--json"]
+    command = [sys.executable, "-m", "benchmarks.simulated_gpu", *flags]
+    layers = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))["layers"]
+    assert [layer["kind"] for layer in layers] == ["sliding_attention", "full_attention"]
+    assert layers[0].keys() == {"kind", "launches", "host_syncs", "bytes"}
 
 
 def trace_streamed_70b(layers, memory, pinned_bytes=0):
@@ -178,3 +253,4 @@ def test_the_simulation_notices_what_it_is_there_for(llama):
         with pytest.raises(RuntimeError, match="meta"):
             x.sum().item()
     assert trace.faults == ["aten.index mixes devices", "aten._to_copy makes the host wait in a layer"]
+    assert trace.host_syncs.total() == 1
