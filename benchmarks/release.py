@@ -37,6 +37,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
         f"--output={scratch}/out",
     ]
     workloads = {
+        "Chats, 1 row a step": [f"--data={scratch}/chats", "--batch-size=1"],
         "Chats, 4 rows a step": [f"--data={scratch}/chats", "--batch-size=4"],
         "One row of 2,048 tokens": [f"--data={scratch}/long", "--max-length=2048", "--max-steps=3"],
     }

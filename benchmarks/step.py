@@ -33,6 +33,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `build_variants` and `token_ids` read."""
     parser.add_argument("--model", default=SMALL_MODEL, help="A Hub id or a folder, or with --random-layers a preset.")
     parser.add_argument("--random-layers", type=int, help="Use this many random layers at the preset's widths.")
+    parser.add_argument("--vocabulary", type=int, help="With --random-layers, replace the preset's vocabulary size.")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--dropout", type=float, default=0.0)
 
@@ -41,7 +42,8 @@ def build_variants(options: argparse.Namespace) -> dict[str, PeftModel]:
     """Load the model that the flags name, add an adapter, and return its variants."""
     dtype = getattr(torch, options.dtype)
     if options.random_layers:
-        base = random_model(options.model, options.random_layers, dtype, DEVICE)
+        sizes = {"vocab_size": options.vocabulary} if options.vocabulary else {}
+        base = random_model(options.model, options.random_layers, dtype, DEVICE, **sizes)
     else:
         base = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
     return variants_of(with_adapter(base, options.dropout))

@@ -14,7 +14,7 @@ from benchmarks.gpu_check import stage
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
-PEERS = ("speed.liger", "speed.unsloth")
+PEERS = ("speed.liger", "speed.unsloth", "speed.unsloth_families")
 IN_CI = (
     "correctness.gradients",
     "correctness.decoding",

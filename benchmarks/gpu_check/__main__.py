@@ -48,6 +48,7 @@ SIDE_BY_SIDE = (
     "correctness.moe",
     "correctness.hybrid",
     "correctness.gemma",
+    "correctness.softcap",
     "training.out_of_memory",
     "training.preferences",
     "training.generate",
@@ -58,11 +59,13 @@ SIDE_BY_SIDE = (
 ALONE = (
     "speed.steps",
     "training.throughput",
+    "speed.families",
     "speed.decoding",
     "speed.profile",
     "speed.kernels",
     "speed.liger",
     "speed.unsloth",
+    "speed.unsloth_families",
     "correctness.huge_tensors",
 )
 

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
-from benchmarks.gpu_check.stage import Stage
+from benchmarks.gpu_check.stage import Stage, with_default_adapter
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -30,7 +30,8 @@ def machine(stage: Stage) -> None:
 def kernel_tests(stage: Stage) -> None:
     """Run the tests of the Triton kernels and of their self-check."""
     keywords = "test_float32 and small" if stage.rehearsal else f"not {HUGE_TENSORS_TEST}"
-    _run_pytest(stage, keywords, "tests/lora_ops/kernels/test_triton.py", "tests/lora_ops/kernels/test_selection.py")
+    names = ("triton", "selection", "flash_linear_attention")
+    _run_pytest(stage, keywords, *(f"tests/lora_ops/kernels/test_{name}.py" for name in names))
 
 
 def engine_tests(stage: Stage) -> None:
@@ -133,26 +134,15 @@ def gemma(stage: Stage) -> None:
     _compare_family(stage, "GEMMA_4_26B_A4B", [0, 5], tiny_family="gemma4_text", enable_moe_block=False)
 
 
+def softcap(stage: Stage) -> None:
+    """Check the gradients of Gemma 2, whose attention has a softcap, with and without a sliding window."""
+    _compare_family(stage, "GEMMA_2_9B", [0, 1], tiny_family="gemma2")
+
+
 def _compare_family(stage: Stage, preset: str, layers: list[int], tiny_family: str, **changes: Any) -> None:
-    """Check the gradients of these layers of a preset, or in a rehearsal those of a tiny model.
-
-    The layers have their real widths. The vocabulary is small, so that float32 PEFT fits beside other stages.
-    """
-    from benchmarks.models import random_model
-    from benchmarks.recipe import RANK
-    from benchmarks.timing import DEVICE
-    from lora_ops.architectures.lora import LoraSpec
-    from lora_ops.architectures.registry import describe
-    from lora_ops.loading.adapters import lora_config
-    from tests.models import FAMILIES, tiny_model, with_trained_adapter
-
-    dtype = stage.half_dtype
-    if stage.rehearsal:
-        base = tiny_model(tiny_family, **FAMILIES[tiny_family]).to(dtype)
-    else:
-        base = random_model(preset, layers, dtype, DEVICE, vocab_size=8192, **changes)
-    config = lora_config(base, describe(base.config.to_dict()), LoraSpec(rank=RANK))
-    _compare_gradients(stage, with_trained_adapter(base, config, std=0.01), ("recompute",))
+    """Check the gradients of these layers of a preset, or in a rehearsal those of a tiny model."""
+    base = stage.layers_of(preset, layers, tiny_family, **changes)
+    _compare_gradients(stage, with_default_adapter(base), ("recompute",))
 
 
 def _compare_gradients(stage: Stage, plain: "PeftModel", policies: tuple[str, ...]) -> None:

@@ -8,9 +8,9 @@ import importlib.util
 from collections.abc import Callable
 from statistics import median
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from benchmarks.gpu_check.stage import Stage
+from benchmarks.gpu_check.stage import Stage, with_default_adapter
 from benchmarks.recipe import RANK
 
 if TYPE_CHECKING:
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LINEAR_ATTENTION_TARGETS = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+FAMILIES = {
+    "QWEN_3_30B_A3B": ([0, 1], "qwen3_moe"),
+    "QWEN_3_5_9B": ([0, 1, 2, 3], "qwen3_5_text"),
+    "GEMMA_2_9B": ([0, 1], "gemma2"),
+    "GEMMA_4_26B_A4B": ([0, 5], "gemma4_text"),
+}
+"""For each preset that takes other kernels than Llama, this has the layers to time and the family to rehearse with."""
 
 
 def steps(stage: Stage) -> None:
@@ -27,6 +35,17 @@ def steps(stage: Stage) -> None:
 
     for name, model in variants_of(with_adapter(_base_model(stage)), backend="triton").items():
         _time_steps(stage, name, model)
+
+
+def families(stage: Stage) -> None:
+    """Time a step of mlkit and of PEFT on a MoE, on linear attention, and on attention that FlashAttention lacks."""
+    from benchmarks.models import sharing_parameters
+    from lora_ops import optimize_model
+
+    for preset, (layers, tiny_family) in FAMILIES.items():
+        plain = with_default_adapter(stage.layers_of(preset, layers, tiny_family))
+        _time_steps(stage, f"{preset}, mlkit", optimize_model(sharing_parameters(plain), "keep", backend="triton"))
+        _time_steps(stage, f"{preset}, PEFT", plain)
 
 
 def decoding(stage: Stage) -> None:
@@ -58,17 +77,29 @@ def liger(stage: Stage) -> None:
 def unsloth(stage: Stage) -> None:
     """Time a step of Unsloth, if it is installed."""
     loader = _import_or_skip(stage, "unsloth").FastLanguageModel
+    _time_steps(stage, "Unsloth", _with_unsloth(stage, loader, _base_model(stage), TARGETS))
+
+
+def unsloth_families(stage: Stage) -> None:
+    """Time a step of Unsloth on the layers that `families` times, if it is installed."""
+    loader = _import_or_skip(stage, "unsloth").FastModel
+    for preset, (layers, tiny_family) in FAMILIES.items():
+        base = stage.layers_of(preset, layers, tiny_family)
+        targets = TARGETS + LINEAR_ATTENTION_TARGETS if tiny_family == "qwen3_5_text" else TARGETS
+        _time_steps(stage, f"{preset}, Unsloth", _with_unsloth(stage, loader, base, targets))
+
+
+def _with_unsloth(stage: Stage, loader: Any, base: "PreTrainedModel", targets: list[str]) -> "PeftModel":
+    """Save a model, and load it again through Unsloth with an adapter, in training mode."""
     from tests.tokenizer import byte_tokenizer
 
-    folder = stage.folder / "model"
-    base = _base_model(stage)
+    folder = stage.folder / base.config.model_type
     base.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     base, _ = loader.from_pretrained(
         str(folder), max_seq_length=max(_lengths(stage)), dtype=base.dtype, load_in_4bit=False
     )
-    model = loader.get_peft_model(base, r=RANK, target_modules=TARGETS, use_gradient_checkpointing=False)
-    _time_steps(stage, "Unsloth", model.train())
+    return loader.get_peft_model(base, r=RANK, target_modules=targets, use_gradient_checkpointing=False).train()
 
 
 def profile(stage: Stage) -> None:

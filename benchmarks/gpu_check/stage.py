@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
+    from peft import PeftModel
+    from transformers import PreTrainedModel
 
 TINY_SIZES = {
     "hidden_size": 64,
@@ -51,6 +53,19 @@ class Stage:
 
         return getattr(torch, self.half_dtype_name)
 
+    def layers_of(self, preset: str, layers: list[int], tiny_family: str, **changes: Any) -> "PreTrainedModel":
+        """Build these layers of a preset with random weights, or in a rehearsal a tiny model of a family.
+
+        The layers have their real widths. The vocabulary is small, so that the head takes little time and memory.
+        """
+        from benchmarks.models import random_model
+        from benchmarks.timing import DEVICE
+        from tests.models import FAMILIES, tiny_model
+
+        if self.rehearsal:
+            return tiny_model(tiny_family, **FAMILIES[tiny_family]).to(self.half_dtype)
+        return random_model(preset, layers, self.half_dtype, DEVICE, vocab_size=8192, **changes)
+
     def report(self, **metrics: Any) -> None:
         """Add metrics to the stage's outcome, and save them at once in case the stage is cut short."""
         self.metrics |= metrics
@@ -66,6 +81,18 @@ class Stage:
         partial = self.folder / "outcome.partial"
         partial.write_text(json.dumps({**outcome, "figures": self.metrics}))
         partial.replace(self.folder / "outcome.json")
+
+
+def with_default_adapter(base: "PreTrainedModel") -> "PeftModel":
+    """Add the adapter that `optimize train` would by default, with a random B so that A has a gradient."""
+    from benchmarks.recipe import RANK
+    from lora_ops.architectures.lora import LoraSpec
+    from lora_ops.architectures.registry import describe
+    from lora_ops.loading.adapters import lora_config
+    from tests.models import with_trained_adapter
+
+    config = lora_config(base, describe(base.config.to_dict()), LoraSpec(rank=RANK))
+    return with_trained_adapter(base, config, std=0.01)
 
 
 def main(name: str, folder: str, rehearsal: str) -> None:

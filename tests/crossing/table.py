@@ -37,6 +37,7 @@ DANGEROUS = [
     {"family": "qwen3_5_text", "form": "multimodal"},
     {"family": "ministral3", "form": "multimodal"},
     {"family": "qwen3_moe", "quantize": "nf4", "stream_weights": "off"},
+    {"family": "qwen3_5_moe_text", "quantize": "nf4", "stream_weights": "on", "backend": "triton"},
     {"family": "gpt_oss", "form": "mxfp4", "quantize": "nf4", "stream_weights": "on"},
     {"family": "llama", "quantize": "nf4", "stream_weights": "on", "backend": "triton"},
 ]
