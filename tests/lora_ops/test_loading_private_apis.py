@@ -3,6 +3,9 @@
 sacrebleu's private methods are covered by `test_metrics.py`, which compares the scores with the library's own.
 """
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -129,3 +132,16 @@ def test_added_stop_tokens_are_no_longer_taken_from_the_models_config():
     add_stop_tokens(config, {2, 7})
     assert config.eos_token_id == [2, 7]
     assert not config._from_model_config
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU can use the library")
+def test_without_a_gpu_qwen3_5_loads_without_flash_linear_attention():
+    program = """
+import sys
+from lora_ops.loading.weights import hiding_unusable_gpu_kernels
+with hiding_unusable_gpu_kernels():
+    import transformers.models.qwen3_5.modeling_qwen3_5
+print([name for name in sys.modules if name.partition(".")[0] == "fla"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -1,12 +1,14 @@
 """Checks each private API of another library that the engine uses, so that a release which changes one is noticed."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 
 from lora_ops.engine import private_apis
 from lora_ops.engine.meter import measuring_peak
-from tests.models import EXPERTS, tiny_config
+from tests.models import EXPERTS, FAMILIES, tiny_config, tiny_model
 
 
 def test_the_effect_of_each_operator_is_told():
@@ -98,3 +100,24 @@ def test_the_profiler_still_reports_allocations():
         torch.empty(4096, dtype=torch.uint8)
         torch.empty(1024, dtype=torch.uint8)
     assert peak.bytes == 4096
+
+
+@pytest.mark.slow
+def test_a_recurrent_module_can_be_kept_from_other_libraries_kernels():
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    module = tiny_model("qwen3_5_text", **FAMILIES["qwen3_5_text"]).model.layers[0].linear_attn
+    names = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule")
+    called = set()
+
+    def note_call(frame, event, argument):
+        called.add((frame.f_code.co_name, frame.f_globals["__name__"]))
+
+    with private_apis.using_pytorch_recurrences(module):
+        assert [getattr(modeling_qwen3_5, name).__code__.co_name for name in names] == list(names)
+        sys.setprofile(note_call)
+        try:
+            module(torch.ones(1, 3, module.hidden_size))
+        finally:
+            sys.setprofile(None)
+    assert {(name, modeling_qwen3_5.__name__) for name in names} <= called
