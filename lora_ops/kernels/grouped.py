@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Groups:
+class Section:
     """Describes a section of the sorted rows, in which each expert's rows form one group."""
 
     span: slice
@@ -33,7 +33,7 @@ class Groups:
     """These are the places of each token's rows among all the sorted rows, (tokens, top_k)."""
 
     @classmethod
-    def sort(cls, chosen: Tensor, experts: int, section_rows: int) -> list["Groups"]:
+    def sort(cls, chosen: Tensor, experts: int, section_rows: int) -> list["Section"]:
         """Sort the rows by expert, given each token's experts, (tokens, top_k), and cut them into sections.
 
         A section has at most `section_rows` rows. The host learns nothing of the routing, and so does not wait.

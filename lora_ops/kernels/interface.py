@@ -18,7 +18,7 @@ from lora_ops.choices import BackendName
 from lora_ops.kernels import flash_attention, flash_linear_attention, matmul
 from lora_ops.kernels.cache import CachedSequences, CosSin, LayerCache
 from lora_ops.kernels.dropout import Dropout
-from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.grouped import ExpertMatrices, LowRank, Section
 from lora_ops.kernels.reference import (
     attention,
     convolution,
@@ -75,9 +75,9 @@ class Kernels:
     softmax_tile: Callable[[Tensor, Tensor, float, float | None, SoftmaxState], Tensor]
     attention_forward: AttentionForward
     attention_backward: AttentionBackward
-    grouped_linear: Callable[[Tensor, ExpertMatrices, Groups, float, Tensor | None, LowRank | None], Tensor]
-    grouped_outer: Callable[[Tensor, Tensor, Groups, Tensor], None]
-    add_by_token: Callable[[Tensor, Groups, Tensor], None]
+    grouped_linear: Callable[[Tensor, ExpertMatrices, Section, float, Tensor | None, LowRank | None], Tensor]
+    grouped_outer: Callable[[Tensor, Tensor, Section, Tensor], None]
+    add_by_token: Callable[[Tensor, Section, Tensor], None]
     convolve: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
     delta_rule_forward: Callable[[DeltaRuleInputs, Rows, Tensor | None, bool], tuple[Tensor, Tensor | None]]
     delta_rule_backward: Callable[

@@ -16,7 +16,7 @@ from lora_ops.architectures.spec import Activation
 from lora_ops.kernels import nf4
 from lora_ops.kernels.cache import CachedSequences, LayerCache
 from lora_ops.kernels.dropout import Dropout
-from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.grouped import ExpertMatrices, LowRank, Section
 from lora_ops.kernels.interface import Kernels
 from lora_ops.kernels.matmul import accumulation_dtype, upcast
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState
@@ -186,17 +186,17 @@ def experts(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     preferences = torch.rand(case.tokens, case.experts, generator=torch.Generator().manual_seed(0))
     preferences[:, 1] = -1
     chosen = preferences.topk(2, dim=1).indices.to(x.device)
-    for groups in Groups.sort(chosen, case.experts, section_rows=math.ceil(0.9 * chosen.numel())):
-        x_rows = x[groups.tokens]
-        dy_rows = dy[groups.tokens]
-        u = kernels.grouped_linear(x_rows, ExpertMatrices(a), groups, scale, None, None)
-        du = kernels.grouped_linear(dy_rows, ExpertMatrices(b, is_transposed=True), groups, scale, None, None)
-        kernels.grouped_outer(dy_rows, u, groups, db)
-        kernels.grouped_outer(x_rows, du, groups, da.mT)
-        y_rows = kernels.grouped_linear(x_rows, weights, groups, 1.0, bias, LowRank(u, b))
-        dx_rows = kernels.grouped_linear(dy_rows, weights.transposed(), groups, 1.0, None, LowRank(du, a.mT))
-        kernels.add_by_token(y_rows, groups, y)
-        kernels.add_by_token(dx_rows, groups, dx)
+    for section in Section.sort(chosen, case.experts, section_rows=math.ceil(0.9 * chosen.numel())):
+        x_rows = x[section.tokens]
+        dy_rows = dy[section.tokens]
+        u = kernels.grouped_linear(x_rows, ExpertMatrices(a), section, scale, None, None)
+        du = kernels.grouped_linear(dy_rows, ExpertMatrices(b, is_transposed=True), section, scale, None, None)
+        kernels.grouped_outer(dy_rows, u, section, db)
+        kernels.grouped_outer(x_rows, du, section, da.mT)
+        y_rows = kernels.grouped_linear(x_rows, weights, section, 1.0, bias, LowRank(u, b))
+        dx_rows = kernels.grouped_linear(dy_rows, weights.transposed(), section, 1.0, None, LowRank(du, a.mT))
+        kernels.add_by_token(y_rows, section, y)
+        kernels.add_by_token(dx_rows, section, dx)
     return [y, dx, da, db]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lora_ops.engine.blocks.projection import Lora
-from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.grouped import ExpertMatrices, LowRank, Section
 from lora_ops.kernels.interface import Kernels
 
 
@@ -24,23 +24,23 @@ class ExpertProjection:
     """The biases are (experts, out)."""
     lora: Lora | None
 
-    def forward(self, x: Tensor, groups: Groups, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, section: Section, kernels: Kernels) -> tuple[Tensor, Tensor | None]:
         """Return y, (rows, out), for x, (rows, in), and u if there is an adapter."""
         if self.lora is None:
-            return kernels.grouped_linear(x, self.weights(), groups, 1.0, self.bias, None), None
+            return kernels.grouped_linear(x, self.weights(), section, 1.0, self.bias, None), None
         a, b = self.lora.matrices
-        u = kernels.grouped_linear(x, ExpertMatrices(a), groups, self.lora.scale, None, None)
-        return kernels.grouped_linear(x, self.weights(), groups, 1.0, self.bias, LowRank(u, b)), u
+        u = kernels.grouped_linear(x, ExpertMatrices(a), section, self.lora.scale, None, None)
+        return kernels.grouped_linear(x, self.weights(), section, 1.0, self.bias, LowRank(u, b)), u
 
-    def backward(self, dy: Tensor, x: Tensor, u: Tensor | None, groups: Groups, kernels: Kernels) -> Tensor:
+    def backward(self, dy: Tensor, x: Tensor, u: Tensor | None, section: Section, kernels: Kernels) -> Tensor:
         """Add to the adapter's gradients, and return dx. If u is None, it is recomputed."""
         if self.lora is None:
-            return kernels.grouped_linear(dy, self.weights().transposed(), groups, 1.0, None, None)
+            return kernels.grouped_linear(dy, self.weights().transposed(), section, 1.0, None, None)
         a, b = self.lora.matrices
         da, db = self.lora.gradient_sums
         if u is None:
-            u = kernels.grouped_linear(x, ExpertMatrices(a), groups, self.lora.scale, None, None)
-        du = kernels.grouped_linear(dy, ExpertMatrices(b, is_transposed=True), groups, self.lora.scale, None, None)
-        kernels.grouped_outer(dy, u, groups, db)
-        kernels.grouped_outer(x, du, groups, da.mT)
-        return kernels.grouped_linear(dy, self.weights().transposed(), groups, 1.0, None, LowRank(du, a.mT))
+            u = kernels.grouped_linear(x, ExpertMatrices(a), section, self.lora.scale, None, None)
+        du = kernels.grouped_linear(dy, ExpertMatrices(b, is_transposed=True), section, self.lora.scale, None, None)
+        kernels.grouped_outer(dy, u, section, db)
+        kernels.grouped_outer(x, du, section, da.mT)
+        return kernels.grouped_linear(dy, self.weights().transposed(), section, 1.0, None, LowRank(du, a.mT))

@@ -18,7 +18,7 @@ from lora_ops.architectures.spec import MoeSpec
 from lora_ops.engine.blocks.experts import ExpertProjection
 from lora_ops.engine.blocks.interface import Batch, LazyInput, Norm
 from lora_ops.engine.blocks.projection import Projection
-from lora_ops.kernels.grouped import Groups
+from lora_ops.kernels.grouped import Section
 from lora_ops.kernels.matmul import accumulation_dtype, in_dtype, new_like, upcast
 
 
@@ -67,14 +67,14 @@ class MoeBlock:
         kernels = batch.compute.kernels
 
         y = expert_input.new_zeros(expert_input.shape, dtype=accumulation_dtype(expert_input.dtype))
-        for groups in self._sections(routing, batch):
-            gate_up, _ = self.gate_up.forward(expert_input[groups.tokens], groups, kernels)
+        for section in self._sections(routing, batch):
+            gate_up, _ = self.gate_up.forward(expert_input[section.tokens], section, kernels)
             if saved:
                 saved.gate_up.append(gate_up)
             h = kernels.glu_forward(*self._split_gate_up(gate_up), self.spec.activation)
             del gate_up
-            h.mul_(routing.weights[groups.tokens, groups.experts, None])
-            kernels.add_by_token(self.down.forward(h, groups, kernels)[0], groups, y)
+            h.mul_(routing.weights[section.tokens, section.experts, None])
+            kernels.add_by_token(self.down.forward(h, section, kernels)[0], section, y)
             del h
         if self.down_bias is not None:
             y.addmm_(routing.weights, self.down_bias.to(y.dtype))
@@ -104,34 +104,34 @@ class MoeBlock:
         dexpert_input = expert_input.new_zeros(expert_input.shape, dtype=routing.weights.dtype)
         dweights = torch.zeros_like(routing.weights)
         dy_as_input = in_dtype(dy, expert_input.dtype)
-        for section, groups in enumerate(self._sections(routing, batch)):
-            weights = routing.weights[groups.tokens, groups.experts, None]
+        for index, section in enumerate(self._sections(routing, batch)):
+            weights = routing.weights[section.tokens, section.experts, None]
             if saved:
-                gate_up = saved.gate_up[section]
+                gate_up = saved.gate_up[index]
                 u = None
             else:
-                gate_up, u = self.gate_up.forward(expert_input[groups.tokens], groups, kernels)
+                gate_up, u = self.gate_up.forward(expert_input[section.tokens], section, kernels)
             h = kernels.glu_forward(*self._split_gate_up(gate_up), activation)
             weighted_h = torch.mul(h, weights, out=new_like(h))
             # This is the gradient of w·h, until it is multiplied by w below.
-            dh = self.down.backward(dy_as_input[groups.tokens], weighted_h, None, groups, kernels)
+            dh = self.down.backward(dy_as_input[section.tokens], weighted_h, None, section, kernels)
             del weighted_h
-            dweights[groups.tokens, groups.experts] = _dot_rows(dh, h)
+            dweights[section.tokens, section.experts] = _dot_rows(dh, h)
             del h
             dgate_up = self._join_gate_up(
                 *kernels.glu_backward(dh.mul_(weights), *self._split_gate_up(gate_up), activation)
             )
             del gate_up, dh
-            dinputs = self.gate_up.backward(dgate_up, expert_input[groups.tokens], u, groups, kernels)
+            dinputs = self.gate_up.backward(dgate_up, expert_input[section.tokens], u, section, kernels)
             del u, dgate_up
-            kernels.add_by_token(dinputs, groups, dexpert_input)
+            kernels.add_by_token(dinputs, section, dexpert_input)
             del dinputs
         if self.down_bias is not None:
             dweights.addmm_(dy.to(dweights.dtype), self.down_bias.to(dweights.dtype).T)
         return dexpert_input, dweights
 
-    def _sections(self, routing: _Routing, batch: Batch) -> list[Groups]:
-        return Groups.sort(routing.chosen, self.spec.down.experts, batch.compute.tiling.expert_rows)
+    def _sections(self, routing: _Routing, batch: Batch) -> list[Section]:
+        return Section.sort(routing.chosen, self.spec.down.experts, batch.compute.tiling.expert_rows)
 
     def _norm_inputs(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the router's input and the experts' input, which some models normalize separately."""

@@ -6,14 +6,14 @@ Each function's last argument is the matmul that it is built from. A back end wi
 from torch import Tensor
 
 from lora_ops.kernels import matmul
-from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.grouped import ExpertMatrices, LowRank, Section
 from lora_ops.kernels.matmul import AddLinear, upcast
 
 
 def grouped_linear(
     x: Tensor,
     weights: ExpertMatrices,
-    groups: Groups,
+    section: Section,
     scale: float,
     bias: Tensor | None,
     low_rank: LowRank | None,
@@ -24,7 +24,7 @@ def grouped_linear(
     `bias` is (experts, out).
     """
     y = x.new_zeros(len(x), weights.outputs)
-    for expert, rows in groups.on_host:
+    for expert, rows in section.on_host:
         expert_y = y[rows]
         if low_rank:
             add_linear(expert_y, low_rank.u[rows], low_rank.b[expert])
@@ -35,17 +35,17 @@ def grouped_linear(
 
 
 def grouped_outer(
-    wide: Tensor, narrow: Tensor, groups: Groups, total: Tensor, add_linear: AddLinear = matmul.add_linear
+    wide: Tensor, narrow: Tensor, section: Section, total: Tensor, add_linear: AddLinear = matmul.add_linear
 ) -> None:
     """Add wideᵀ·narrow over each expert's rows to that expert's part of `total`, which is how dA and dB are summed.
 
     `wide` is (rows, width) and `narrow` is (rows, rank). `total` is (experts, width, rank) in float32, and may be
     a transposed view.
     """
-    for expert, rows in groups.on_host:
+    for expert, rows in section.on_host:
         add_linear(total[expert].T, narrow[rows].T, wide[rows].T)
 
 
-def add_by_token(rows: Tensor, groups: Groups, total: Tensor) -> None:
+def add_by_token(rows: Tensor, section: Section, total: Tensor) -> None:
     """Add each of the rows, (rows, hidden), to its token in `total`, which is (tokens, hidden) in float32."""
-    total.index_add_(0, groups.tokens, upcast(rows))
+    total.index_add_(0, section.tokens, upcast(rows))

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.grouped import ExpertMatrices, LowRank, Section
 from lora_ops.kernels.triton.nf4 import BLOCK_VALUES, load_nf4_tile, nf4_arguments
 from lora_ops.kernels.triton.tiles import block_range, load_tile, tile_pointers, with_row_strides, with_unit_stride
 from lora_ops.memory.tiling import ceil_div
@@ -158,7 +158,7 @@ def _add_by_token(
 
 
 def grouped_linear(
-    x: Tensor, weights: ExpertMatrices, groups: Groups, scale: float, bias: Tensor | None, low_rank: LowRank | None
+    x: Tensor, weights: ExpertMatrices, section: Section, scale: float, bias: Tensor | None, low_rank: LowRank | None
 ) -> Tensor:
     """Return scale·x·Wᵀ + u·Bᵀ + bias, (rows, out), where each row of x takes its own expert's matrices."""
     x = with_unit_stride(x)
@@ -180,7 +180,7 @@ def grouped_linear(
     # Each expert that has rows may end in a tile that is only partly filled.
     row_tiles = rows // tile.rows + min(rows, experts)
     _linear[ceil_div(outputs, tile.outputs), row_tiles](
-        *with_row_strides(x, y), groups.offsets, experts,
+        *with_row_strides(x, y), section.offsets, experts,
         stored, stored.stride(0), stored.stride(1), outputs, inputs, scale,
         *with_row_strides(with_unit_stride(u)), b, *b.stride(), rank, bias_or_placeholder, int(bias is not None),
         **nf4_arguments(weights.scales, placeholder=x),
@@ -191,24 +191,24 @@ def grouped_linear(
     return y
 
 
-def grouped_outer(wide: Tensor, narrow: Tensor, groups: Groups, total: Tensor) -> None:
+def grouped_outer(wide: Tensor, narrow: Tensor, section: Section, total: Tensor) -> None:
     """Add wideᵀ·narrow over each expert's rows to that expert's part of `total`, (experts, width, rank)."""
     experts, width, rank = total.shape
     _outer[ceil_div(width, WIDE_COLUMNS), ceil_div(rank, NARROW_TILE.outputs), experts](
-        *with_row_strides(with_unit_stride(wide), with_unit_stride(narrow)), groups.offsets,
+        *with_row_strides(with_unit_stride(wide), with_unit_stride(narrow)), section.offsets,
         total, *total.stride(), width, rank,
         ROWS=32, COLUMNS=WIDE_COLUMNS, RANKS=NARROW_TILE.outputs, num_warps=4, num_stages=1,
     )  # fmt: skip
 
 
-def add_by_token(rows: Tensor, groups: Groups, total: Tensor) -> None:
+def add_by_token(rows: Tensor, section: Section, total: Tensor) -> None:
     """Add each of the rows, (rows, hidden), to its token in `total`, (tokens, hidden)."""
-    tokens, top_k = groups.rows_by_token.shape
+    tokens, top_k = section.rows_by_token.shape
     row_count, width = rows.shape
     columns = 512
     _add_by_token[tokens, ceil_div(width, columns)](
-        *with_row_strides(with_unit_stride(rows), total), groups.rows_by_token,
-        groups.span.start, row_count, top_k, width, CHOICES=1 << (top_k - 1).bit_length(), COLUMNS=columns,
+        *with_row_strides(with_unit_stride(rows), total), section.rows_by_token,
+        section.span.start, row_count, top_k, width, CHOICES=1 << (top_k - 1).bit_length(), COLUMNS=columns,
     )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from lora_ops.architectures.spec import Activation
 from lora_ops.kernels import flash_attention, matmul
 from lora_ops.kernels.dropout import Dropout
-from lora_ops.kernels.grouped import ExpertMatrices, Groups, LowRank
+from lora_ops.kernels.grouped import ExpertMatrices, LowRank, Section
 from lora_ops.kernels.interface import REFERENCE
 from lora_ops.kernels.matmul import add_linear, linear
 from lora_ops.kernels.reference import attention
@@ -132,12 +132,12 @@ def test_grouped_matmuls_give_each_token_its_own_experts(draw, section_rows):
     y, _, _, db = differentiate(textbook, (x, a, b), dy)
     our_y = torch.zeros_like(y)
     our_db = torch.zeros_like(b)
-    for groups in Groups.sort(chosen, 4, section_rows):
-        rows = x[groups.tokens]
-        u = REFERENCE.grouped_linear(rows, ExpertMatrices(a), groups, 1.0, None, None)
-        y_rows = REFERENCE.grouped_linear(rows, ExpertMatrices(weights), groups, 1.0, bias, LowRank(u, b))
-        REFERENCE.add_by_token(y_rows, groups, our_y)
-        REFERENCE.grouped_outer(dy[groups.tokens], u, groups, our_db)
+    for section in Section.sort(chosen, 4, section_rows):
+        rows = x[section.tokens]
+        u = REFERENCE.grouped_linear(rows, ExpertMatrices(a), section, 1.0, None, None)
+        y_rows = REFERENCE.grouped_linear(rows, ExpertMatrices(weights), section, 1.0, bias, LowRank(u, b))
+        REFERENCE.add_by_token(y_rows, section, our_y)
+        REFERENCE.grouped_outer(dy[section.tokens], u, section, our_db)
     assert_close([our_y, our_db], [y, db])
 
 
