@@ -32,7 +32,7 @@ def gpu_footprint(
     spec = describe(config)
     ranks = LoraSpec(rank=rank, targets=list(targets)).ranks(spec)
     setup = Setup(
-        spec=spec, device="cuda", ranks=ranks, element_size=2, in_bfloat16=True, weight_size=2, quantized=quantized
+        spec=spec, device="cuda", ranks=ranks, element_size=2, weight_size=2, quantized=quantized, triton=True
     )
     return kind(setup, GPU_TILING)
 

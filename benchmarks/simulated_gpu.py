@@ -26,7 +26,7 @@ from benchmarks.tracing import META, Kernel, Trace, tensors_in, tracing
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.presets import PRESETS
 from lora_ops.architectures.registry import describe
-from lora_ops.architectures.spec import AttentionSpec, DeltaNetSpec, LayerSpec, MoeSpec
+from lora_ops.architectures.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, MoeSpec
 from lora_ops.data.examples import TokenSequence
 from lora_ops.engine import engine
 from lora_ops.engine.frozen import QuantizedExperts
@@ -88,7 +88,7 @@ class DecodingTrace(NamedTuple):
     host_waits: int
     faults: list[str]
     graph_shape: object
-    """The step could be replayed by the CUDA graph that is kept under this key."""
+    """The step could be replayed by the CUDA graph that is kept under this key, if there is one."""
 
 
 def trace_decoding(model: PeftModel, rows: int, sampling: Sampling, steps: int = 1) -> list[DecodingTrace]:
@@ -119,7 +119,7 @@ def trace_decoding(model: PeftModel, rows: int, sampling: Sampling, steps: int =
             waits.clear()
             with trace.attributing_to(step):
                 generator.step()
-            traces.append(DecodingTrace(trace.layers[step], len(waits), trace.faults, shapes[-1]))
+            traces.append(DecodingTrace(trace.layers[step], len(waits), trace.faults, shapes[-1] if shapes else None))
     return traces
 
 
@@ -191,9 +191,12 @@ def adapted_preset(preset: str, layers: int | list[int], nf4: bool = False, **si
     if nf4:
         _pretend_experts_are_nf4(base)
     spec = describe(base.config.to_dict())
-    has_experts = any(isinstance(body, MoeSpec) for body in spec.bodies)
-    lora = LoraSpec(rank=RANK, targets=["all-linear", "experts"] if has_experts else ["all-linear"])
+    lora = LoraSpec(rank=RANK, targets=["all-linear", "experts"] if _has_experts(spec) else ["all-linear"])
     return add_new_adapter(base, lora_config(base, spec, lora), seed=0).train()
+
+
+def _has_experts(spec: ModelSpec) -> bool:
+    return any(isinstance(body, MoeSpec) for body in spec.bodies)
 
 
 def _pretend_experts_are_nf4(base: PreTrainedModel) -> None:
@@ -243,7 +246,7 @@ def print_layer(layer: LayerCount) -> None:
 
 def main(options: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", module="fla")  # That library warns on import that it has found no GPU.
-    if options.decode_rows:
+    if options.decode_rows is not None:
         print_decoding(options.model, options.decode_rows, options.nf4)
         return
     sequences = rows_with(options.tokens, options.rows, options.prefix)
@@ -271,4 +274,10 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if not 1 <= arguments.rows <= arguments.tokens:
         parser.error("--rows must be between 1 and --tokens.")
+    if arguments.prefix < 0:
+        parser.error("--prefix cannot be negative.")
+    if arguments.decode_rows is not None and arguments.decode_rows < 1:
+        parser.error("--decode-rows must be at least 1.")
+    if arguments.nf4 and not _has_experts(describe(PRESETS[arguments.model].config)):
+        parser.error(f"--nf4 needs a model with experts, and {arguments.model} has none.")
     main(arguments)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lora_ops.engine.budget import free_bytes
-from lora_ops.kernels.selection import select_kernels
+from lora_ops.kernels.selection import ALL_NEEDS, select_kernels
 from lora_ops.loading.hardware import choose_device, find_gpu_problem, native_dtype
 from mlkit_core.process import Channel
 from mlkit_core.units import format_bytes
@@ -34,7 +34,7 @@ def _check_device(device: torch.device, dtype: str) -> Finding:
 
 def _check_backend(device: torch.device, dtype: str) -> Finding:
     """Name the kernels that would be used, and warn if they are the slow ones in plain PyTorch."""
-    kernels, reason = select_kernels("auto", device, getattr(torch, dtype))
+    kernels, reason = select_kernels("auto", device, getattr(torch, dtype), ALL_NEEDS)
     detail = f"{kernels.name} ({reason})"
     if kernels.name != "torch":
         return Finding(name="backend", status="ok", detail=detail)

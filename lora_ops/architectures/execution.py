@@ -46,7 +46,7 @@ def choose_execution(spec: ModelSpec, lora: LoraSpec | None, precision: Precisio
         return Execution("general", "the adapter uses DoRA", precision.upcast())
 
     # Only the hand-derived blocks can upcast a weight for one matmul. A module computes in its weights' dtype.
-    adapter_calls_modules = lora is not None and (lora.trains_more or lora.adapts_head(spec))
+    adapter_calls_modules = lora is not None and lora.changes_vocabulary(spec)
     if spec.per_layer_projection or adapter_calls_modules:
         precision = precision.upcast()
     return Execution("fused", f"the {spec.family} architecture has a hand-derived backward pass", precision)

@@ -59,10 +59,6 @@ class LoraSpec:
         ranks = self.ranks(spec)
         return sorted({linear.path for name, linear in spec.named_linears(vocabulary=True) if name in ranks})
 
-    def adapts_head(self, spec: ModelSpec) -> bool:
-        """Return whether the adapter has LoRA matrices on `lm_head`."""
-        return "lm_head" in self.ranks(spec)
-
     def changes_vocabulary(self, spec: ModelSpec) -> bool:
         """Return whether the adapter may change the embeddings or the head."""
         ranks = self.ranks(spec)

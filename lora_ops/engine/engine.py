@@ -195,6 +195,8 @@ class Engine:
     def footprint(self, decoder: Decoder | None) -> Footprint:
         """Return the estimator of a step's memory, for the path that `choose_path` returned."""
         lora = self._lora() or LoraSpec()
+        kernels = self._select_kernels().kernels
+        memory_hungry_groups = self._needs().groups & {"attention", "convolution", "delta_rule"}
         setup = Setup(
             spec=self.spec,
             device=self.model.device.type,
@@ -202,13 +204,13 @@ class Engine:
             dropout=decoder.drops_out if decoder else lora.dropout > 0,
             dora=lora.dora,
             element_size=(self.dtype or self.model.dtype).itemsize,
-            in_bfloat16=self.compute_dtype() == torch.bfloat16,
             weight_size=self.model.dtype.itemsize,
             quantized=getattr(self.model, "is_loaded_in_4bit", False),
             shards=shard_count(self.model),
             streams_vocabulary=self.weights.streamed_head is not None,
             threads=torch.get_num_threads(),
-            native=self._select_kernels().kernels.name == "native",
+            native=kernels.name == "native",
+            triton=self.model.device.type != "cpu" and not any(map(kernels.is_reference, memory_hungry_groups)),
         )
         return footprint_for("fused" if decoder else "general", setup, tiling_for(setup.device))
 
@@ -283,8 +285,10 @@ class Engine:
             raise Unsupported(failure)
 
     def _select_kernels(self) -> Selection:
-        needs = Needs.of(self.spec, is_quantized=getattr(self.model, "is_loaded_in_4bit", False))
-        return select_kernels(self.backend, self.model.device, self.compute_dtype(), needs)
+        return select_kernels(self.backend, self.model.device, self.compute_dtype(), self._needs())
+
+    def _needs(self) -> Needs:
+        return Needs.of(self.spec, is_quantized=getattr(self.model, "is_loaded_in_4bit", False))
 
 
 @dataclass

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from lora_ops.engine.blocks.interface import Compute, chunks
 from lora_ops.engine.modules import is_plain_linear, without_autocast
 from lora_ops.engine.weights.interface import HeadWeight, ResidentHeadWeight
+from lora_ops.kernels.cpu.linear import reads_in_place
 from lora_ops.kernels.matmul import upcast
 from lora_ops.kernels.reference.cross_entropy import SoftmaxState, cap_slope
 from lora_ops.kernels.rows import upload
@@ -130,13 +131,18 @@ class _VocabularySweep(NamedTuple):
         start = 0
         for stored_tile in weight.tiles():
             stop = start + len(stored_tile)
-            # The native matmul reads 16-bit weights in place. For the BLAS, each tile is converted once.
-            weight_tile = stored_tile if self.compute.kernels.name == "native" else stored_tile.to(self.compute.dtype)
+            weight_tile = self._for_matmul(stored_tile)
             bias_tile = None if bias is None else bias[start:stop].to(self.compute.dtype)
             for softmax in softmaxes:
                 softmax.add_tile(weight_tile, bias_tile, start)
             start = stop
         return _concatenate([softmax.finish(weight) for softmax in softmaxes])
+
+    def _for_matmul(self, stored_tile: Tensor) -> Tensor:
+        """Convert a tile to the compute dtype once for all the chunks, unless the native matmul reads it as it is."""
+        if self.compute.kernels.name == "native" and reads_in_place(self.compute.dtype, stored_tile.dtype):
+            return stored_tile
+        return stored_tile.to(self.compute.dtype)
 
 
 class _OnlineSoftmax:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -120,7 +120,13 @@ def using_pytorch_recurrences(module: nn.Module) -> AbstractContextManager[None]
     """
     source = sys.modules[type(module).__module__]
     names = [name for name in ("causal_conv1d_fn", "torch_chunk_gated_delta_rule") if hasattr(source, name)]
-    return overriding(source, **{name: inspect.unwrap(getattr(source, name)) for name in names})
+    return overriding(source, **{name: _plain_function(getattr(source, name)) for name in names})
+
+
+def _plain_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(wrapper, nn.Module):  # Where the `kernels` library is installed, it adds a wrapper of its own.
+        wrapper = inspect.getclosurevars(type(wrapper).forward).nonlocals["func"]
+    return cast(Callable[..., Any], inspect.unwrap(wrapper))
 
 
 @contextmanager

@@ -8,12 +8,14 @@ many times their share. Where no states go in or out, such sequences are therefo
 is given a decay that erases what came before it.
 """
 
+import importlib.util
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from lora_ops.kernels.reference.delta_rule import DeltaRuleInputs
@@ -77,7 +79,18 @@ def delta_rule_backward(
     return DeltaRuleInputs(*gradients), dfirst_states
 
 
+def runs_here() -> bool:
+    """Return whether there is a GPU on which the library can train. On Hopper, it refuses a Triton before 3.7.1."""
+    if not torch.cuda.is_available() or importlib.util.find_spec("triton") is None:
+        return False
+    import triton
+
+    is_hopper = not torch.version.hip and torch.cuda.get_device_capability()[0] == 9
+    return not (is_hopper and Version(triton.__version__) < Version("3.7.1"))
+
+
 @lru_cache(maxsize=16)
+@torch.inference_mode(False)  # A later training step may be given the cached tensors, and must be able to save them.
 def _layout_of(sequences: Rows, may_join: bool) -> _Layout:
     """Work out a call's layout on the host. The cache lets all layers use one upload of it."""
     *starts, tokens = sequences.cu_seqlens

@@ -101,9 +101,13 @@ class Kernels:
         )
 
     def is_reference(self, group: str) -> bool:
-        """Return whether a group's functions are the reference's, even if they call this back end's other kernels."""
+        """Return whether a group's functions are the reference's, even if they call this back end's other kernels.
+
+        For attention, this describes the kernel that runs where FlashAttention does not.
+        """
         name = GROUPS[group][0]
         function = getattr(self, name)
+        function = getattr(function, "keywords", {}).get("otherwise", function)
         return getattr(function, "func", function) is getattr(REFERENCE, name)
 
     def with_reference(self, groups: Iterable[str]) -> "Kernels":

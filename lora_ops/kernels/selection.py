@@ -40,6 +40,7 @@ class Needs(NamedTuple):
 
 
 COMMON_NEEDS = Needs(frozenset({"lora", "rms_norm", "rope", "glu", "cross_entropy", "attention", "decoding"}))
+ALL_NEEDS = Needs(COMMON_NEEDS.groups | {"experts", "convolution", "delta_rule"})
 _GROUPS_OF_BLOCK: dict[type, tuple[str, ...]] = {
     MoeSpec: ("experts",),
     ShortConvSpec: ("convolution",),
@@ -152,6 +153,8 @@ def selection_for(
         warnings.warn(
             f"mlkit is not using its fast kernel for {', '.join(faulty)}: on this GPU {faults}.", stacklevel=2
         )
+    if very_slow := [slow[group] for group in ("experts", "delta_rule") if group in slow]:
+        warnings.warn(f"This model runs slowly here, because {' and '.join(very_slow)}.", stacklevel=2)
 
     replaced = faulty | slow
     groups_in_triton = needs.groups - replaced.keys()

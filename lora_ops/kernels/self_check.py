@@ -36,7 +36,8 @@ CASES = (
     Case(rank=64, head_dim=256, cap=3.0),
     Case(rank=64, dropout=0.25),
 )
-NF4_CASES = (Case(quantized=True),)
+EXPERT_CASES = (Case(), Case(rank=72), Case(weight_dtype=torch.bfloat16), Case(weight_dtype=torch.float32))
+NF4_CASE = Case(quantized=True)
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """A kernel may have this relative error in each dtype. That is a few roundings, and a wrong kernel has far more."""
 
@@ -59,7 +60,7 @@ def gpu_mismatches(
     """
     mismatches = {}
     for group in groups:
-        cases = [*CASES, *NF4_CASES] if group == "experts" and with_nf4_experts else list(CASES)
+        cases = cases_for(group, with_nf4_experts)
         with suppress(MlkitError):
             if _pass_marker(device, dtype, group, cases).exists():
                 continue
@@ -74,6 +75,16 @@ def gpu_mismatches(
     return mismatches
 
 
+def cases_for(group: str, with_nf4_experts: bool) -> Sequence[Case]:
+    """Return the cases on which a group of kernels is checked."""
+    if group == "experts":
+        return [*EXPERT_CASES, NF4_CASE] if with_nf4_experts else EXPERT_CASES
+    if group in ("convolution", "delta_rule"):  # They read none of the fields in which the cases differ.
+        return CASES[:1]
+    return CASES
+
+
+@torch.inference_mode(False)  # The first pass may be an evaluation, and some trials need autograd.
 def find_mismatch(
     kernels: Kernels, device: torch.device, dtype: torch.dtype, group: str, cases: Sequence[Case]
 ) -> str | None:

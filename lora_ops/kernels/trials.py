@@ -60,6 +60,8 @@ class Case:
     """This is the size of the delta rule's keys and values, as in every Qwen3.5."""
     quantized: bool = False
     """If this is true, the experts are in NF4."""
+    weight_dtype: torch.dtype | None = None
+    """The experts' weights are stored in this dtype. None means the dtype of the inputs."""
 
 
 Trial = Callable[[Kernels, Draw, Case], list[Tensor]]
@@ -176,7 +178,7 @@ def experts(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     """Run both passes of the experts' projection with an adapter, in two sections of unequal size."""
     x = draw(case.tokens, case.inputs)
     dy = draw(case.tokens, case.expert_outputs)
-    weights = _expert_matrices(draw(case.experts, case.expert_outputs, case.inputs), case.quantized)
+    weights = _expert_matrices(draw(case.experts, case.expert_outputs, case.inputs), case)
     bias = draw(case.experts, case.expert_outputs)
     a = draw(case.experts, case.rank, case.inputs)
     b = draw(case.experts, case.expert_outputs, case.rank)
@@ -200,10 +202,10 @@ def experts(kernels: Kernels, draw: Draw, case: Case) -> list[Tensor]:
     return [y, dx, da, db]
 
 
-def _expert_matrices(weight: Tensor, quantized: bool) -> ExpertMatrices:
+def _expert_matrices(weight: Tensor, case: Case) -> ExpertMatrices:
     """Return the weight, (experts, out, in), as the kernels take it. NF4 is made on the CPU, whatever the device."""
-    if not quantized:
-        return ExpertMatrices(weight)
+    if not case.quantized:
+        return ExpertMatrices(weight.to(case.weight_dtype or weight.dtype))
     packed, states = nf4.quantize_experts(weight.cpu().float())
     scales = nf4.stack_states(states)
     scales.dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype

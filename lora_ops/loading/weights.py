@@ -24,6 +24,7 @@ from transformers import (
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.engine.budget import free_bytes
 from lora_ops.engine.weights.files import StoredTensor
+from lora_ops.kernels import flash_linear_attention
 from lora_ops.loading.acceptance import require_no_unread_scales, warn_of_dequantizing
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.prequantized import finish_prequantized
@@ -54,11 +55,11 @@ def build_skeleton(pretrained: Pretrained) -> PreTrainedModel:
 
 @contextmanager
 def hiding_unusable_gpu_kernels() -> Iterator[None]:
-    """Keep transformers from finding flash-linear-attention within the block, on a machine without a GPU.
+    """Keep transformers from finding flash-linear-attention within the block, on a machine where it cannot run.
 
     Qwen3.5's code imports that library, which takes seconds and warns. transformers 5.17 would even call it on a CPU.
     """
-    if torch.cuda.is_available() or "fla" in sys.modules:
+    if flash_linear_attention.runs_here() or "fla" in sys.modules:
         yield
         return
     sys.modules["fla"] = None  # type: ignore[assignment]  # Python takes None to mean that there is no such module.

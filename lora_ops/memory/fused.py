@@ -157,7 +157,7 @@ class _BlockEstimator:
         in_flash = self._float32_bytes(q + 2 * kv) + self._bytes(2 * q + 2 * kv)
         if setup.native:  # The kernel holds one head's K and V, and each thread's dK and dV.
             return self._float32_bytes((2 + 2 * setup.threads) * padded_head_dim(spec.head_dim))
-        if setup.has_recent_gpu:
+        if setup.triton:
             takes_flash = not spec.softcap and spec.head_dim <= MAX_FLASH_HEAD_DIM
             return in_flash if takes_flash else self._float32_bytes(spec.heads)  # Triton's kernel holds dout·out.
 
@@ -290,7 +290,7 @@ class _BlockEstimator:
         chunks += self.tokens // MIN_JOINED_TOKENS
         in_library = 2 * chunks * spec.matrix_values * self.setup.element_size
         in_library += self._bytes(spec.heads * (3 * spec.key_dim + 4 * spec.value_dim))
-        return in_library if self.setup.has_recent_gpu else max(in_library, in_reference)
+        return in_library if self.setup.triton else max(in_library, in_reference)
 
     def _shared_prefixes_workspace(self, spec: DeltaNetSpec) -> int:
         """Return what the delta rule holds in addition if the sequences share prefixes."""
@@ -302,8 +302,10 @@ class _BlockEstimator:
         return gathered_and_summed + states * spec.matrix_values * FLOAT32
 
     def _convolution_workspace(self, channels: int) -> int:
-        """Return the float32 sum and the gathered copy that a CPU's convolution holds. Triton's holds neither."""
-        tokens = min(self.tokens, REFERENCE_CONVOLUTION_TOKENS) if self.setup.on_cpu else 0
+        """Return the float32 sum and the gathered copy that the reference holds. Triton's kernel holds neither."""
+        if self.setup.triton:
+            return 0
+        tokens = min(self.tokens, REFERENCE_CONVOLUTION_TOKENS) if self.setup.on_cpu else self.tokens
         copies = 3 if self.setup.computes_in_16_bits else 2
         return copies * tokens * channels * FLOAT32
 

@@ -45,8 +45,12 @@ def estimate(
     shards: int,
     threads: int,
     native: bool,
+    triton: bool = True,
 ) -> Footprint:
-    """Return the footprint of a run whose model is not loaded yet. `native` says that the CPU kernels are available."""
+    """Return the footprint of a run whose model is not loaded yet.
+
+    `native` says that the C kernels may run on a CPU, and `triton` that the Triton kernels may run on a GPU.
+    """
     setup = Setup(
         spec=spec,
         device=device,
@@ -54,12 +58,13 @@ def estimate(
         dropout=lora.dropout > 0,
         dora=lora.dora,
         element_size=DTYPE_BYTES[execution.precision.dtype],
-        in_bfloat16=execution.precision.dtype == "bfloat16",
         weight_size=DTYPE_BYTES[execution.precision.weight_dtype],
         quantized=quantized,
         shards=shards,
         threads=threads,
         native=native and device == "cpu" and execution.precision.dtype != "float16",
+        # A GPU that computes in float16 may be too old for some of the kernels.
+        triton=triton and device == "cuda" and execution.precision.dtype == "bfloat16",
     )
     return footprint_for(execution.path, setup, tiling_for(device))
 

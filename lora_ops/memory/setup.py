@@ -49,7 +49,6 @@ class Setup:
     dora: bool = False
     element_size: int
     """A value in the compute dtype takes this many bytes."""
-    in_bfloat16: bool = False
     weight_size: int
     """A frozen weight that is not quantized takes this many bytes."""
     quantized: bool = False
@@ -63,15 +62,12 @@ class Setup:
     threads: int = 1
     native: bool = False
     """This is true if the native CPU kernels run."""
+    triton: bool = False
+    """This is true if attention, the convolution and the delta rule are known to run in Triton on a GPU."""
 
     @property
     def on_cpu(self) -> bool:
         return self.device == "cpu"
-
-    @property
-    def has_recent_gpu(self) -> bool:
-        """Return whether all the fast GPU kernels are sure to run. A GPU that computes in float16 may be too old."""
-        return self.in_bfloat16 and not self.on_cpu
 
     @property
     def computes_in_16_bits(self) -> bool:

@@ -159,6 +159,7 @@ def _planner(recipe: Recipe, work: Workload, rank: RankInfo, can_stream: bool) -
         shards=rank.world_size if recipe.shard else 1,
         threads=torch.get_num_threads(),
         native=is_built() and hardware.config.backend in ("auto", "native"),
+        triton=hardware.config.backend != "torch",
     )
     shares_prefixes = hardware.execution.path == "fused" and not footprint.setup.dropout
     return Planner(

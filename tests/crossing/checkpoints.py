@@ -32,6 +32,9 @@ MULTIMODAL_TYPES = {
 
 def language_model(family: str, tied: bool = False) -> PreTrainedModel:
     settings = FAMILIES.get(family, {}) | {"vocab_size": VOCABULARY, "tie_word_embeddings": tied}
+    if "moe_intermediate_size" in settings:
+        # On some CPUs, bitsandbytes dequantizes a width of 16 wrongly, and so differs from the Triton kernel.
+        settings["moe_intermediate_size"] = 20
     if family == "gpt_oss":
         settings["intermediate_size"] = 36  # The reference's grouped matmul needs rows of a multiple of 16 bytes.
     model = tiny_model(family, **settings)

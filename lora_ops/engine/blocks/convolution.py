@@ -55,7 +55,7 @@ class _PrefixLinks(NamedTuple):
     places: Tensor
     """This is the place in `prefix_tokens` of the token that is read."""
     prefix_tokens: Tensor
-    """This has each of the tokens that are read once."""
+    """These are the prefixes' tokens that are read, without duplicates."""
 
 
 class _Neighbours(NamedTuple):

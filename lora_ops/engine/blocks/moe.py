@@ -161,7 +161,7 @@ class MoeBlock:
         return kept
 
     def _split_gate_up(self, gate_up: Tensor) -> tuple[Tensor, Tensor]:
-        """Return views of gate and up, each (tokens, width). Transposed experts interleave the two."""
+        """Return views of gate and up, each (rows, width). Transposed experts interleave the two."""
         if self.spec.transposed:
             gate, up = gate_up.unflatten(1, (-1, 2)).unbind(2)
         else:
@@ -169,7 +169,7 @@ class MoeBlock:
         return gate, up
 
     def _join_gate_up(self, dgate: Tensor, dup: Tensor) -> Tensor:
-        """Lay out the two gradients as the fused projection lays out gate and up, (tokens, 2·width)."""
+        """Lay out the two gradients as the fused projection lays out gate and up, (rows, 2·width)."""
         return torch.stack([dgate, dup], dim=2 if self.spec.transposed else 1).flatten(1)
 
 

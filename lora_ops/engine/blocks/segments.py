@@ -29,7 +29,8 @@ from lora_ops.kernels.rows import Rows, upload
 from lora_ops.memory.tiling import DELTA_RULE_CHUNK, Tiling
 
 NO_STATE = 0
-"""The states of the branches are kept in numbered slots. This slot takes the last states that nothing starts from."""
+"""The states of the branches are kept in numbered slots. As a segment's first slot, this one means that it starts from
+zeros. As its last slot, it means that nothing starts from its last state."""
 
 
 class _Segment(NamedTuple):
@@ -130,9 +131,9 @@ def _plan(rows: Rows, tiling: Tiling) -> tuple[list[_Call], int]:
         by_depth[segment.depth].append(segment)
     max_tokens = tiling.delta_rule_tokens(rows.cu_seqlens[-1])
     calls = [
-        _upload_call(group, rows)
+        _upload_call(together, rows)
         for depth in sorted(by_depth)
-        for group in _in_groups(by_depth[depth], tiling.delta_rule_segments, max_tokens)
+        for together in _split_into_calls(by_depth[depth], tiling.delta_rule_segments, max_tokens)
     ]
     return calls, 1 + max(segment.last_slot for segment in segments)
 
@@ -159,7 +160,10 @@ def _cut_into_segments(rows: Rows) -> list[_Segment]:
 
 
 def _branch_positions(starts: list[int], sequence: int) -> set[int]:
-    """Return where later sequences branch off this one's own part, given where each branches off the one before it."""
+    """Return where later sequences branch off this one's own part.
+
+    `starts` has the length that each sequence shares with the one before it, rounded down to a whole chunk.
+    """
     positions: list[int] = []
     for start in starts[sequence + 1 :]:
         if start <= starts[sequence]:
@@ -169,7 +173,7 @@ def _branch_positions(starts: list[int], sequence: int) -> set[int]:
     return set(positions)
 
 
-def _in_groups(segments: list[_Segment], max_segments: int, max_tokens: int) -> Iterator[list[_Segment]]:
+def _split_into_calls(segments: list[_Segment], max_segments: int, max_tokens: int) -> Iterator[list[_Segment]]:
     """Yield the segments in groups within both limits, which keep a call's memory within the plan."""
     group: list[_Segment] = []
     tokens = 0

@@ -92,13 +92,16 @@ class LayerBuilder:
         return index
 
     def _moe(self, spec: specs.MoeSpec, blocks: ByAdapter[MoeBlock]) -> MoeByAdapter:
-        """Build a MoE whose experts run as they do in training, in one pass that lasts as long as the generator."""
+        """Build a MoE whose experts run as they do in training. Their adapters are cast once, and kept."""
         router = self._projection(_each(blocks, lambda block: block.router), spec.router)
         projections = [projection for block in blocks.values() for projection in (block.gate_up, block.down)]
         adapters = [projection.lora for projection in projections if projection.lora]
         with torch.no_grad():
             Lora.begin_pass(adapters, self._compute, backward=False)
-        self.adapter_bytes += sum(matrix.nbytes for adapter in adapters for matrix in adapter.matrices)
+        for adapter in adapters:
+            # A matrix that needed no cast is still the parameter itself, which a training step would change.
+            adapter.matrices = [matrix.detach().clone() for matrix in adapter.matrices]
+            self.adapter_bytes += sum(matrix.nbytes for matrix in adapter.matrices)
         return MoeByAdapter(_each(blocks, lambda block: replace(block, router=router)))
 
     def _group(self, groups: ByAdapter[ProjectionGroup], linears: Sequence[specs.LinearSpec]) -> PackedGroup:

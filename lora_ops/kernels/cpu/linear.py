@@ -21,7 +21,8 @@ def add_linear(total: Tensor | None, x: Tensor, weight: Tensor, scale: float = 1
     outputs = weight.shape[0]
     weight_strides = weight.stride()
     can_read = weight_type is not None and 1 in weight_strides and 0 not in (rows, inputs, outputs)
-    if not (can_read and _can_add_to(total)):
+    # The BLAS also reports shapes that do not match.
+    if not (can_read and weight.shape[1] == inputs and _can_add_to(total, (rows, outputs))):
         return matmul.add_linear(total, x, weight, scale)
     if x.stride(1) != 1:
         x = x.contiguous()
@@ -35,10 +36,17 @@ def add_linear(total: Tensor | None, x: Tensor, weight: Tensor, scale: float = 1
     return y
 
 
-def _can_add_to(total: Tensor | None) -> bool:
-    if total is None or total.dtype == torch.float32:
+def reads_in_place(x_dtype: torch.dtype, weight_dtype: torch.dtype) -> bool:
+    """Return whether `add_linear` multiplies these dtypes without making a converted copy of the weight."""
+    return (x_dtype, weight_dtype) in _native_weight_types()
+
+
+def _can_add_to(total: Tensor | None, shape: tuple[int, int]) -> bool:
+    if total is None:
         return True
-    return total.dtype == torch.bfloat16 and total.stride(1) == 1
+    if total.shape != shape:
+        return False
+    return total.dtype == torch.float32 or (total.dtype == torch.bfloat16 and total.stride(1) == 1)
 
 
 @cache

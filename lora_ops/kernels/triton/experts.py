@@ -26,12 +26,14 @@ class Tile(NamedTuple):
     rows: int
     outputs: int
     input_bytes: int
-    """A step of the loop takes this many bytes of each row of x."""
+    """A step of the loop takes at most this many bytes of each row of x, and of each row of the weight."""
     warps: int
 
 
 LARGE_TILE = Tile(rows=128, outputs=128, input_bytes=128, warps=8)
 """This is for training, where the matmuls are bound by arithmetic."""
+FLOAT32_TILE = Tile(rows=64, outputs=64, input_bytes=64, warps=8)
+"""This is for training in float32, which has no tensor cores and so needs more registers."""
 SHORT_TILE = Tile(rows=16, outputs=64, input_bytes=128, warps=4)
 """This is for decoding, where an expert has few rows and the time goes to reading its weights."""
 NARROW_TILE = Tile(rows=64, outputs=32, input_bytes=128, warps=4)
@@ -174,8 +176,8 @@ def grouped_linear(
     rank = u.shape[1] if low_rank else 0
     bias_or_placeholder = x if bias is None else bias.contiguous()
 
-    tile = _tile_for(rows, experts, outputs)
-    input_tile = tile.input_bytes // x.element_size()
+    tile = _tile_for(x, experts, outputs)
+    input_tile = tile.input_bytes // max(x.element_size(), stored.element_size())
     stored_tile_width = tile.outputs if weights.is_transposed else input_tile
     # Each expert that has rows may end in a tile that is only partly filled.
     row_tiles = rows // tile.rows + min(rows, experts)
@@ -213,7 +215,7 @@ def add_by_token(rows: Tensor, section: Section, total: Tensor) -> None:
 
 
 def _readable(weights: ExpertMatrices) -> ExpertMatrices:
-    """Return the matrices in a form that the kernel can read, which for any published model is the form they have."""
+    """Return the matrices in a form that the kernel can read. NF4 matrices of an odd width are dequantized."""
     if weights.scales is None:
         return weights._replace(stored=with_unit_stride(weights.stored))
     rows_begin_on_a_byte = weights.stored_shape[1] % 2 == 0
@@ -222,10 +224,12 @@ def _readable(weights: ExpertMatrices) -> ExpertMatrices:
     return ExpertMatrices(torch.stack([weights.dense(expert) for expert in range(len(weights.stored))]))
 
 
-def _tile_for(rows: int, experts: int, outputs: int) -> Tile:
+def _tile_for(x: Tensor, experts: int, outputs: int) -> Tile:
     if outputs <= 2 * NARROW_TILE.outputs:
         return NARROW_TILE
-    return SHORT_TILE if rows <= 2 * SHORT_TILE.rows * experts else LARGE_TILE
+    if len(x) <= 2 * SHORT_TILE.rows * experts:
+        return SHORT_TILE
+    return FLOAT32_TILE if x.dtype == torch.float32 else LARGE_TILE
 
 
 def _pipeline_stages() -> int:

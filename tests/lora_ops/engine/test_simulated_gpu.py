@@ -58,10 +58,10 @@ def llama():
 def assert_within_the_plan(model, rows, memory, gpu_has_flash=True, least=0.7):
     trace = trace_step(model, rows, memory, gpu_has_flash)
     engine = engine_of(model)
-    policy = CheckpointPolicy.of(memory, engine.report.layers)
-    planned = engine.footprint(engine.choose_path()).step_bytes(
-        packed_tokens([Example("rows", tuple(rows))], shares_prefixes=True), policy
-    )
+    with tracing(gpu_has_flash):  # The plan depends on the kernels that this GPU gets.
+        footprint = engine.footprint(engine.choose_path())
+    tokens = packed_tokens([Example("rows", tuple(rows))], shares_prefixes=True)
+    planned = footprint.step_bytes(tokens, CheckpointPolicy.of(memory, engine.report.layers))
     assert engine.report.path == "fused"
     assert trace.faults == []
     assert least * planned < trace.peak_bytes <= planned
@@ -103,6 +103,12 @@ def test_so_does_attention_that_flash_cannot_take(preset, dtype, gpu_has_flash, 
     last_layer = list(trace.layers.values())[-1]
     expected = "attention._backward_kv" if changes else "_scaled_dot_product_efficient_attention_backward"
     assert expected in {kernel.name for kernel in last_layer}
+
+
+@pytest.mark.slow
+def test_so_does_a_softcap_in_bfloat16_without_tritons_attention():
+    model = with_adapter(random_model("GEMMA_2_9B", 2, torch.bfloat16, META))
+    assert_within_the_plan(model, random_rows(1, 8192), "recompute", gpu_has_flash=False, least=0.6)
 
 
 @pytest.mark.parametrize("memory", ["keep", "recompute"])
@@ -156,6 +162,13 @@ def test_linear_attention_takes_any_number_of_rows_at_once(rows):
     assert counts["kind"] == "linear_attention"
     assert counts["launches"] <= 250
     assert 5e9 < counts["bytes"] <= 10e9
+    assert counts["host_syncs"] == 0
+
+
+@pytest.mark.slow
+def test_many_rows_after_one_prefix_take_one_call_for_every_32():
+    counts = count_layers("QWEN_3_5_9B", random_rows(64, own=48, shared=1000))[0].as_json()
+    assert counts["launches"] <= 320
     assert counts["host_syncs"] == 0
 
 

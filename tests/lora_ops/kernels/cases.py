@@ -34,6 +34,7 @@ CASES = {
     "partial": replace(SMALL, tokens=4, head_dim=256, rotary_fraction=0.25, logit_scale=0.25),
     "nf4": replace(SMALL, tokens=80, inputs=192, expert_outputs=140, experts=3, quantized=True),
     "nf4 in odd blocks": replace(SMALL, tokens=5, inputs=70, expert_outputs=33, quantized=True),
+    "narrow weights": replace(SMALL, weight_dtype=torch.bfloat16),
     "clamped": replace(SMALL, activation=Activation("silu", alpha=1.702, limit=1.0, up_offset=1.0)),
 }
 

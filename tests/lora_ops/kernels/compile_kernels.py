@@ -67,6 +67,7 @@ def compile_all(target, dtype, options):
         kernel = real_run(self, *args, grid=grid, warmup=True, **(kwargs | options))
         module = self.module.split(".")[-1]
         constants = {name: str(value) for name, value in kwargs.items() if name.isupper()}
+        constants["dtype"] = str(args[0].dtype)
         compiled[kernel.hash] = (f"{module}.{self.__name__}", constants, kernel)
 
     def draw_zeros(*shape):
@@ -80,6 +81,13 @@ def compile_all(target, dtype, options):
         if trial.__name__ not in groups_left_out:
             for case in CASES:
                 trial(triton_kernels(), draw_zeros, case)
+    if "experts" not in groups_left_out:
+        # Under autocast, the weights may be wider than the inputs. With --dtype float32, they may be narrower.
+        trials.experts(triton_kernels(), draw_zeros, replace(LLAMA_8B, weight_dtype=torch.float32))
+        for weight_dtype in (dtype, torch.float32):
+            trials.experts(
+                triton_kernels(), lambda *shape: torch.zeros(shape), replace(LLAMA_8B, weight_dtype=weight_dtype)
+            )
     return compiled.values()
 
 

@@ -25,7 +25,8 @@ MATMUL_KERNELS = {
     "lora._glu_backward_a",
 }
 PIPELINED_KERNELS = {"experts._linear"}
-"""Triton's race needs a loaded tile that has two uses. In these kernels' main loops, each tile feeds one matmul."""
+"""Triton's race needs a loaded tile that has two uses. In these kernels' main loops, each tile feeds one matmul.
+On a GPU, `test_triton.py` checks that they repeat to the bit."""
 OTHER_KERNELS = {
     "convolution._convolve",
     "cross_entropy._softmax_tile",
@@ -66,7 +67,8 @@ def test_every_configuration_compiles_within_the_gpus_limits(target, dtype):
         assert kernel["spills"] == [0, 0], kernel
         assert not kernel["has_race"] or kernel["name"] in PIPELINED_KERNELS, kernel
         assert kernel["shared_memory"] <= SHARED_MEMORY[target], kernel
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in MATMUL_KERNELS), kernel
+        is_16_bit_matmul = kernel["name"] in MATMUL_KERNELS and kernel["constants"]["dtype"] == f"torch.{dtype}"
+        assert kernel["uses_tensor_cores"] or not is_16_bit_matmul, kernel
 
 
 @pytest.mark.exhaustive

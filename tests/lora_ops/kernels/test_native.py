@@ -213,3 +213,9 @@ def test_without_a_build_the_reference_kernels_run_and_say_so(monkeypatch):
     assert selection.select_kernels("auto", CPU, torch.float32) == (REFERENCE, NOT_BUILT)
     with pytest.raises(BadInput, match="not built"):
         selection.select_kernels("native", CPU, torch.float32)
+
+
+@pytest.mark.parametrize(("total", "weight"), [(None, torch.ones(2, 8)[:, :4]), (torch.zeros(1, 1), torch.ones(2, 8))])
+def test_the_matmul_refuses_shapes_that_do_not_match(total, weight):
+    with pytest.raises(RuntimeError):
+        linear.add_linear(total, torch.ones(1, 8), weight)

@@ -33,7 +33,8 @@ def gpu(monkeypatch):
 
     tiny = Case(tokens=9, inputs=8, outputs=8, expert_outputs=8, state_dim=4)
     monkeypatch.setattr(self_check, "CASES", [tiny])
-    monkeypatch.setattr(self_check, "NF4_CASES", [replace(tiny, quantized=True)])
+    monkeypatch.setattr(self_check, "EXPERT_CASES", [tiny])
+    monkeypatch.setattr(self_check, "NF4_CASE", replace(tiny, quantized=True))
     monkeypatch.setattr(self_check, "find_mismatch", check_on_cpu)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpu.name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: gpu.capability)
@@ -47,9 +48,6 @@ def test_auto_takes_the_reference_kernels_for_float16_on_a_cpu():
 
 
 def groups_in_triton(kernels):
-    """Return the groups that Triton computes. FlashAttention is looked through, to the attention behind it."""
-    attention = getattr(kernels.attention_forward, "keywords", {}).get("otherwise", kernels.attention_forward)
-    kernels = replace(kernels, attention_forward=attention)
     return {group for group in GROUPS if not kernels.is_reference(group)}
 
 
@@ -109,7 +107,8 @@ def test_a_fault_in_tritons_attention_leaves_flash_attention_in_use(gpu):
 
 def test_before_ampere_the_matmuls_are_pytorchs(gpu):
     gpu.capability = (7, 5)
-    kernels, reason = select_kernels("auto", GPU, torch.float16, needs_of("QWEN_3_30B_A3B"))
+    with pytest.warns(UserWarning, match="slowly.*the experts run one by one"):
+        kernels, reason = select_kernels("auto", GPU, torch.float16, needs_of("QWEN_3_30B_A3B"))
     assert groups_in_triton(kernels) == {"rms_norm", "rope", "glu", "cross_entropy", "decoding"}
     assert "cuBLAS" in reason
     assert "the experts run one by one" in reason
@@ -132,8 +131,13 @@ def test_without_triton(monkeypatch):
 @pytest.mark.parametrize("dtype", self_check.TOLERANCE, ids=str)
 def test_the_checks_tolerance_admits_correct_kernels(dtype):
     for trial in trials.TRIALS:
-        assert self_check.find_mismatch(REFERENCE, CPU, dtype, trial.__name__, self_check.CASES) is None
-    assert self_check.find_mismatch(REFERENCE, CPU, dtype, "experts", self_check.NF4_CASES) is None
+        cases = self_check.cases_for(trial.__name__, with_nf4_experts=True)
+        assert self_check.find_mismatch(REFERENCE, CPU, dtype, trial.__name__, cases) is None
+
+
+def test_the_check_can_run_within_an_evaluation():
+    with torch.inference_mode():
+        assert self_check.find_mismatch(REFERENCE, CPU, torch.float32, "delta_rule", [Case(state_dim=4)]) is None
 
 
 def test_the_check_reaches_every_rank_tile_of_every_lora_kernel(monkeypatch):

@@ -58,6 +58,15 @@ def test_16_bits_are_as_good_as_pytorch(trial, dtype):
         assert our_error <= 2 * their_error + 1e-6
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"quantized": True}, {"weight_dtype": torch.float32}], ids=str)
+def test_the_experts_pipelined_matmul_repeats_to_the_bit(options):
+    case = trials.Case(tokens=4096, inputs=4096, expert_outputs=1024, **options)
+    first, *repeats = (trials.experts(TRITON, seeded_draw(DEVICE, torch.float16), case) for _ in range(4))
+    for repeat in repeats:
+        assert all(map(torch.equal, repeat, first))
+
+
 @pytest.mark.slow
 @settings(max_examples=20)
 @given(
