@@ -40,12 +40,13 @@ class Tile(NamedTuple):
     queries: int
     keys: int
     features: int
+    step: int
+    """The dot product of a query and a key is summed over this many features at a time."""
 
 
-QUERY_TILE = Tile(queries=64, keys=64, features=256)
-KEY_TILE = Tile(queries=32, keys=64, features=128)
+QUERY_TILE = Tile(queries=64, keys=64, features=256, step=64)
+KEY_TILE = Tile(queries=32, keys=64, features=128, step=32)
 """A tile of keys has two results, so it has room for fewer features of each."""
-MAX_STEP = 64
 _SIZES = ["tokens", "window", "heads_per_kv_head"]
 
 
@@ -276,7 +277,7 @@ def _arguments(q: Tensor, k: Tensor, options: AttentionOptions, tile: Tile) -> d
         "cap": float(options.softcap or 0),
         "CAPS": bool(options.softcap),
         "HEAD_DIM": head_dim,
-        "STEP": min(padded_dim, MAX_STEP),
+        "STEP": min(padded_dim, tile.step),
         "FEATURES": min(padded_dim, tile.features),
         "QUERIES": tile.queries,
         "KEYS": tile.keys,

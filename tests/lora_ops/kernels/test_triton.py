@@ -89,8 +89,8 @@ def test_attention_over_any_tree_of_prefixes(shapes, window, softcap, has_sinks)
         return out, *kernels.attention_backward(dout, q, k, v, out, lse, sequences, options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "QUERY_TILE", attention.Tile(32, 16, 16))
-        patch.setattr(attention, "KEY_TILE", attention.Tile(32, 16, 16))
+        patch.setattr(attention, "QUERY_TILE", attention.Tile(32, 16, 16, 16))
+        patch.setattr(attention, "KEY_TILE", attention.Tile(32, 16, 16, 16))
         patch.setattr(attention, "_layout_of", attention._layout_of.__wrapped__)
         actual = run(TRITON, DEVICE, torch.float32)
     assert max(map(relative_error, actual, run(REFERENCE, torch.device("cpu"), torch.float64))) < 1e-5
