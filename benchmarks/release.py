@@ -19,9 +19,10 @@ THIS_CHECKOUT = Path(__file__).parents[1]
 def seconds_per_step(checkout: Path, flags: list[str]) -> float:
     """Train with the code in this checkout, and return the mean time of a step."""
     # The package is run by its folder's name, `cli`, because `mlkit_cli` would always be the installed checkout.
-    command = [sys.executable, "-m", "cli", "optimize", "train", *flags, "--overwrite", "--no-track", "--json", "-q"]
-    with tempfile.TemporaryDirectory() as home:  # An older mlkit refuses a newer store.
-        output = subprocess.check_output(command, cwd=checkout, env=os.environ | {"MLKIT_HOME": home})
+    command = [sys.executable, "-m", "cli", "optimize", "train", *flags, "--no-track", "--json", "-q"]
+    with tempfile.TemporaryDirectory() as folder:  # An older mlkit refuses a newer store.
+        environment = os.environ | {"MLKIT_HOME": f"{folder}/home"}
+        output = subprocess.check_output([*command, f"--output={folder}/out"], cwd=checkout, env=environment)
     result = json.loads(output)
     return result["train_seconds"] / result["steps"]
 
@@ -30,12 +31,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     lines = options.data.read_text(encoding="utf-8").splitlines()
     (scratch / "chats").write_text("\n".join(lines[:24]), encoding="utf-8")
     (scratch / "long").write_text(json.dumps({"text": " ".join(lines[:40])}))
-    common_flags = [
-        f"--model={options.model}",
-        f"--dtype={options.dtype}",
-        f"--memory={options.memory}",
-        f"--output={scratch}/out",
-    ]
+    common_flags = [f"--model={options.model}", f"--dtype={options.dtype}", f"--memory={options.memory}"]
     workloads = {
         "Chats, 1 row a step": [f"--data={scratch}/chats", "--batch-size=1"],
         "Chats, 4 rows a step": [f"--data={scratch}/chats", "--batch-size=4"],
