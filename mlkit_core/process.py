@@ -2,12 +2,14 @@
 
 The child runs `main(argument, channel)` of a named module. It first reads one line of JSON on standard input,
 which holds the argument and the spelling for its messages. It then writes one JSON object a line: any number of `note`
-and `advance`, then a `result` or an `error`.
+and `advance`, then a `result` or an `error`. A child that serves several requests sends a `result` when it is ready,
+and from then on one for each line that the parent sends it.
 """
 
 import gc
 import importlib
 import json
+import math
 import os
 import queue
 import shutil
@@ -41,10 +43,12 @@ class Channel(Progress):
     def __init__(self, write: Callable[[bytes], object]) -> None:
         super().__init__()
         self._write = write
+        self.requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        """What the parent passes to `Child.send` arrives here."""
 
     def send(self, **message: Any) -> None:
         """Write the keyword arguments to the parent as one line of JSON."""
-        self._write(json.dumps(message).encode() + b"\n")
+        self._write(_json_line(message))
 
     def show(self, message: str, level: Level) -> None:
         self.send(note=message, level=level)
@@ -94,13 +98,12 @@ class Child:
         content of `piped` on its standard input.
         """
         settings = {"argument": argument, "detached": detached, "tool_names": current_tool_names()}
-        greeting = json.dumps(settings).encode() + b"\n"
         with ExitStack() as stack:
             # An attached child watches this pipe to learn of its parent's end. A detached one must outlive it.
             stdin: int | IO[bytes] = subprocess.PIPE
             if detached:
                 stdin = stack.enter_context(tempfile.TemporaryFile())
-                stdin.write(greeting)
+                stdin.write(_json_line(settings))
                 if piped:
                     shutil.copyfileobj(piped, stdin)
                 stdin.seek(0)
@@ -113,16 +116,22 @@ class Child:
                 env={**os.environ, **_python_path_for_child(), **(environment or {})},
                 start_new_session=True,
             )
-        if self.process.stdin:
-            with suppress(BrokenPipeError):  # If the child has died, `result` reports that.
-                self.process.stdin.write(greeting)
-                self.process.stdin.flush()
+        if not detached:
+            self.send(settings)
         self._messages: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_messages, daemon=True).start()
 
-    def result(self, progress: Progress) -> Any:
-        """Wait for the child's next result, and relay its reports meanwhile."""
-        while True:
+    def send(self, request: Any) -> None:
+        """Pass a request to a child that is not detached, and that has said that it is ready."""
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # If the child has died, `result` reports that.
+            self.process.stdin.write(_json_line(request))
+            self.process.stdin.flush()
+
+    def result(self, progress: Progress, seconds: float = math.inf) -> Any:
+        """Wait for the child's next result, and relay its reports meanwhile. Raise `TimeoutError` after `seconds`."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
             progress.check_stop()
             with suppress(queue.Empty):
                 message = self._messages.get(timeout=POLL_SECONDS)
@@ -132,6 +141,7 @@ class Child:
                 if "result" in message:
                     return message["result"]
                 relay(message, progress)
+        raise TimeoutError
 
     def __enter__(self) -> Self:
         return self
@@ -164,6 +174,10 @@ class Child:
         return Failed("process_died", f"The process {how}.", "Memory may have run out; free some.")
 
 
+def _json_line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
 def _python_path_for_child() -> dict[str, str]:
     """Return the environment that makes a child run this copy of mlkit, and not another that it could import."""
     if Path(sysconfig.get_path("purelib")) == CODE:
@@ -173,9 +187,11 @@ def _python_path_for_child() -> dict[str, str]:
     return {"PYTHONPATH": str(CODE)}
 
 
-def _stop_with_parent() -> None:
-    """Wait until the parent closes standard input or dies, and then end this process."""
-    os.read(0, 1)
+def _listen_to_parent(pipe: IO[bytes], channel: Channel) -> None:
+    """Pass on the parent's requests until it closes the pipe or dies, and then end this process."""
+    for line in pipe:
+        if line.endswith(b"\n"):  # The parent may have died in the middle of a line.
+            channel.requests.put(json.loads(line))
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)  # A call into native code heeds no signal, so the process may still be here.
     os._exit(1)
@@ -200,7 +216,9 @@ def _run_as_child(module: str) -> int:
     try:
         with channel.handling_signals():
             if not greeting["detached"]:
-                threading.Thread(target=_stop_with_parent, daemon=True).start()
+                # The thread gets a file of its own, since Python cannot exit while a thread is reading `sys.stdin`.
+                pipe = os.fdopen(os.dup(0), "rb")
+                threading.Thread(target=_listen_to_parent, args=(pipe, channel), daemon=True).start()
             result = importlib.import_module(module).main(greeting["argument"], channel)
             channel.send(result=result)
     except (Exception, KeyboardInterrupt) as raised:  # noqa: BLE001 - Every error is reported to the parent.

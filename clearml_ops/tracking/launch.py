@@ -1,7 +1,6 @@
 """Starts the process that mirrors a run to ClearML, and waits for it when the run ends."""
 
 import math
-import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -61,10 +60,11 @@ class Tracking:
         if not self._child:
             return None
         self._progress.show("Sending the rest of the run to ClearML", "info")
-        deadline = _Deadline(self._seconds_to_wait())
-        failure = None
+        failure: MlkitError | None = None
         try:
-            self._child.result(deadline)
+            self._child.result(Progress(), self._seconds_to_wait())
+        except TimeoutError:
+            failure = Unavailable("timeout", "The upload goes on in the background.", "Wait for it.")
         except MlkitError as error:
             failure = error
         run = find_run(self._run_id)
@@ -93,15 +93,3 @@ class Tracking:
 
     def _push_command(self) -> str:
         return f"{command('tasks push')} {self._run_id}"
-
-
-class _Deadline(Progress):
-    """Gives `Child.result` a time limit, through the `check_stop` that it calls while it waits."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__()
-        self._end = time.monotonic() + seconds
-
-    def check_stop(self) -> None:
-        if time.monotonic() > self._end:
-            raise Unavailable("timeout", "The upload goes on in the background.", "Wait for it.")
