@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 REFERENCE_LOG_PROB_SUM = "reference_log_prob_sum"
 """This loss input has one value: the sum of the log-probabilities that the model gave before training."""
 
+SAMPLER_LOG_PROBS = "sampler_log_probs"
+"""This loss input has the log-probability that the generator gave each token when it drew it."""
+ADVANTAGES = "advantages"
+REFERENCE_LOG_PROBS = "reference_log_probs"
+TEACHER_LOG_PROBS = "teacher_log_probs"
+
 _NO_LOSS_INPUTS: Mapping[str, NDArray[np.float32]] = {}
 """All sequences without loss inputs use this one mapping, since a dataset may have millions of them."""
 
@@ -58,6 +64,8 @@ class Example:
     """Examples with the same prompt have the same key."""
     rejected_sequences: int = 0
     """In a preference pair, this many sequences at the end belong to the rejected reply."""
+    is_group: bool = False
+    """The sequences of a group are replies to one prompt. They go into one micro-batch if they fit."""
 
     @property
     def chosen(self) -> tuple[TokenSequence, ...]:

@@ -121,7 +121,13 @@ class Engine:
             return torch.get_autocast_dtype(device_type)
         return own
 
-    def score(self, wave: Sequence[PackedBatch], trl: TrlHead | None = None, in_own_loop: bool = False) -> Scores:
+    def score(
+        self,
+        wave: Sequence[PackedBatch],
+        trl: TrlHead | None = None,
+        in_own_loop: bool = False,
+        temperature: float = 1.0,
+    ) -> Scores:
         """Return the log-probability of each target of the micro-batches, which go through the layers together.
 
         In mlkit's own loop, the adapters' gradients bypass autograd and are added straight to `.grad`.
@@ -151,7 +157,7 @@ class Engine:
                 hidden = general_hidden_states(self.model, batch, policy)
             if trl:
                 return self._score_for_trl(trl, hidden, targets, compute)
-            return self.head.score(hidden, targets, compute, entropy=False)
+            return self.head.at_temperature(temperature).score(hidden, targets, compute, entropy=False)
 
     def compute(self, adds_to_grad: bool = False) -> Compute:
         """Return how a pass does its arithmetic: the kernels, the compute dtype and the sizes of the tiles."""

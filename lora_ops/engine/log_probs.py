@@ -14,16 +14,19 @@ from lora_ops.engine.sdpa import efficient_sdpa
 from lora_ops.kernels.rows import upload
 
 
-def token_log_probs(module: nn.Module, engine: Engine, wave: Sequence[Sequence[TokenSequence]]) -> list[Tensor]:
+def token_log_probs(
+    module: nn.Module, engine: Engine, wave: Sequence[Sequence[TokenSequence]], temperature: float = 1.0
+) -> list[Tensor]:
     """Return a tensor of shape (supervised tokens,) for each sequence of each micro-batch in the wave.
 
     `module` is the PEFT model around the engine's model, or that model itself if it has no adapter.
     """
     if engine.report.path == "stock":
+        assert temperature == 1, "The objectives that have a temperature are refused on this path."
         ((sequence,),) = wave
         return [_stock_log_probs(module, engine.model.device, sequence)]
     packed = [_packed(sequences, engine) for sequences in wave]
-    log_probs = engine.score(packed, in_own_loop=True).log_probs
+    log_probs = engine.score(packed, in_own_loop=True, temperature=temperature).log_probs
     counts = [sequence.supervised_tokens for sequences in wave for sequence in sequences]
     return list(log_probs.split(counts))
 

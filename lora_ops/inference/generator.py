@@ -52,6 +52,8 @@ class Token(NamedTuple):
     """This is None unless the token is the request's last. A stop token is returned like any other."""
     cached_tokens: int
     """This many of the prompt's tokens were found in the KV cache."""
+    entropy: float | None = None
+    """This is the entropy of the distribution that the token was drawn from, if the request is a rollout."""
 
 
 class Failure(NamedTuple):
@@ -68,6 +70,8 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finish_reason: FinishReason = "length"
+    entropy_sum: float = 0.0
+    """For a rollout, this is the sum of its tokens' entropies."""
 
 
 class _Request(NamedTuple):
@@ -184,6 +188,7 @@ class Generator:
                 _, completion = unfinished[result.request]
                 completion.token_ids.append(result.token_id)
                 completion.log_probs.append(result.log_prob)
+                completion.entropy_sum += result.entropy or 0.0
                 if result.finish_reason:
                     completion.finish_reason = result.finish_reason
                     yield unfinished.pop(result.request)
@@ -222,7 +227,8 @@ class Generator:
             finish_reason = "length"
         if finish_reason:
             self._remove(sequence)
-        return Token(request.id, choice.token_id, choice.log_prob, finish_reason, sequence.cached_tokens)
+        entropy = choice.entropy if sampling.is_rollout else None
+        return Token(request.id, choice.token_id, choice.log_prob, finish_reason, sequence.cached_tokens, entropy)
 
     def _remove(self, sequence: GrowingSequence) -> None:
         del self._requests[sequence]

@@ -9,6 +9,7 @@ for each token. It draws them on the host from its own stream, whatever else is 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_ops.engine.head import entropy_of
 from lora_ops.inference.generation_config import (
     LogitsProcessor,
     ReplyBounds,
@@ -48,6 +50,9 @@ class Sampling:
     """Only this many of the likeliest tokens may be drawn. Zero means all."""
     seed: int | Sequence[int] | None = None
     """None gives other random numbers each time."""
+    is_rollout: bool = False
+    """A rollout is trained on, so it must come from the model's own distribution. The penalties and filters of the
+    model's generation config are not applied to it, and its tokens report their entropy."""
 
     @property
     def is_greedy(self) -> bool:
@@ -61,6 +66,8 @@ class Sampler:
         self, sampling: Sampling, config: "GenerationConfig", prompt: Sequence[int], device: torch.device
     ) -> None:
         self.sampling = sampling
+        if sampling.is_rollout:
+            config = _neutral_config()
         bounds = ReplyBounds(prompt, sampling.max_tokens, sampling.stop_ids)
         self.first_processors = processors_before_penalty(config, bounds, device)
         self.repetition_penalty = float(config.repetition_penalty or 1)
@@ -78,6 +85,13 @@ class Sampler:
         return self._distinct_ids
 
 
+@cache
+def _neutral_config() -> "GenerationConfig":
+    from transformers import GenerationConfig
+
+    return GenerationConfig()
+
+
 class Choice(NamedTuple):
     token_id: int
     log_prob: float
@@ -85,6 +99,8 @@ class Choice(NamedTuple):
 
     It is NaN if the logits were not usable, and `token_id` then means nothing.
     """
+    entropy: float | None = None
+    """This is the entropy of the same distribution. It may be None unless the request is a rollout."""
 
 
 def choose_tokens(logits: Tensor, samplers: Sequence[Sampler], histories: Sequence[list[int]]) -> list[Choice]:
@@ -104,10 +120,13 @@ def choose_tokens(logits: Tensor, samplers: Sequence[Sampler], histories: Sequen
         scores = scores / divisors if is_processed else logits
         token_ids = _draw_unless_greedy(token_ids, scores, samplers, histories)
 
-    log_probs = logits.log_softmax(dim=1).gather(1, token_ids[:, None])[:, 0]
-    log_probs = log_probs.where(best_scores.isfinite(), torch.nan)
-    on_host = _to_host(torch.stack([token_ids.double(), log_probs.double()], dim=1))
-    return [Choice(int(token_id), log_prob) for token_id, log_prob in on_host]
+    all_log_probs = logits.log_softmax(dim=1)
+    log_probs = all_log_probs.gather(1, token_ids[:, None])[:, 0]
+    columns = [token_ids, log_probs.where(best_scores.isfinite(), torch.nan)]
+    if any(sampler.sampling.is_rollout for sampler in samplers):
+        columns.append(entropy_of(all_log_probs))
+    on_host = _to_host(torch.stack([column.double() for column in columns], dim=1))
+    return [Choice(int(token_id), *others) for token_id, *others in on_host]
 
 
 def _to_host(values: Tensor) -> list[list[float]]:

@@ -232,7 +232,7 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
                 f"{flag('--eval-data')} and {flag('--eval-fraction')} exclude each other. Give one of them"
             )
         if self.eval_metric and self.shard:
-            raise ValueError(f"{flag('--eval-metric')} generates on one device, so it cannot go with {flag('--shard')}")
+            raise ValueError(f"{flag('--eval-metric')} needs whole weights, so it cannot go with {flag('--shard')}")
         if _reads_standard_input(self.data) and _reads_standard_input(self.eval_data):
             raise ValueError(f"Only one of {flag('--data')} and {flag('--eval-data')} can read standard input")
         return self

@@ -38,10 +38,9 @@ class Batcher:
 
     def split(self, examples: Iterable[Example]) -> list[Wave]:
         """Return the waves for these examples, in their order. An example that exceeds the limits goes alone."""
-        parts = smallest_parts(examples)
         if not self.packs:
-            return [[[part]] for part in parts]
-        return list(self._waves(self._micro_batches(parts)))
+            return [[[part]] for part in smallest_parts(examples)]
+        return list(self._waves(self._micro_batches(examples)))
 
     def tokens_in(self, wave: Wave) -> int:
         """Return the number of tokens that the engine computes for a wave."""
@@ -68,17 +67,24 @@ class Batcher:
         self.limits = self.limits._replace(micro_batch_tokens=halved)
         return f"micro-batches of {halved:,} tokens or one row"
 
-    def _micro_batches(self, parts: Iterable[Example]) -> Iterator[MicroBatch]:
+    def _micro_batches(self, examples: Iterable[Example]) -> Iterator[MicroBatch]:
         micro_batch: list[Example] = []
         tokens = 0
-        for part in parts:
+
+        def added_tokens(example: Example) -> int:
             previous = micro_batch[-1].sequences[-1] if micro_batch else None
-            tokens += packed_tokens([part], self.shares_prefixes, after=previous)
-            if micro_batch and tokens > self.limits.micro_batch_tokens:
-                yield micro_batch
-                micro_batch = []
-                tokens = packed_tokens([part], self.shares_prefixes)
-            micro_batch.append(part)
+            return packed_tokens([example], self.shares_prefixes, after=previous)
+
+        for example in examples:
+            for index, part in enumerate(smallest_parts([example])):
+                # A group that is cut in two computes its prompt twice, so it rather begins a new micro-batch.
+                needs_room = example if example.is_group and index == 0 else part
+                if micro_batch and tokens + added_tokens(needs_room) > self.limits.micro_batch_tokens:
+                    yield micro_batch
+                    micro_batch = []
+                    tokens = 0
+                tokens += added_tokens(part)
+                micro_batch.append(part)
         if micro_batch:
             yield micro_batch
 

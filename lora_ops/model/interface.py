@@ -24,7 +24,9 @@ class Model(Protocol):
     replica: Replica
     """This process's copy of the model. The optimizer updates it, and checkpoints are taken from it."""
 
-    def log_probs(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[Tensor]:
+    def log_probs(
+        self, examples: Sequence[Example], on_progress: OnProgress | None = None, *, temperature: float = 1.0
+    ) -> list[Tensor]:
         """Return a tensor of shape (supervised tokens,) for each sequence of the examples, in their order.
 
         The tensors are on the host. Dropout is off, and no gradient is computed. The stock path knows only a

@@ -20,9 +20,11 @@ class LocalModel:
     replica: Replica
     warn: Callable[[str], None]
 
-    def log_probs(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[Tensor]:
+    def log_probs(
+        self, examples: Sequence[Example], on_progress: OnProgress | None = None, *, temperature: float = 1.0
+    ) -> list[Tensor]:
         def work() -> list[Tensor]:
-            return self.replica.log_probs(self._waves(examples), on_progress)
+            return self.replica.log_probs(self._waves(examples), on_progress, temperature)
 
         def save_memory() -> str | None:
             return save_evaluation_memory(self.replica, self._waves(examples))

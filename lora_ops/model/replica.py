@@ -30,14 +30,17 @@ class Replica:
         self._meter = PeakMeter(self.hardware.device)
         self._resident_bytes = resident_bytes(self.module) + self.engine.weights.buffer_bytes
         self._is_training: bool | None = None
+        self._generators_warnings: set[str] = set()
 
-    def log_probs(self, waves: Sequence[Wave], on_progress: Callable[[int, int], None] | None = None) -> list[Tensor]:
+    def log_probs(
+        self, waves: Sequence[Wave], on_progress: Callable[[int, int], None] | None = None, temperature: float = 1.0
+    ) -> list[Tensor]:
         """Return a tensor of shape (supervised tokens,) on the host for each sequence of the waves."""
         self._set_training(False)
         log_probs = []
         for done, wave in enumerate(waves, start=1):
             with torch.no_grad(), self._meter.watching(self.batcher.tokens_in(wave)), self.engine.weights.wave():
-                on_device = self._forward(wave)
+                on_device = self._forward(wave, temperature)
                 on_host = torch.cat(on_device).cpu()
             log_probs += on_host.split([len(each) for each in on_device])
             if on_progress:
@@ -60,9 +63,20 @@ class Replica:
 
     def generator(self, warn: Callable[[str], None]) -> Generator:
         """Return a generator for the adapter as it is now. It must not be used after the next training step."""
+
+        def warn_once(warning: str) -> None:
+            if warning not in self._generators_warnings:
+                self._generators_warnings.add(warning)
+                warn(warning)
+
         self._set_training(False)
         loaded = LoadedModel(self.module, self.engine, self.hardware)
-        return Generator({None: loaded}, warn, memory_bytes=self._generation_bytes, meter=self._meter)
+        return Generator({None: loaded}, warn_once, memory_bytes=self._generation_bytes, meter=self._meter)
+
+    def count_memory_of(self, other: "Replica") -> None:
+        """Make this replica's peak include another model on the same device, such as its teacher."""
+        self._resident_bytes += other._resident_bytes
+        other._meter = self._meter
 
     def peak_bytes(self, optimizer_bytes: int = 0) -> int:
         return self._meter.peak_bytes(self._resident_bytes + optimizer_bytes)
@@ -78,15 +92,16 @@ class Replica:
             "streamed_layers": self.engine.weights.streamed_layers,
         }
 
-    def _forward(self, wave: Wave) -> list[Tensor]:
-        return token_log_probs(self.module, self.engine, [sequences_of(micro_batch) for micro_batch in wave])
+    def _forward(self, wave: Wave, temperature: float) -> list[Tensor]:
+        sequences = [sequences_of(micro_batch) for micro_batch in wave]
+        return token_log_probs(self.module, self.engine, sequences, temperature)
 
     def _forward_backward(
         self, wave: Wave, objective: Objective, totals: Totals, loss_scale: float
     ) -> dict[str, Tensor]:
         """Run one wave. Its autograd graph, and what that has offloaded, are freed on return."""
         examples = [example for micro_batch in wave for example in micro_batch]
-        loss = objective.loss(examples, self._forward(wave), totals)
+        loss = objective.loss(examples, self._forward(wave, objective.temperature), totals)
         (loss.value * loss_scale).backward()
         return loss.detached()
 

@@ -55,6 +55,8 @@ class Objective(ABC):
     """Whether the loss is the one that transformers computes. It then has a perplexity, and runs on any model."""
 
     beta: float = 0.0
+    temperature: float = 1.0
+    """The logits are divided by this before they give the log-probabilities."""
 
     @abstractmethod
     def loss(self, examples: Sequence[Example], log_probs: Sequence["Tensor"], totals: Totals) -> Loss:

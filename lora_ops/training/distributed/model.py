@@ -29,8 +29,11 @@ from lora_ops.model.replica import Replica, sum_metrics
 from lora_ops.objectives.interface import Metrics, Objective, Totals
 from lora_ops.objectives.sft import Sft
 from lora_ops.training.distributed.group import all_gather, broadcast, highest
+from mlkit_core.errors import MlkitError
 
 T = TypeVar("T")
+_Replies = list[tuple[int, Completion]]
+"""Each reply comes with the index of its request."""
 
 _FILLER = Example("filler", (TokenSequence(np.zeros(2, dtype=np.int32), np.array([False, True])),))
 """A rank runs this, and ignores the result, so as to take part in the gathers of other ranks' waves."""
@@ -38,6 +41,11 @@ _FILLER = Example("filler", (TokenSequence(np.zeros(2, dtype=np.int32), np.array
 
 class _LogProbsCommand(NamedTuple):
     examples: Sequence[Example]
+    temperature: float
+
+
+class _GenerateCommand(NamedTuple):
+    requests: Sequence[tuple[Sequence[int], Sampling]]
 
 
 class _ForwardBackwardCommand(NamedTuple):
@@ -68,8 +76,10 @@ class MultiRankModel:
         if isinstance(replica.engine.weights, ShardedWeights):
             replica.engine.weights.before_gather = _require_no_peer_failed
 
-    def log_probs(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> list[Tensor]:
-        command = _LogProbsCommand(examples)
+    def log_probs(
+        self, examples: Sequence[Example], on_progress: OnProgress | None = None, *, temperature: float = 1.0
+    ) -> list[Tensor]:
+        command = _LogProbsCommand(examples, temperature)
         broadcast(command)
         return self._log_probs(command, on_progress)
 
@@ -83,8 +93,14 @@ class MultiRankModel:
     def generate(
         self, requests: Iterable[tuple[Sequence[int], Sampling]], before_step: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[int, Completion]]:
-        """Generate on rank 0 alone, which needs whole weights, so a sharded run refuses to generate at all."""
-        return self.replica.generator(self._warn).complete(requests, before_step)
+        """Generate on every rank. Each needs whole weights for that, so a sharded run refuses to generate at all."""
+        command = _GenerateCommand(list(requests))
+        broadcast(command)
+        outcomes = self._generate(command, before_step)
+        for outcome in outcomes:
+            if isinstance(outcome, MlkitError):
+                raise outcome
+        return chain.from_iterable(outcome for outcome in outcomes if isinstance(outcome, list))
 
     def peak_bytes(self, optimizer_bytes: int = 0) -> int:
         return max(self._highest_peak, self.replica.peak_bytes(optimizer_bytes))
@@ -94,15 +110,34 @@ class MultiRankModel:
         while (command := broadcast()) is not None:
             if isinstance(command, _LogProbsCommand):
                 self._log_probs(command, on_progress=None)
+            elif isinstance(command, _GenerateCommand):
+                self._generate(command, before_step=lambda: None)
             else:
                 self._forward_backward(command)
+
+    def _generate(self, command: _GenerateCommand, before_step: Callable[[], None]) -> list[_Replies | MlkitError]:
+        """Return each rank's replies, or the error that ended them. Even a rank that fails must join the gather."""
+        # A rank gets consecutive requests, since those may share a prompt.
+        count = len(command.requests)
+        start = count * dist.get_rank() // dist.get_world_size()
+        stop = count * (dist.get_rank() + 1) // dist.get_world_size()
+
+        def work() -> _Replies | MlkitError:
+            try:
+                replies = self.replica.generator(self._warn).complete(command.requests[start:stop], before_step)
+                return [(start + index, completion) for index, completion in replies]
+            except MlkitError as error:
+                return error
+
+        # The generator makes its own changes to save memory.
+        return self._gather(self._run_on_every_rank(work, save_memory=lambda: None))
 
     def _log_probs(self, command: _LogProbsCommand, on_progress: OnProgress | None) -> list[Tensor]:
         examples = command.examples
 
         def work() -> list[Tensor]:
             waves, fillers = self._own_waves(examples)
-            log_probs = self.replica.log_probs(waves, on_progress)
+            log_probs = self.replica.log_probs(waves, on_progress, command.temperature)
             self.replica.log_probs(fillers)
             return log_probs
 
