@@ -40,6 +40,10 @@ class DataConfig:
     objective: ObjectiveChoice = "auto"
     prompts_suffice: bool = False
     """Whether rows without a reply are read too."""
+    needs_answers: bool = False
+    """Whether replies will be compared with the data's. A lone prompt's `answer` column is then read as its reply."""
+    keeps_columns: bool = False
+    """Whether each row keeps the values of all its columns, for a user's function."""
     now: datetime | None = None
     """Chat templates that print the date are given this time."""
     mixes_thinking: bool = False

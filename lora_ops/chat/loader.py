@@ -16,7 +16,7 @@ from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation, Pair
 from lora_ops.data.rows import Row, RowReader
 from lora_ops.data.sources import as_list, display_name
-from lora_ops.objectives import DEFAULT_OBJECTIVES, objective_class
+from lora_ops.objectives import DEFAULT_OBJECTIVES, objective_class, samples_replies
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
@@ -62,14 +62,17 @@ def tokenize_dataset(
 
 
 def row_reader(config: DataConfig, notes: Notes) -> RowReader:
+    is_for_sampling = samples_replies(config.objective)
     finder = FormatFinder(
         config.prompt_column,
         config.response_column,
         config.trained_columns,
-        config.prompts_suffice,
+        config.prompts_suffice or is_for_sampling,
         reads_rejected=_takes_pairs(config.objective) and not config.earlier_rules,
+        is_for_sampling=is_for_sampling,
+        needs_answers=config.needs_answers,
     )
-    return RowReader(finder, config.encoding, notes, config.earlier_rules)
+    return RowReader(finder, config.encoding, notes, config.earlier_rules, config.keeps_columns)
 
 
 def _sample(rows: list[Row], count: int, seed: int) -> list[Row]:

@@ -1,7 +1,7 @@
 """Turns rows into prompts for generation, each with the replies that the data gives for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -38,7 +38,10 @@ class Prompt:
 
 
 def prompts_to_answer(
-    dataset: TokenizedDataset, config: DataConfig, tokenizer: "PreTrainedTokenizerBase"
+    dataset: TokenizedDataset,
+    config: DataConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    is_wanted: Callable[[Prompt], bool] = lambda prompt: True,
 ) -> list[Prompt]:
     """Return one prompt for each row: all of it up to its last reply, if it ends with one."""
     notes = dataset.notes
@@ -50,8 +53,10 @@ def prompts_to_answer(
             for prompt in builder.prompts(row, every_reply=False):
                 if limit and len(prompt.token_ids) >= limit:
                     length = len(prompt.token_ids)
-                    raise InvalidRow(f"its prompt of {length:,} tokens leaves no room for a reply within {limit:,}")
-                prompts.append(prompt)
+                    problem = f"its prompt of {length:,} tokens leaves no room for a reply within {limit:,}"
+                    raise InvalidRow(f"{problem} (see {flag('--max-length')})" if config.max_length else problem)
+                if is_wanted(prompt):
+                    prompts.append(prompt)
         except InvalidRow as problem:
             notes.report_invalid(row.where, row.place, str(problem), [])
         if isinstance(row.content, str):
@@ -128,6 +133,11 @@ class _PromptBuilder:
 
     def prompts(self, row: Row, every_reply: bool) -> Iterator[Prompt]:
         """Yield the prompt of each of a row's learned replies, or only its last prompt if `every_reply` is False."""
+        for prompt in self._prompts_in_content(row, every_reply):
+            has_only_answer = row.answer and not prompt.references
+            yield replace(prompt, references=[ParsedReply(row.answer)]) if has_only_answer else prompt
+
+    def _prompts_in_content(self, row: Row, every_reply: bool) -> Iterator[Prompt]:
         if isinstance(row.content, str):
             require_valid_unicode(row.content)
             token_ids = self._text_encoder.prompt_ids(row.content, is_rendered=False)

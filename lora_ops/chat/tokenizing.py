@@ -1,6 +1,5 @@
 """Turns a dataset's rows into examples, and notes each row that is skipped or truncated."""
 
-import hashlib
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
@@ -10,7 +9,7 @@ from lora_ops.chat.dataset import DataConfig, TokenizedDataset
 from lora_ops.chat.encoder import ChatEncoder, RenderedChat
 from lora_ops.chat.plain_text import TextEncoder, text_sequences
 from lora_ops.chat.row_template import RowTemplate
-from lora_ops.data.examples import Example, TokenSequence
+from lora_ops.data.examples import Example, TokenSequence, prompt_key_of
 from lora_ops.data.pairs import Continuation
 from lora_ops.data.records import InvalidRow, list_names, require_valid_unicode
 from lora_ops.data.rows import Row
@@ -183,8 +182,7 @@ class Tokenizing:
             self._dataset.duplicates += 1
             self._notes.remark(place, "kept as duplicates of earlier ones")
         self._example_hashes.add(example_hash)
-        prompt_key = hashlib.sha256(prompt).hexdigest()[:16]
-        self._dataset.examples.append(Example(place, tuple(sequences), prompt_key, rejected_sequences))
+        self._dataset.examples.append(Example(place, tuple(sequences), prompt_key_of(prompt), rejected_sequences))
 
 
 def _truncate(sequences: list[TokenSequence], max_length: int) -> list[TokenSequence]:

@@ -14,7 +14,7 @@ from lora_ops.commands.requests import EvalRequest
 from lora_ops.commands.results import EvalResult
 from lora_ops.data.examples import count_supervised
 from lora_ops.data.sources import locate
-from lora_ops.evaluation.metrics import as_text, metric_warnings
+from lora_ops.evaluation.metrics import as_text, compares_with_answers, metric_warnings
 from lora_ops.failures import translating_oom_errors
 from lora_ops.launch.objective import objective_for, recorded_objective
 from lora_ops.launch.recorded import data_config, quantization_for, tokenizer_for
@@ -88,7 +88,8 @@ def _load_data(
 ) -> tuple[TokenizedDataset, list[Prompt]]:
     """Return the dataset whose loss is measured, and the prompts whose replies are scored."""
     tokenizer = tokenizer_for(request, pretrained)
-    config = replace(data_config(request, pretrained, progress), prompts_suffice=bool(reply_metrics))
+    config = data_config(request, pretrained, progress)
+    config = replace(config, prompts_suffice=bool(reply_metrics), needs_answers=compares_with_answers(reply_metrics))
     dataset = read_dataset(data, config, progress)
     if not reply_metrics:
         tokenize_dataset(dataset, config, tokenizer)

@@ -103,6 +103,11 @@ def smallest_parts(examples: Iterable[Example]) -> list[Example]:
     return parts
 
 
+def prompt_key_of(prompt: bytes) -> str:
+    """Return the key that is the same for examples with the same prompt, given the bytes of its tokens."""
+    return hashlib.sha256(prompt).hexdigest()[:16]
+
+
 def count_tokens(examples: Iterable[Example]) -> int:
     return sum(map(len, examples))
 

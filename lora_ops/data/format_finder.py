@@ -62,6 +62,10 @@ class FormatFinder:
     """This is True if a row needs no reply, as for `predict`."""
     reads_rejected: bool = True
     """This is False when the objective is sft, which leaves a rejected reply beside an ordinary chat unused."""
+    is_for_sampling: bool = False
+    """This is True if the model will be trained on its own replies to the prompts, and not on the data's."""
+    needs_answers: bool = False
+    """This is True if generated replies will be compared with the data's."""
 
     @property
     def names_columns(self) -> bool:
@@ -150,9 +154,18 @@ class FormatFinder:
         if not self.prompts_suffice or self.response_column:
             return formats
         has_replies = any(candidate.name != "text" for candidate in formats)
-        if has_replies:
+        if has_replies and not self._prefers_lone_prompt(formats, keys):
             return formats
         return self._prompt_only_formats(keys) or formats
+
+    def _prefers_lone_prompt(self, formats: list[Format], keys: Collection[str]) -> bool:
+        """Return whether to read only the prompt of a row that has the columns of a prompt and a reply."""
+        has_two_columns = all(len(each.columns) == 2 and each.name != "preference" for each in formats)
+        if not (self.is_for_sampling and has_two_columns):
+            return False
+        # Data for TRL often keeps its question and answer beside the prompt that was made from them.
+        passes_over_prompt = "prompt" in keys and not self.prompt_column and formats[0].columns[0] != "prompt"
+        return passes_over_prompt or not self.needs_answers
 
     def _prompt_only_formats(self, keys: Collection[str]) -> list[Format]:
         """Return the format of a row that has a prompt and no reply, or an empty list."""

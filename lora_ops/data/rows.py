@@ -1,15 +1,16 @@
 """Turns the records of data files into rows, and warns about whatever it leaves unused."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from lora_ops.data.earlier_rules import fields_as_read_before
 from lora_ops.data.format_finder import FormatFinder
-from lora_ops.data.formats import Content, Format
+from lora_ops.data.formats import Content, Format, holds_turns
 from lora_ops.data.media import refuse_media_columns, refuse_media_placeholders
-from lora_ops.data.messages import Conversation
+from lora_ops.data.messages import Conversation, as_text
 from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation, Pair
 from lora_ops.data.records import InvalidRow, Record, column_key, list_names
@@ -18,6 +19,8 @@ from mlkit_core.spelling import flag
 from mlkit_core.units import counted
 
 MAX_COLUMN_WARNINGS = 10
+_ANSWER_KEYS = ("answer", "solution", "groundtruth")
+"""Beside a lone prompt, the first of these that is present holds the right answer."""
 
 
 class Row(NamedTuple):
@@ -34,6 +37,12 @@ class Row(NamedTuple):
     """This is True if the row is a whole file of prose."""
     id: Any = None
     """This is the value of the row's `id` column, if it has one."""
+    has_turns: bool = False
+    """This is True if the file gives the row's prompt as messages, and not as a string."""
+    answer: str = ""
+    """This is the right answer to a lone prompt, if the reader was asked for answers and the row has one."""
+    fields: Mapping[str, Any] = MappingProxyType({})
+    """This has the values of all the row's columns, if the reader was asked to keep them."""
 
     @property
     def chats(self) -> list[Conversation]:
@@ -80,7 +89,9 @@ class RowReader:
     A file's first row decides its format. A later row with more columns is read in the format that uses them.
     """
 
-    def __init__(self, finder: FormatFinder, encoding: str | None, notes: Notes, earlier_rules: bool) -> None:
+    def __init__(
+        self, finder: FormatFinder, encoding: str | None, notes: Notes, earlier_rules: bool, keeps_columns: bool
+    ) -> None:
         self.containers: list[str] = []
         """This lists the container of each file that was opened."""
         self.formats: dict[str, None] = {}
@@ -89,6 +100,7 @@ class RowReader:
         self._encoding = encoding
         self._notes = notes
         self._earlier_rules = earlier_rules
+        self._keeps_columns = keeps_columns
 
     def read(self, files: list[str]) -> Iterator[Row]:
         """Yield the valid rows of the files, in order. An invalid row is reported to the notes, which may raise."""
@@ -119,14 +131,14 @@ class RowReader:
                 full_place = f"{file.name}, {record.place}"
                 place = full_place if is_one_of_several else record.place
                 try:
-                    content = self._read_content(file, record)
+                    row = self._read_row(file, record, place)
                 except InvalidRow as problem:
                     self._notes.report_invalid(full_place, place, str(problem), list(record.fields), record.skippable)
                     continue
-                yield Row(file.name, place, tuple(record.fields), content, is_document, _id_of(record))
+                yield row._replace(is_document=True) if is_document else row
 
-    def _read_content(self, file: _FileState, record: Record) -> Content:
-        """Return the chat, pair or text that a record holds, or raise InvalidRow."""
+    def _read_row(self, file: _FileState, record: Record, place: str) -> Row:
+        """Return the row that a record holds, or raise InvalidRow."""
         if record.problem:
             raise InvalidRow(record.problem)
         fields = record.fields
@@ -134,9 +146,11 @@ class RowReader:
             fields = fields_as_read_before(fields, self._finder.named_keys)
         row_format = self._format_of(file, record.place, fields)
         unused = {name: value for name, value in fields.items() if not row_format.uses(column_key(name), value)}
+        answer_column = _answer_column(unused) if self._finder.needs_answers and row_format.name == "prompt" else None
+        answer = as_text(unused.pop(answer_column), answer_column) if answer_column else ""
 
         for column, problem in record.broken_cells.items():
-            if column not in unused:
+            if column not in unused or self._keeps_columns:
                 raise InvalidRow(problem)
         content = row_format.read(fields)
         if not self._earlier_rules:
@@ -155,8 +169,14 @@ class RowReader:
         if has_new_columns:
             self._warn_of_sft_alternative(file, row_format, fields)
             self._warn_of_unused_columns(file, row_format, [name for name in unused if name not in file.seen_columns])
+            self._warn_of_context_in_prompt(file, row_format, fields)
             file.seen_columns.update(fields)
-        return content
+
+        row = Row(file.name, place, tuple(record.fields), content, id=_id_of(record), answer=answer.strip())
+        if not self._keeps_columns:
+            return row
+        prompt = next(value for name, value in fields.items() if column_key(name) == row_format.columns[0])
+        return row._replace(fields=fields, has_turns=holds_turns(prompt))
 
     def _format_of(self, file: _FileState, place: str, fields: dict[str, Any]) -> Format:
         """Return the format in which to read a record, and warn the first time that it differs from the first row's."""
@@ -209,14 +229,30 @@ class RowReader:
         )
 
     def _warn_of_unused_columns(self, file: _FileState, row_format: Format, columns: list[str]) -> None:
-        if columns and len(self._notes.warnings) < MAX_COLUMN_WARNINGS:
+        if columns and not self._keeps_columns and len(self._notes.warnings) < MAX_COLUMN_WARNINGS:
             self._notes.warn(f"{file.name} was read as {row_format.name}, without its columns {list_names(columns)}.")
+
+    def _warn_of_context_in_prompt(self, file: _FileState, row_format: Format, fields: dict[str, Any]) -> None:
+        """Warn if the model is shown a column that may have been meant for the reward function alone."""
+        if not self._keeps_columns or row_format.columns[0] != "prompt":
+            return
+        for name in fields:
+            if column_key(name) in row_format.context_columns:
+                self._notes.warn(
+                    f"{file.name}: the column {name} is added to each prompt. If only a reward should see it, "
+                    f"use {flag('--prompt-column', 'prompt')}."
+                )
 
 
 def _is_blank(record: Record) -> bool:
     if record.problem or record.broken_cells:
         return False
     return all(value in (None, "") for value in record.fields.values())
+
+
+def _answer_column(fields: dict[str, Any]) -> str | None:
+    name_of_key = {column_key(name): name for name in fields}
+    return next((name_of_key[key] for key in _ANSWER_KEYS if key in name_of_key), None)
 
 
 def _id_of(record: Record) -> Any:

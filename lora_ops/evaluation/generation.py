@@ -37,7 +37,8 @@ class GenerationEvaluator:
         """Yield each prompt's index and its answer, in the order in which they are finished."""
         if any(prompt.tools is not None for prompt in self.prompts) and not self._parser.reads_calls:
             self.progress.warn("mlkit cannot read this chat template's tool calls, so they stay in the text.")
-        sampling = Sampling(max_tokens=self.max_tokens, stop_ids=self._stop_ids(model))
+        has_chats = any(prompt.row.chats for prompt in self.prompts)
+        sampling = Sampling(max_tokens=self.max_tokens, stop_ids=reply_stop_ids(model, self.pretrained, has_chats))
         requests = ((prompt.token_ids, sampling) for prompt in self.prompts)
         for index, completion in model.generate(requests, self.progress.check_stop):
             prompt = self.prompts[index]
@@ -60,13 +61,15 @@ class GenerationEvaluator:
         references = [prompt.references for prompt in self.prompts]
         return {name: score(name, replies, references) for name in names}
 
-    def _stop_ids(self, model: Model) -> list[int]:
-        config = self.pretrained.generation_config(model.replica.engine.model.generation_config)
-        stop_ids = stop_token_ids(config, self.pretrained.tokenizer)
-        if any(prompt.row.chats for prompt in self.prompts):
-            stop_ids += self._parser.stop_ids
-        return stop_ids
-
     @cached_property
     def _parser(self) -> ReplyParser:
         return ReplyParser(self.pretrained.tokenizer)
+
+
+def reply_stop_ids(model: Model, pretrained: Pretrained, has_chats: bool) -> list[int]:
+    """Return the tokens that end a reply: the generation config's, and for chats the chat template's."""
+    config = pretrained.generation_config(model.replica.engine.model.generation_config)
+    stop_ids = stop_token_ids(config, pretrained.tokenizer)
+    if has_chats:
+        stop_ids += ReplyParser(pretrained.tokenizer).stop_ids
+    return stop_ids

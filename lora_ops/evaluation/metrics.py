@@ -43,15 +43,34 @@ def score(name: MetricName, replies: Sequence[ParsedReply], references: Sequence
         return _bleu(replies, references)
     if name == "chrf":
         return _chrf(replies, references)
+    values = [reply_score(name, reply, own) for reply, own in zip(replies, references, strict=True)]
     if name == "rouge_l":
-        return _rouge_l(replies, references)
+        return _bootstrap_score(np.array(values), np.mean)
+    return _fraction_correct(list(map(bool, values)))
+
+
+def reply_score(name: MetricName, reply: ParsedReply, references: Sequence[ParsedReply]) -> float:
+    """Return a metric's score of one reply, from 0 to 1. So bleu and chrf are divided by 100."""
+    if name == "bleu":
+        from sacrebleu.metrics import BLEU
+
+        (text,) = _spaced_for_bleu([reply], references)
+        bleu = BLEU(force=True, effective_order=True).sentence_score(text, _spaced_for_bleu(references, references))
+        return min(1.0, float(bleu.score) / 100)
+    if name == "chrf":
+        from sacrebleu.metrics import CHRF
+
+        return float(CHRF().sentence_score(_text_for_chrf(reply), list(map(_text_for_chrf, references))).score) / 100
+    if name == "rouge_l":
+        return _rouge_l_of(reply, references)
     if name == "valid_json":
-        return _fraction_correct([_is_json(reply.text) for reply in replies])
-    matches = _MATCHERS[name]
-    is_correct = []
-    for reply, own_references in zip(replies, references, strict=True):
-        is_correct.append(any(matches(reply, reference) for reference in own_references))
-    return _fraction_correct(is_correct)
+        return float(_is_json(reply.text))
+    return float(any(_MATCHERS[name](reply, reference) for reference in references))
+
+
+def compares_with_answers(names: Iterable[MetricName]) -> bool:
+    """Return whether any of these metrics needs a reference."""
+    return any(name != "valid_json" for name in names)
 
 
 def require_references(names: Iterable[MetricName], prompts: Sequence[Prompt]) -> None:
@@ -189,13 +208,14 @@ def _spaced_for_bleu(replies: Sequence[ParsedReply], references: Sequence[Parsed
 def _chrf(replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]]) -> Score:
     from sacrebleu.metrics import CHRF
 
+    reference_texts = [list(map(_text_for_chrf, own_references)) for own_references in references]
+    return _sacrebleu_score(CHRF(), list(map(_text_for_chrf, replies)), reference_texts)
+
+
+def _text_for_chrf(reply: ParsedReply) -> str:
     from lora_ops.evaluation.words import visible_text
 
-    reply_texts = [visible_text(as_text(reply)) for reply in replies]
-    reference_texts = []
-    for own_references in references:
-        reference_texts.append([visible_text(as_text(reference)) for reference in own_references])
-    return _sacrebleu_score(CHRF(), reply_texts, reference_texts)
+    return visible_text(as_text(reply))
 
 
 def _sacrebleu_score(metric: "Metric", replies: list[str], references: list[list[str]]) -> Score:
@@ -215,18 +235,14 @@ def _sacrebleu_score(metric: "Metric", replies: list[str], references: list[list
     return _bootstrap_score(counts, corpus_score)
 
 
-def _rouge_l(replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]]) -> Score:
+def _rouge_l_of(reply: ParsedReply, references: Sequence[ParsedReply]) -> float:
     from rouge_score.rouge_scorer import RougeScorer
 
     from lora_ops.evaluation.words import rouge_words
 
     scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=rouge_words))
-    f_measures = []
-    for reply, own_references in zip(replies, references, strict=True):
-        reference_texts = [as_text(reference) for reference in own_references]
-        best_scores = scorer.score_multi(reference_texts, as_text(reply))
-        f_measures.append(best_scores["rougeL"].fmeasure)
-    return _bootstrap_score(np.array(f_measures), np.mean)
+    best_scores = scorer.score_multi([as_text(reference) for reference in references], as_text(reply))
+    return float(best_scores["rougeL"].fmeasure)
 
 
 def _bootstrap_score(per_reply: np.ndarray, statistic: Callable[[np.ndarray], Any]) -> Score:

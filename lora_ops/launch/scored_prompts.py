@@ -1,6 +1,7 @@
 """Chooses the prompts whose replies a set of metrics will score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lora_ops.chat.dataset import DataConfig, TokenizedDataset
@@ -21,7 +22,20 @@ def prompts_for_metrics(
     config: DataConfig,
     tokenizer: "PreTrainedTokenizerBase",
 ) -> list[Prompt]:
-    """Return the prompts to score. A row that a metric cannot score is an error, unless --skip-invalid skips it."""
+    """Return a prompt for each reply in `rows` that the metrics can score."""
+    return scorable_prompts(names, dataset, config, partial(prompts_to_score, dataset, rows, config, tokenizer))
+
+
+def scorable_prompts(
+    names: Sequence[MetricName],
+    dataset: TokenizedDataset,
+    config: DataConfig,
+    find_prompts: Callable[[Callable[[Prompt], bool]], list[Prompt]],
+) -> list[Prompt]:
+    """Return the prompts that `find_prompts` gives, which is told which of them to keep.
+
+    A row that a metric cannot score is an error, unless --skip-invalid skips it.
+    """
     refusals: list[BadInput] = []
 
     def is_scorable(prompt: Prompt) -> bool:
@@ -41,7 +55,7 @@ def prompts_for_metrics(
         return True
 
     try:
-        prompts = prompts_to_score(dataset, rows, config, tokenizer, is_scorable)
+        prompts = find_prompts(is_scorable)
     except BadInput as error:
         if error.code == "no_data" and refusals:  # No row is left, and the first refusal says why.
             raise refusals[0] from None

@@ -6,7 +6,7 @@ imports torch until a loss is computed.
 
 from importlib import import_module
 
-from lora_ops.choices import ObjectiveName
+from lora_ops.choices import ObjectiveChoice, ObjectiveName
 from lora_ops.objectives.interface import DataKind, Objective
 
 DEFAULT_OBJECTIVES: dict[DataKind, ObjectiveName] = {"replies": "sft", "pairs": "dpo"}
@@ -18,3 +18,8 @@ def objective_class(name: ObjectiveName) -> type[Objective]:
     module = import_module(f"{__name__}.{name}")
     found: type[Objective] = getattr(module, name.capitalize())
     return found
+
+
+def samples_replies(name: ObjectiveChoice) -> bool:
+    """Return whether an objective trains on the model's own replies. The data alone never chooses such a one."""
+    return name != "auto" and objective_class(name).data_kind == "prompts"

@@ -10,8 +10,8 @@ from lora_ops.data.examples import Example
 if TYPE_CHECKING:
     from torch import Tensor
 
-DataKind = Literal["replies", "pairs"]
-"""An objective learns either from single replies and texts, or from preference pairs."""
+DataKind = Literal["replies", "pairs", "prompts"]
+"""An objective learns from single replies and texts, from preference pairs, or from its own replies to prompts."""
 Metrics = dict[str, float]
 """Named measurements of a step or a validation, such as `loss` and `reward_accuracy`."""
 
@@ -53,6 +53,9 @@ class Objective(ABC):
     """Whether each sequence must carry the log-probability that the model gave it before training."""
     is_cross_entropy: ClassVar[bool] = False
     """Whether the loss is the one that transformers computes. It then has a perplexity, and runs on any model."""
+    main_metric: ClassVar[str] = "loss"
+    """Progress shows this metric, and it decides which validation is the best."""
+    higher_is_better: ClassVar[bool] = False
 
     beta: float = 0.0
     temperature: float = 1.0
