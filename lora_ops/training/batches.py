@@ -6,11 +6,13 @@ from typing import Protocol
 from torch import Tensor
 
 from lora_ops.data.examples import Example
+from lora_ops.evaluation.loss import evaluate_loss
 from lora_ops.evaluation.reference import reference_log_probs, with_reference
 from lora_ops.model.interface import Model
-from lora_ops.objectives.interface import Metrics
+from lora_ops.objectives.interface import Metrics, Objective
 from lora_ops.training.older_checkpoints import reference_by_sequence
 from lora_ops.training.schedule import Schedule
+from lora_ops.training.state import ValidationResult
 from mlkit_core.errors import Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.units import counted
@@ -21,13 +23,18 @@ REFERENCE_KEY = "reference/log_probs"
 class BatchSource(Protocol):
     """Gives a trainer its examples, with whatever inputs the objective needs beside their tokens."""
 
-    validation_examples: Sequence[Example]
+    @property
+    def has_validation(self) -> bool:
+        """Return whether any data is held out."""
 
     def prepare(self, model: Model, progress: Progress) -> None:
         """Do the work that must come before the first step. A resumed run has called `load_state_dict` before this."""
 
     def batch(self, step: int, model: Model) -> tuple[list[Example], Metrics]:
-        """Return the examples of a step, counted from zero, and any metrics of making them."""
+        """Return the examples of a step, counted from zero, and any metrics of making them. There may be none."""
+
+    def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
+        """Measure the objective on the data that is held out, after this many steps."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return what a checkpoint must hold for this source to give the same batches after a resume."""
@@ -36,7 +43,20 @@ class BatchSource(Protocol):
         """Take back this source's entries from all the tensors of a checkpoint."""
 
 
-class ShuffledExamples:
+class _FixedValidation:
+    """Validates by the loss of a fixed list of examples."""
+
+    validation_examples: Sequence[Example]
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation_examples)
+
+    def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
+        return ValidationResult(step=step, metrics=evaluate_loss(model, objective, self.validation_examples))
+
+
+class ShuffledExamples(_FixedValidation):
     """Gives a fixed list of examples, in a new order for each epoch."""
 
     def __init__(self, train: Sequence[Example], validation: Sequence[Example], schedule: Schedule) -> None:
@@ -58,7 +78,7 @@ class ShuffledExamples:
         """Do nothing, since nothing was saved."""
 
 
-class PairsWithReference:
+class PairsWithReference(_FixedValidation):
     """Gives shuffled preference pairs, each with the log-probabilities that the model gave it before training.
 
     Before its first step the model is its own reference, whether the adapter is new or continued. So one pass over the

@@ -15,6 +15,8 @@ class RandomStream(IntEnum):
     ORDER = 0
     DROPOUT = 1
     VALIDATION = 2
+    ROLLOUTS = 3
+    VALIDATION_ROLLOUTS = 4
 
 
 @dataclass(frozen=True, kw_only=True)

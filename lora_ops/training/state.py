@@ -18,6 +18,16 @@ CHECKPOINT_FORMAT = 2
 FORMAT_KEY = "mlkit_format"
 
 
+class RolloutSample(BaseModel):
+    """A reply that the model sampled, as a result shows it."""
+
+    row: str
+    prompt: str
+    reference: str | None
+    reply: str
+    reward: float | None
+
+
 class ValidationResult(BaseModel):
     """What one validation measured."""
 
@@ -27,6 +37,7 @@ class ValidationResult(BaseModel):
     """This many generated replies reached the token limit."""
     replies: list[str] = []
     """These are the replies to the first few prompts."""
+    rollouts: list[RolloutSample] = []
 
     def as_metadata(self) -> dict[str, str]:
         """Return the metadata for the file of the weights that were validated."""
@@ -48,6 +59,10 @@ class TrainingState(BaseModel):
     """Chat templates that print the date are given this time, so that a resumed run gets the same tokens."""
     data_fingerprint: str = ""
     model_fingerprint: str = ""
+    teacher_fingerprint: str = ""
+    teacher_revision: str | None = None
+    reward_files: dict[str, str] = {}
+    """This has the SHA-256 of each file that the rewards came from."""
     micro_batch_tokens: int = 0
     """This is saved because the split into micro-batches decides the order of additions, and so the last bits."""
     step: int = 0
@@ -56,12 +71,16 @@ class TrainingState(BaseModel):
     seconds: float = 0.0
     first_loss: float | None = None
     last_loss: float | None = None
+    first_metrics: dict[str, float] = {}
+    last_metrics: dict[str, float] = {}
+    """These are the batch source's metrics of the first and the latest step, such as the reward."""
+    last_rollouts: list[RolloutSample] = []
     peak_bytes: int = 0
     fewest_kept_layers: int | None = None
     offloaded: bool = False
     loss_scaler: dict[str, float | int] = {}
     first_validated: ValidationResult | None = None
-    """This is the validation before the first step, which a run has only if it scores generated replies."""
+    """This is the validation before the first step, which a run has only if it scores or samples replies."""
     last_validated: ValidationResult | None = None
     best: ValidationResult | None = None
     copied_from: str | None = None

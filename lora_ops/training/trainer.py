@@ -24,6 +24,8 @@ from mlkit_core.units import counted
 
 CHECKPOINT_SECONDS = 300
 FLOAT16_OVERFLOW_TRIES = 24
+_ALSO_SHOWN = ("reply_tokens",)
+"""Progress shows these after the objective's main metric, if a step has them."""
 _ERRORS_WITHOUT_NEW_CHECKPOINT = ("stopped", "cancelled", "non_finite_loss")
 """A stopped run has just saved one, a cancelled one has not begun, and a diverged one must keep its last good one."""
 
@@ -85,8 +87,9 @@ class Trainer:
         while state.step < total_steps and not self._is_out_of_patience():
             if self.progress.should_stop():
                 self._stop()
-            loss = self._step()
-            self.progress.advance(state.step, total_steps, loss=loss)
+            metrics = self._step()
+            shown = {name: metrics[name] for name in (self.objective.main_metric, *_ALSO_SHOWN) if name in metrics}
+            self.progress.advance(state.step, total_steps, "step", **shown)
             self._validate_if_due()
             self._record_memory()
             if state.step < total_steps and self._is_checkpoint_due():
@@ -95,36 +98,44 @@ class Trainer:
             self.progress.note(f"Stopping early: no improvement in {counted(self.config.patience or 0, 'validation')}")
         self._require_finite_weights()
 
-    def _step(self) -> float:
-        """Take one optimizer step, record it, and return its loss."""
+    def _step(self) -> Metrics:
+        """Take one optimizer step, record it, and return its metrics."""
         state = self.state
         started = time.perf_counter()
-        examples, source_metrics = self.source.batch(state.step, self.model)
+        try:
+            examples, source_metrics = self.source.batch(state.step, self.model)
+        except Interrupted:
+            self._stop()
         metrics = self._update_weights(examples) | source_metrics
 
         state.step += 1
         state.tokens += count_tokens(examples)
         state.seconds += time.perf_counter() - started
         state.last_loss = metrics["loss"]
+        state.last_metrics = source_metrics
         if state.step == 1:
             state.first_loss = metrics["loss"]
+            state.first_metrics = source_metrics
 
         self.recorder.report(state.step, _as_series(metrics, "train"), self._speed())
         self._require_finite(math.isfinite(metrics["loss"]), "The loss")
         self._require_finite(math.isfinite(metrics["grad_norm"]), "The gradient")
-        return metrics["loss"]
+        return metrics
 
     def _update_weights(self, examples: Sequence[Example]) -> Metrics:
         """Compute the gradient and apply it.
 
         In float16 an overflow lowers the loss scale and leaves the weights alone, so the step is then taken again.
+        A step without examples has a gradient of zero, and AdamW's momentum still moves the weights.
         """
         learning_rate = self.schedule.learning_rate(self.state.step)
         seed = self.schedule.dropout_seed(self.state.step)
         tries = FLOAT16_OVERFLOW_TRIES if self.optimizer.scales_loss else 1
         for _ in range(tries):
             loss_scale = self.optimizer.loss_scale()
-            metrics = self.model.forward_backward(examples, self.objective, loss_scale=loss_scale, seed=seed)
+            metrics = {"loss": 0.0}
+            if examples:
+                metrics = self.model.forward_backward(examples, self.objective, loss_scale=loss_scale, seed=seed)
             grad_norm = self.optimizer.step(learning_rate)
             has_overflowed = math.isfinite(metrics["loss"]) and not math.isfinite(grad_norm)
             if not has_overflowed:
@@ -150,8 +161,7 @@ class Trainer:
         if not self.validation.has_examples or (last and last.step == step):
             return False
         if step == 0:
-            # The untrained model is measured only as a baseline for the scores of generated replies.
-            return bool(self.validation.reply_metrics)
+            return self.validation.needs_baseline
         return step % self._validation_interval == 0 or step == self.schedule.total_steps
 
     def _validate_if_due(self) -> None:
@@ -163,7 +173,8 @@ class Trainer:
         except Interrupted:
             self._stop()
         self.recorder.report(state.step, _as_series(result.metrics, "val"))
-        self._require_finite(math.isfinite(result.metrics["loss"]), "The validation loss")
+        name = self.objective.main_metric
+        self._require_finite(math.isfinite(result.metrics[name]), f"The validation {name}")
 
         if state.step == 0:
             state.first_validated = result
@@ -237,7 +248,9 @@ def _as_series(metrics: Metrics, variant: str) -> dict[tuple[str, str], float]:
 
 
 def _describe(result: ValidationResult) -> str:
-    values = ", ".join(f"{name.replace('_', ' ')} {value:.4f}" for name, value in result.metrics.items())
+    values = ", ".join(
+        f"{name if '.' in name else name.replace('_', ' ')} {value:.4f}" for name, value in result.metrics.items()
+    )
     line = f"Step {result.step:,}: validation {values}"
     if result.cut_replies:
         line += f"; {result.cut_replies:,} of the replies reached the token limit"

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from lora_ops.choices import MetricName
 from lora_ops.evaluation.generation import GenerationEvaluator
-from lora_ops.evaluation.loss import evaluate_loss
 from lora_ops.evaluation.metrics import as_text
 from lora_ops.model.interface import Model
 from lora_ops.objectives.interface import Objective
@@ -20,30 +19,41 @@ class Validation:
     source: BatchSource
     objective: Objective
     reply_metrics: Sequence[MetricName]
-    """These score generated replies. With none, only the loss is measured."""
+    """These score generated replies. With none, only the objective is measured."""
     generation: GenerationEvaluator
 
     @property
     def has_examples(self) -> bool:
-        return bool(self.source.validation_examples)
+        return self.source.has_validation
+
+    @property
+    def needs_baseline(self) -> bool:
+        """Return whether the untrained model is measured too, which it is wherever replies are generated."""
+        return bool(self.reply_metrics) or self.objective.data_kind == "prompts"
+
+    @property
+    def deciding_metric(self) -> str:
+        return self.reply_metrics[0] if self.reply_metrics else self.objective.main_metric
 
     def measure(self, model: Model, step: int) -> ValidationResult:
-        metrics = evaluate_loss(model, self.objective, self.source.validation_examples)
-        if not self.reply_metrics:
-            return ValidationResult(step=step, metrics=metrics)
-        answers = self.generation.all_answers(model, shows_progress=False)
-        scores = self.generation.scores(self.reply_metrics, answers)
-        return ValidationResult(
-            step=step,
-            metrics=metrics | {name: score.value for name, score in scores.items()},
-            cut_replies=sum(answer.is_cut for answer in answers),
-            replies=[as_text(answer.reply) for answer in answers[:KEPT_REPLIES]],
-        )
+        result = self.source.validate(model, self.objective, step)
+        if self.reply_metrics:
+            answers = self.generation.all_answers(model, shows_progress=False)
+            scores = self.generation.scores(self.reply_metrics, answers)
+            result.metrics |= {name: score.value for name, score in scores.items()}
+            result.cut_replies = sum(answer.is_cut for answer in answers)
+            result.replies = [as_text(answer.reply) for answer in answers[:KEPT_REPLIES]]
+        return result
 
     def is_better(self, new: ValidationResult, old: ValidationResult) -> bool:
-        """Compare by the first reply metric. Where that ties, or there is none, the lower loss is the better."""
-        if self.reply_metrics:
-            name = self.reply_metrics[0]
-            if new.metrics[name] != old.metrics[name]:
-                return new.metrics[name] > old.metrics[name]
-        return new.metrics["loss"] < old.metrics["loss"]
+        """Compare by the first reply metric. Where that ties, or there is none, the objective's own metric decides."""
+        name = self.deciding_metric
+        if new.metrics[name] == old.metrics[name]:
+            name = self.objective.main_metric
+        return self.gain(name, new, old) > 0
+
+    def gain(self, name: str, new: ValidationResult, old: ValidationResult) -> float:
+        """Return how much better a metric is in the new result than in the old one."""
+        higher_is_better = name in self.reply_metrics or self.objective.higher_is_better
+        change = new.metrics[name] - old.metrics[name]
+        return change if higher_is_better else -change

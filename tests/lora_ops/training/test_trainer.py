@@ -98,7 +98,7 @@ def test_an_epoch_trains_on_every_example_once():
 
 
 def test_the_metrics_of_a_batch_source_are_reported_with_its_step():
-    source = SimpleNamespace(validation_examples=[], batch=lambda step, model: (EXAMPLES[:1], {"reward": step / 2}))
+    source = SimpleNamespace(has_validation=False, batch=lambda step, model: (EXAMPLES[:1], {"reward": step / 2}))
     trainer = make_trainer(ScriptedModel(), steps=2, source=source)
     trainer.train()
     assert reported(trainer, "reward", "train") == {1: 0.0, 2: 0.5}
