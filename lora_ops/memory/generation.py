@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -173,3 +173,11 @@ class GenerationFootprint:
         """Return the size of a sublayer's weights in the compute dtype, where those have to be converted."""
         sublayers = [sublayer for layer in self.setup.spec.layer_kinds for sublayer in layer.sublayers]
         return max(sum(map(self.setup.dense_copy_bytes, sublayer.linears)) for sublayer in sublayers)
+
+
+def generation_needs(setup: Setup, longest_sequence: int, requests: int, is_fused: bool) -> GenerationNeeds:
+    """Return the memory in which a model that is not loaded yet can generate so many replies."""
+    footprint = GenerationFootprint.of(setup)
+    if not is_fused:  # transformers' forward pass is given a copy of the keys and values.
+        footprint = replace(footprint, slot_bytes=2 * footprint.slot_bytes)
+    return footprint.needs(min(longest_sequence, setup.spec.max_positions or longest_sequence), requests)

@@ -78,10 +78,12 @@ class Budget:
     """The runtime takes this much of the budget before any tensor. It is None if the budget is for tensors alone."""
     host_bytes: int | None = None
     """A GPU's host has this much free for offloading. It is None where that is not known."""
+    reserved: int = 0
+    """Another model on the device, such as a teacher, keeps this much for its weights."""
 
     def for_step(self, setup: Setup) -> int:
         """Return the bytes that are left for a step, beside the weights, the adapter and its optimizer state."""
-        left = self.bytes - setup.resident_bytes
+        left = self.bytes - self.reserved - setup.resident_bytes
         if self.runtime is None:
             return left
         return int(USABLE_SHARE * (left - self.runtime))
@@ -145,6 +147,8 @@ class Planner:
     """This is false if the adapter changes the embeddings or the head, which then stay on the device."""
     generation: GenerationNeeds = NO_GENERATION
     """Replies are generated between steps, in the memory that a step uses."""
+    sampled_tokens: int = 0
+    """If each step samples its own replies, this many tokens of the longest row are its reply."""
 
     def choose(self, wanted_tokens: int, multiple_of: int = 1, step_tokens: int = 0) -> MemoryPlan:
         """Return the fastest way to take a step that fits, or else the one that needs the least memory.
@@ -167,6 +171,10 @@ class Planner:
             tokens = max(tokens, self._max_tokens(self._policy(if_auto="recompute"), efficient))
         return self._choose_policy(self._round_to_examples(tokens, multiple_of), wave_tokens=0)
 
+    def for_evaluation(self) -> "Planner":
+        """Return the planner for passes without gradients, for which the estimate of `offload` is an upper bound."""
+        return replace(self._with_setup(trains=False), memory="offload", budget=replace(self.budget, host_bytes=None))
+
     def longest_sequence(self) -> int:
         """Return the longest sequence length that fits with any policy and any streaming that are allowed."""
         longest_example = max(_largest(planner._fits_some_policy, MAX_TOKENS) for planner in self._streaming_extremes())
@@ -186,8 +194,11 @@ class Planner:
         """Yield settings that would each make the run fit, the least drastic first."""
         yield from self._policy_remedy()
         longest = self.longest_sequence()
-        if longest > 1:
-            yield flag("--max-length", longest)
+        if longest - self.sampled_tokens > 1:
+            yield flag("--max-length", longest - self.sampled_tokens)
+        prompt_tokens = self.longest_row - self.sampled_tokens
+        if self.sampled_tokens and longest > prompt_tokens:
+            yield flag("--max-tokens", longest - prompt_tokens)
         yield from self._dtype_remedy()
         yield from self._targets_remedy()
         if not self._setup.quantized and self._with_setup(quantized=True).fits():
@@ -268,8 +279,9 @@ class Planner:
         def fits_with_resident(count: int) -> bool:
             planner = self._with_streamed_layers(layers - count)
             # Each step of generation reads every streamed layer, so a large batch is worth more than resident layers.
-            # That does not hold for a training run, which spends little of its time on validation.
-            has_room_to_generate = self.footprint.setup.trains or self.generation.wanted_bytes <= planner._step_budget
+            # That does not hold for a run that generates only to validate.
+            generates_seldom = self.footprint.setup.trains and not self.sampled_tokens
+            has_room_to_generate = generates_seldom or self.generation.wanted_bytes <= planner._step_budget
             return has_room_to_generate and planner._fits_some_policy(tokens, wave_tokens)
 
         resident_layers = _largest(fits_with_resident, layers - 1) if self.stream_weights == "auto" else 0

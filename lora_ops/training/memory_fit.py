@@ -17,7 +17,7 @@ from lora_ops.loading.adapter_files import Adapter
 from lora_ops.loading.assembly import Recipe
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.streaming import StreamingPlan
-from lora_ops.memory.generation import NO_GENERATION, GenerationFootprint, GenerationNeeds
+from lora_ops.memory.generation import NO_GENERATION, GenerationNeeds, generation_needs
 from lora_ops.memory.host import available_host_bytes
 from lora_ops.memory.planner import Budget, MemoryPlan, Planner, estimate
 from lora_ops.memory.setup import Setup
@@ -30,6 +30,7 @@ from lora_ops.memory.streaming import (
     streaming_obstacle,
 )
 from lora_ops.memory.target import RUNTIME_BYTES
+from lora_ops.memory.teacher import with_teacher
 from lora_ops.memory.tiling import shared_length, tiling_for
 from lora_ops.model.batching import BatchLimits, packed_tokens
 from lora_ops.rank_info import RankInfo
@@ -40,6 +41,14 @@ from mlkit_core.units import counted, format_bytes
 
 EVALUATION_WAVE = 16
 """`eval` takes this many micro-batches through a streamed layer at once, if memory allows."""
+
+
+class TeacherWork(NamedTuple):
+    """Describes a teacher that scores each step's examples, on the same device as its student."""
+
+    recipe: Recipe
+    stream_weights: StreamWeights
+    step_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +62,9 @@ class Workload:
     prompts: Sequence[Prompt] = ()
     """Replies are generated to these, with up to `reply_tokens` tokens each."""
     reply_tokens: int = 0
+    replies_at_once: int = 0
+    """If each step samples its own replies, one rank generates this many."""
+    teacher: TeacherWork | None = None
 
 
 class Fit(NamedTuple):
@@ -62,6 +74,7 @@ class Fit(NamedTuple):
     memory_limit: int | None
     """Tensors may take this many bytes on each device."""
     streaming: StreamingPlan | None = None
+    teacher: "Fit | None" = None
 
 
 def largest_step_tokens(examples: Sequence[Example], batch_size: int, world_size: int) -> int:
@@ -76,9 +89,12 @@ def fit_to_memory(recipe: Recipe, work: Workload, rank: RankInfo, progress: Prog
     obstacle = _streaming_obstacle(recipe, work, rank)
     if not recipe.pretrained.spec.exact or hardware.execution.path == "stock":
         # Too little is known of such a model's needs to refuse it, so it runs one example at a time.
-        return Fit(BatchLimits(1), recipe.memory_limit)
+        return Fit(BatchLimits(1), recipe.memory_limit, teacher=_fit_teacher_alone(work, progress))
 
     planner = _planner(recipe, work, rank, can_stream=obstacle is None)
+    teacher_fit = None
+    if work.teacher:
+        planner, teacher_fit = _fit_teacher(planner, work.teacher, work, progress)
     planner, choice = _choose(planner, _wanted_tokens(planner, hardware, work), work.step_tokens)
     if not choice.fits:
         raise _refusal(planner, choice, recipe, obstacle if work.stream_weights == "auto" else None)
@@ -89,7 +105,42 @@ def fit_to_memory(recipe: Recipe, work: Workload, rank: RankInfo, progress: Prog
     setup = choice.footprint.setup
     step_budget = planner.budget.for_step(setup)
     limits = BatchLimits(choice.tokens, choice.wave_tokens, generation_bytes=step_budget)
-    return Fit(limits, setup.resident_bytes + step_budget, streaming)
+    return Fit(limits, setup.resident_bytes + step_budget, streaming, teacher_fit)
+
+
+def _fit_teacher(student: Planner, teacher: TeacherWork, work: Workload, progress: Progress) -> tuple[Planner, Fit]:
+    """Choose how the teacher uses the memory that the student can spare. Also return the student's new planner."""
+    own_work = Workload(examples=work.examples, stream_weights=teacher.stream_weights)
+    can_stream = _streaming_obstacle(teacher.recipe, own_work, RankInfo()) is None
+    planner = _planner(teacher.recipe, own_work, RankInfo(), can_stream).for_evaluation()
+    if student.budget.runtime is not None:  # The libraries' workspaces are not allocated yet.
+        student = replace(
+            student, budget=replace(student.budget, runtime=RUNTIME_BYTES[planner.footprint.setup.device])
+        )
+    student, choice = with_teacher(student, planner, teacher.step_tokens)
+    setup = choice.footprint.setup
+    streaming = None
+    if setup.streamed_layers:
+        # The student may need the host's memory, for its own weights or for its activations.
+        streaming = StreamingPlan(tuple(setup.streamed_indices), setup.streams_vocabulary, pinned_bytes=0)
+        read_bytes = format_bytes(setup.streamed_layer_bytes + setup.streamed_head_bytes)
+        message = (
+            f"mlkit streams {setup.streamed_layers} of the teacher's {len(setup.layers)} layers. "
+            f"Their {read_bytes} are read once for every {choice.tokens_at_once:,} tokens that it scores."
+        )
+        if teacher.stream_weights == "on":
+            progress.note(message)
+        else:
+            progress.warn(f"The teacher does not fit whole beside the student. {message}")
+    return student, Fit(BatchLimits(choice.tokens, choice.wave_tokens), None, streaming)
+
+
+def _fit_teacher_alone(work: Workload, progress: Progress) -> Fit | None:
+    """Fit the teacher, if there is one, without regard to a student whose needs are not known."""
+    if work.teacher is None:
+        return None
+    own_work = Workload(examples=work.examples, stream_weights=work.teacher.stream_weights)
+    return fit_for_evaluation(work.teacher.recipe, own_work, progress)
 
 
 def fit_for_evaluation(recipe: Recipe, work: Workload, progress: Progress) -> Fit:
@@ -99,11 +150,9 @@ def fit_for_evaluation(recipe: Recipe, work: Workload, progress: Progress) -> Fi
     if _streaming_obstacle(recipe, work, RankInfo()):
         return resident
 
-    # The estimate for `offload` is an upper bound for a pass without gradients.
-    planner = _planner(replace(recipe, memory="offload"), work, RankInfo(), can_stream=True)
-    footprint = replace(planner.footprint, setup=replace(planner.footprint.setup, trains=False))
+    planner = _planner(recipe, work, RankInfo(), can_stream=True)
     host_bytes = planner.budget.host_bytes
-    planner = replace(planner, footprint=footprint, budget=replace(planner.budget, host_bytes=None))
+    planner = planner.for_evaluation()
     wave_tokens = min(max(1, count_tokens(work.examples)), EVALUATION_WAVE * micro_batch_tokens)
     planner, choice = _choose(planner, micro_batch_tokens, wave_tokens)
     setup = choice.footprint.setup
@@ -172,6 +221,7 @@ def _planner(recipe: Recipe, work: Workload, rank: RankInfo, can_stream: bool) -
         can_stream=can_stream,
         can_stream_vocabulary=not recipe.lora.changes_vocabulary(spec),
         generation=_generation_needs(footprint.setup, work, is_fused=hardware.execution.path == "fused"),
+        sampled_tokens=work.examples[0].sequences[0].supervised_tokens if work.replies_at_once else 0,
     )
 
 
@@ -179,10 +229,7 @@ def _generation_needs(setup: Setup, work: Workload, is_fused: bool) -> Generatio
     if not work.prompts:
         return NO_GENERATION
     longest = max(len(prompt.token_ids) for prompt in work.prompts) + work.reply_tokens
-    footprint = GenerationFootprint.of(setup)
-    if not is_fused:  # transformers' forward pass is given a copy of the keys and values.
-        footprint = replace(footprint, slot_bytes=2 * footprint.slot_bytes)
-    return footprint.needs(min(longest, setup.spec.max_positions or longest), len(work.prompts))
+    return generation_needs(setup, longest, work.replies_at_once or len(work.prompts), is_fused)
 
 
 def _budget(memory_limit: int | None, device: torch.device, rank: RankInfo) -> Budget:
@@ -202,6 +249,8 @@ def _wanted_tokens(planner: Planner, hardware: Hardware, work: Workload) -> int:
     tokens = planner.footprint.tiling.micro_batch_tokens
     if planner.footprint.setup.dropout:
         return tokens
+    if work.replies_at_once:  # A group that fits in one micro-batch computes its prompt only once.
+        return max(tokens, packed_tokens(work.examples, shares_prefixes=True))
     # A prefix that all sequences share is computed once, so it should not crowd them out of the micro-batch.
     sequences = sequences_of(work.examples)
     return tokens + min(shared_length(sequences[0].token_ids, each.token_ids) for each in sequences)
@@ -260,6 +309,9 @@ def _cost(choice: MemoryPlan, streaming: StreamingPlan, work: Workload, hardware
         source = f"disk and {format_bytes(streaming.pinned_bytes)} of pinned host memory"
     in_parts = f", since memory holds only {choice.wave_tokens:,} of its tokens at once" if waves > 1 else ""
     verdict = "so they will wait for it" if work.step_tokens < tokens_to_hide else "so it should cost little time"
+    if work.replies_at_once:
+        read_bytes = format_bytes(setup.streamed_layer_bytes + setup.streamed_head_bytes)
+        return f"Their {read_bytes} are read from {source} for each token that a step's replies grow by, which is slow."
     return (
         f"A step reads about {format_bytes(cost.bytes_per_step)} from {source}{in_parts}. The reading overlaps fully "
         f"with computing in steps of an estimated {counted(tokens_to_hide, 'token')} or more. These steps have up to "
@@ -280,11 +332,13 @@ def _refusal(planner: Planner, choice: MemoryPlan, recipe: Recipe, obstacle: str
         free = format_bytes(budget.host_bytes or 0)
         message = f"{row} would offload {pinned} to pinned host memory, and the host has {free} free."
     else:
-        if planner.generation.least_bytes > choice.step_bytes:
+        if planner.generation.least_bytes > choice.step_bytes and not planner.sampled_tokens:
             row = f"The longest reply for {flag('--eval-metric')}"
         needed = format_bytes(setup.resident_bytes + max(choice.step_bytes, planner.generation.least_bytes))
         streamed = " even with the weights streamed" if setup.streamed_layers else ""
         message = f"{row} needs an estimated {needed}{streamed}, and {has}."
+    if budget.reserved:
+        message += f" The teacher takes {format_bytes(budget.reserved)} of that."
     if obstacle:
         message += f" The weights cannot be streamed, because {obstacle}."
     remedies = ", or with ".join(planner.remedies())

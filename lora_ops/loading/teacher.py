@@ -1,0 +1,70 @@
+"""Finds the teacher for distillation, and checks before any weight is loaded that it can score the student."""
+
+from typing import TYPE_CHECKING
+
+from lora_ops.loading.adapter_files import ADAPTER_CONFIG
+from lora_ops.loading.pretrained import Pretrained, find_pretrained
+from mlkit_core.confinement import permitted
+from mlkit_core.errors import BadInput, MlkitError
+from mlkit_core.spelling import flag
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def locate_teacher(name: str) -> str:
+    """Return a teacher's folder as an absolute path, and any other name as it is."""
+    find_teacher(name)
+    folder = permitted(name)
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def find_teacher(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:
+    """Resolve a teacher, which is named as a model is, or by the folder of an adapter."""
+    try:
+        if (permitted(name) / ADAPTER_CONFIG).is_file():
+            return find_pretrained(None, name, trust_remote_code, revision)
+        return find_pretrained(name, None, trust_remote_code, revision)
+    except MlkitError as error:
+        error.hint = error.hint.replace(flag("--model"), flag("--teacher"))
+        raise
+
+
+def require_same_tokens(teacher: Pretrained, student: Pretrained) -> None:
+    """Raise unless every id means the same token to both models. Their heads may have unused rows after those ids."""
+    teacher.require_loadable()
+    theirs = _tokens_by_id(teacher.tokenizer)
+    ours = _tokens_by_id(student.tokenizer)
+    padding_tokens = (teacher.tokenizer.pad_token, student.tokenizer.pad_token)
+    for token_id in sorted(theirs.keys() | ours.keys()):
+        their_token = theirs.get(token_id)
+        our_token = ours.get(token_id)
+        is_added_for_padding = None in (their_token, our_token) and (their_token or our_token) in padding_tokens
+        if their_token != our_token and not is_added_for_padding:
+            message = (
+                f"The teacher cannot score the student's tokens, because their vocabularies differ. The id {token_id} "
+                f"is {_described(their_token)} in {teacher.name}, and {_described(our_token)} in {student.name}."
+            )
+            hint = (
+                "Choose a teacher from the student's own family. "
+                "Or let this one write replies with optimize predict, and train on those with SFT."
+            )
+            raise BadInput("bad_teacher", message, hint)
+
+
+def require_context(teacher: Pretrained, longest_sequence: int) -> None:
+    """Raise if the teacher cannot read the longest prompt together with its reply."""
+    limit = teacher.spec.max_positions
+    if limit and limit < longest_sequence:
+        message = (
+            f"The teacher takes at most {limit:,} tokens, and a prompt with its reply has up to {longest_sequence:,}."
+        )
+        raise BadInput("bad_teacher", message, f"Lower {flag('--max-tokens')}, or use shorter prompts.")
+
+
+def _tokens_by_id(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
+    return {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+
+
+def _described(token: str | None) -> str:
+    return "unused" if token is None else repr(token)
