@@ -72,6 +72,9 @@ class EventSender:
 
 def _samples_table(samples: list[dict[str, Any]]) -> str:
     """Return the sample replies as a table in Plotly's JSON, which is how ClearML stores plots."""
-    columns = [[sample[key] or "" for sample in samples] for key in _SAMPLE_COLUMNS]
-    table = {"type": "table", "header": {"values": list(_SAMPLE_COLUMNS.values())}, "cells": {"values": columns}}
+    columns = {heading: [sample[key] or "" for sample in samples] for key, heading in _SAMPLE_COLUMNS.items()}
+    rewards = [sample.get("reward") for sample in samples]
+    if any(reward is not None for reward in rewards):
+        columns["reward"] = rewards
+    table = {"type": "table", "header": {"values": list(columns)}, "cells": {"values": list(columns.values())}}
     return json.dumps({"data": [table], "layout": {"title": "Sample replies"}})

@@ -9,11 +9,14 @@ import io
 import sys
 import tempfile
 import zipfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from pprint import pformat
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import requests
 from packaging.requirements import Requirement
@@ -34,6 +37,8 @@ import tempfile
 
 URL = "{url}"
 SHA256 = "{sha256}"
+FILES = {files}
+FLAGS = {flags}
 
 with tempfile.TemporaryDirectory() as folder:
     archive = os.path.join(folder, "mlkit.zip")
@@ -50,22 +55,43 @@ with tempfile.TemporaryDirectory() as folder:
     sys.path.insert(0, folder)
     from mlkit_cli.main import run
 
-    code = run(["optimize", "train"])
+    # The user's own files travel in this script, so that a clone of the task has them too.
+    users_folder = tempfile.mkdtemp(dir=folder)
+    for name, text in FILES.items():
+        with open(os.path.join(users_folder, name), "wb") as file:
+            file.write(text.encode("latin-1"))
+    flags = [os.path.join(users_folder, each) if each.rpartition(":")[0] in FILES else each for each in FLAGS]
+    code = run(["optimize", "train", *flags])
 sys.exit({{0: 0, 130: 2}}.get(code, 1))  # to an agent, 2 means stopped
 '''
 
 
-def job_script(client: Client) -> dict[str, Any]:
+class UserCode(NamedTuple):
+    """Holds the Python files that a job needs, and the flags of `optimize train` that make it run them."""
+
+    files: Mapping[str, bytes] = MappingProxyType({})
+    """Each file's content is under its name, without a folder."""
+    flags: Sequence[str] = ()
+    """A value of the form FILE:FUNCTION is given the folder that the worker has put the file in."""
+
+
+NO_USER_CODE = UserCode()
+
+
+def job_script(client: Client, code: UserCode = NO_USER_CODE) -> dict[str, Any]:
     """Return the `script` field of a task.
 
     It names no repository, because the agent would clone that. The agent then takes `diff` as the script's text.
     """
+    # Latin-1 keeps any file's very bytes, and so its hash, while ASCII source stays readable.
+    files = pformat({name: content.decode("latin-1") for name, content in code.files.items()}, width=120)
+    text = _SCRIPT.format(url=_package_url(client), sha256=_package_digest(), files=files, flags=list(code.flags))
     return {
         "repository": "",
         "entry_point": ENTRY_POINT,
         "working_dir": ".",
         "binary": f"python{sys.version_info.major}.{sys.version_info.minor}",
-        "diff": _SCRIPT.format(url=_package_url(client), sha256=_package_digest()),
+        "diff": text.encode("ascii", "backslashreplace").decode(),
         "requirements": {"pip": "\n".join(_requirements()) + "\n"},
     }
 

@@ -8,7 +8,7 @@ from typing import Any
 from clearml_ops.domain.entities import DATASET_SCHEME, PARAMETER_SECTION
 from clearml_ops.server.client import Client
 from clearml_ops.sources.server_values import padded_name
-from clearml_ops.tracking.script import job_script
+from clearml_ops.tracking.script import NO_USER_CODE, UserCode, job_script
 from mlkit_core.errors import BadInput
 from mlkit_core.text import digest_of
 
@@ -27,6 +27,7 @@ def create_task(
     tags: Sequence[str],
     parameters: Mapping[str, Any],
     facts: Mapping[str, Any],
+    code: UserCode = NO_USER_CODE,
     **other_fields: Any,
 ) -> str:
     """Create a draft task that an agent can run, and its project if need be. Return the task's id.
@@ -37,7 +38,7 @@ def create_task(
     for entry in _hyperparams(parameters, PARAMETER_SECTION):
         section = hyperparams.setdefault(entry["section"], {})
         section[entry["name"]] = entry
-    script = job_script(client) | {"version_num": facts.get("commit", ""), "branch": facts.get("branch", "")}
+    script = job_script(client, code) | {"version_num": facts.get("commit", ""), "branch": facts.get("branch", "")}
     created = client.call_once(
         "tasks.create",
         name=padded_name(name),
