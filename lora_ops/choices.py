@@ -14,7 +14,9 @@ Baseline = Literal["peft", "peft_checkpointing"]
 Quantization = Literal["none", "nf4"]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Thinking = Literal["auto", "on", "off"]
-ObjectiveName = Literal["sft", "dpo", "orpo", "simpo"]
+FixedDataObjective = Literal["sft", "dpo", "orpo", "simpo"]
+"""These objectives learn from the data's own replies, and so have a loss that `eval` can measure."""
+ObjectiveName = Literal[FixedDataObjective, "grpo", "distill"]
 """Each name has a module in `objectives/`."""
 ObjectiveChoice = Literal["auto", ObjectiveName]
 MetricName = Literal["exact_match", "last_number", "bleu", "chrf", "rouge_l", "valid_json", "tool_call"]

@@ -106,12 +106,17 @@ def _score_table(result: EvalResult) -> str:
 
 @render.register
 def _training(result: TrainResult) -> str:
-    sections = [field_table(result.model_copy(update={"metrics": None, "base_metrics": None}))]
+    in_other_tables = dict.fromkeys(["metrics", "base_metrics", "rollout_metrics", "reward_files"])
+    sections = [field_table(result.model_copy(update=in_other_tables))]
+    if result.rollout_metrics:
+        sections.append(table(result.rollout_metrics.items(), ("sampled replies", "")))
     if result.metrics:
         rows = [(name, result.base_metrics.get(name), value) for name, value in result.metrics.items()]
         sections.append(table(rows, ("validation", "before", "after")))
     if result.samples:
-        sections.append(_sample_reply(result.samples[0], base_label="before", reply_label="after"))
+        sample = result.samples[0]
+        label = "after" if sample.reward is None else f"reward {sample.reward:g}"
+        sections.append(_sample_reply(sample, base_label="before", reply_label=label))
     return join_sections(*sections)
 
 

@@ -45,6 +45,11 @@ def _settings(plan: PlanResult) -> str:
     rows.append(("memory", memory))
     if plan.streaming:
         rows += _streaming_rows(plan.streamed_layers, plan.streaming)
+    if plan.sampling_bytes:
+        rows.append(("sampling", f"{format_bytes(plan.sampling_bytes)}, in turns with the activations and the loss"))
+    if plan.teacher_bytes:
+        streamed = counted(plan.teacher_streamed_layers or 0, "layer")
+        rows.append(("teacher", f"{format_bytes(plan.teacher_bytes)} on the device, {streamed} streamed"))
     return table(rows)
 
 

@@ -1,18 +1,22 @@
 """Handles `optimize inspect`: it tokenizes data as training would, and describes the result."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from lora_ops.chat.dataset import TokenizedDataset
 from lora_ops.chat.loader import load_dataset
 from lora_ops.commands.requests import InspectRequest
 from lora_ops.commands.results import InspectResult, LengthBin, RowNote, Sample, Segment
 from lora_ops.data.examples import Example, sequences_of
 from lora_ops.data.sources import locate
 from lora_ops.launch.recorded import data_config, tokenizer_for
+from lora_ops.launch.rollout_data import load_prompts
 from lora_ops.loading.pretrained import find_pretrained
+from lora_ops.objectives import samples_replies
 from mlkit_core.progress import Progress
 
 if TYPE_CHECKING:
@@ -26,7 +30,13 @@ def inspect_data(request: InspectRequest, progress: Progress) -> InspectResult:
     pretrained = find_pretrained(request.model, request.adapter, request.trust_remote_code, request.revision)
     data = locate(request.data)
     tokenizer = tokenizer_for(request, pretrained)
-    dataset = load_dataset(data, data_config(request, pretrained, progress), tokenizer, progress)
+    config = data_config(request, pretrained, progress)
+    dataset: TokenizedDataset
+    if samples_replies(request.objective):
+        # The rewards are not known here, so no column counts as unused.
+        dataset = load_prompts(data, replace(config, keeps_columns=True), (), tokenizer, progress)
+    else:
+        dataset = load_dataset(data, config, tokenizer, progress)
     lengths = [len(sequence) for sequence in sequences_of(dataset.examples)]
     samples: list[Sample] = []
     for example in dataset.examples[: request.samples]:

@@ -55,6 +55,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         command="optimize train",
         tool="start_lora_training",
         description="Fine-tune a language model with LoRA. "
+        "It learns from replies, preference pairs, rewards or a teacher. "
         "Leaves an adapter that PEFT loads, and records the run in the local store.",
         guidance="Start a LoRA fine-tune. Give model and data; output, eval_fraction, epochs and a request_id for "
         "safe retries are usual, and the rest have defaults. Returns a task_id at once[, for {tasks wait}].",
@@ -72,6 +73,9 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Chat template": "system thinking chat_template",
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
             "Objective": "objective beta",
+            "Rewards": "reward reward_weights reward_timeout scale_rewards",
+            "Distillation": "teacher teacher_quantize teacher_stream_weights",
+            "Sampling, for rewards and distillation": "group_size max_tokens temperature skip_cut_replies",
             "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",
             "Validation": "eval_data eval_fraction eval_every eval_metric patience",
             "Memory and precision": "memory memory_limit stream_weights dtype weight_dtype quantize",
@@ -83,6 +87,9 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         examples=(
             f"{_EXAMPLE_MODEL} --data chats.jsonl --output my-adapter",
             "--config run.toml --lr 1e-4 --eval-fraction 0.1 --detach",
+            f"{_EXAMPLE_MODEL} --data sums.jsonl --reward last_number --output sums",
+            "--adapter sft --data prompts.jsonl --reward rewards.py:is_polite --output polite",
+            f"{_EXAMPLE_MODEL} --teacher HuggingFaceTB/SmolLM2-1.7B-Instruct --data prompts.jsonl",
             "--output my-adapter --resume",
             f"{_EXAMPLE_MODEL} --data chats.jsonl --clearml-queue gpu",
         ),

@@ -1,6 +1,5 @@
 """Handles `optimize plan`: estimates a run's memory on a device, and says what would make it fit."""
 
-import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +13,16 @@ from lora_ops.commands.planned_run import PlannedRun
 from lora_ops.commands.requests import DATA_FIELDS, PlanRequest
 from lora_ops.commands.results import MemoryParts, PlanResult, StreamingEstimate
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
+from lora_ops.launch.objective import warn_of_unused_rollout_settings
+from lora_ops.launch.settings import RolloutOptions
 from lora_ops.loading.acceptance import require_readable_storage, warn_of_dequantizing
 from lora_ops.loading.configs import find_described
+from lora_ops.loading.teacher import find_teacher, locate_teacher
 from lora_ops.memory.autograd import PeftFootprint
 from lora_ops.memory.footprint import CheckpointPolicy, Footprint
 from lora_ops.memory.gpus import GPUS
 from lora_ops.memory.planner import MemoryPlan, Planner
+from lora_ops.memory.setup import Setup
 from lora_ops.memory.streaming import (
     DISK_BYTES_PER_SECOND,
     PCIE_BYTES_PER_SECOND,
@@ -27,6 +30,8 @@ from lora_ops.memory.streaming import (
     streaming_obstacle,
 )
 from lora_ops.memory.target import Target, find_target, named_gpu
+from lora_ops.memory.teacher import can_be_own_teacher
+from lora_ops.objectives import samples_replies
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from mlkit_core.store.plans import save_plan
@@ -46,10 +51,10 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
         warn_of_dequantizing(spec.storage)
         run = _planned_run(request, model, spec, progress)
         target = find_target(request.gpu, request.device, request.nproc, request.memory_limit)
-        planner, execution = run.planner_on(target)
+        planner, execution, teacher = run.planner_on(target)
 
     # Only the fused path takes several rows at once.
-    rows_per_step = math.ceil(request.batch_size / request.nproc) if execution.path == "fused" else 1
+    rows_per_step = run.rows_per_rank if execution.path == "fused" else 1
     row_tokens = planner.longest_row
     step_tokens = rows_per_step * row_tokens
     wanted_tokens = min(step_tokens, planner.footprint.tiling.micro_batch_tokens)
@@ -59,6 +64,11 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
     policy = choice.policy.name(len(spec.layers))
     parts = _memory_parts(run, planner, choice)
     baseline = _baseline(policy, parts)
+    # Sampling, scoring and training take turns with the memory that the weights leave.
+    room = planner.budget.for_step(setup)
+    between_steps = max(planner.generation.least_bytes, min(planner.generation.wanted_bytes, room))
+    teacher_setup = teacher.footprint.setup if teacher else None
+    whole_teacher = replace(teacher_setup, streamed_layers=0, streams_vocabulary=False) if teacher_setup else None
     caveats = [*run.lora.caveats(spec), *_memory_caveats(planner, choice), *_caveats(run, execution, choice)]
     result = PlanResult(
         optimization_run_id=save_plan(_train_settings(run, planner, execution, choice)),
@@ -82,15 +92,18 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
         streamed_layers=setup.streamed_layers,
         streaming=_streaming_estimate(choice, step_tokens, target) if setup.streamed_layers else None,
         basis="estimated",
-        peak_bytes=parts["mlkit"].total,
-        overhead_bytes=planner.budget.overhead(choice.step_bytes),
+        peak_bytes=_peak_bytes(parts["mlkit"], between_steps, teacher_setup),
+        overhead_bytes=planner.budget.overhead(max(choice.step_bytes, between_steps)),
         budget_bytes=target.memory,
         offloaded_bytes=choice.offloaded_bytes,
         fits=choice.fits,
         max_sequence_length=_longest_sequence(planner, choice),
         baseline=baseline,
-        baseline_peak_bytes=parts[baseline].total,
+        baseline_peak_bytes=_peak_bytes(parts[baseline], between_steps, whole_teacher),
         parts=parts,
+        sampling_bytes=between_steps or None,
+        teacher_bytes=teacher_setup.resident_bytes if teacher_setup else None,
+        teacher_streamed_layers=teacher_setup.streamed_layers if teacher_setup else None,
         would_fit_with=[] if choice.fits else [*planner.remedies(), *_smallest_gpu(run)],
         warnings=warnings + progress.warn_all(caveats),
         **_data_fields(run.data),
@@ -105,13 +118,36 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
 def _planned_run(request: PlanRequest, model: str, spec: ModelSpec, progress: Progress) -> PlannedRun:
     lora = request.pick(LoraSpec, rank=request.lora_rank)
     lora.check_targets(spec)
+    warn_of_unused_rollout_settings(request, progress)
+    teacher = _teacher_spec(request, model, lora)
     if not request.data:
         length = request.max_length or min(DEFAULT_MAX_LENGTH, spec.max_positions or DEFAULT_MAX_LENGTH)
-        return PlannedRun(request, model, spec, lora, length, data=None)
+        if samples_replies(request.objective):
+            length += request.max_tokens
+        return PlannedRun(request, model, spec, lora, length, None, teacher)
     from lora_ops.commands.plan_data import plan_data  # This imports the readers and the tokenizer.
 
     data = plan_data(request, model, progress)
-    return PlannedRun(request, model, spec, lora, max(data.lengths), data)
+    return PlannedRun(request, model, spec, lora, max(data.lengths), data, teacher)
+
+
+def _teacher_spec(request: PlanRequest, model: str, lora: LoraSpec) -> ModelSpec | None:
+    """Describe the teacher, if there is one that cannot use the student's own weights."""
+    if not request.teacher:
+        return None
+    teacher = find_teacher(request.teacher)
+    is_own_base = teacher.name == model and not teacher.adapter
+    if is_own_base and can_be_own_teacher(lora, request.quantize, request.teacher_quantize):
+        return None
+    _, _, spec = find_described(teacher.name, teacher.revision)
+    require_readable_storage(spec.storage, request.teacher_quantize or "none")
+    return spec
+
+
+def _peak_bytes(parts: MemoryParts, between_steps: int, teacher: Setup | None) -> int:
+    """Return a step's peak, or what sampling needs if that is more, together with the teacher's weights."""
+    step_bytes = parts.activations + parts.loss
+    return parts.total + max(0, between_steps - step_bytes) + (teacher.resident_bytes if teacher else 0)
 
 
 def _memory_parts(run: PlannedRun, planner: Planner, choice: MemoryPlan) -> _PartsByMethod:
@@ -193,18 +229,24 @@ def _train_settings(run: PlannedRun, planner: Planner, execution: Execution, cho
         "model": run.model,
         **request.model_dump(include={"revision"}, exclude_none=True),
         "rank": request.lora_rank,
-        "max_length": run.length,
+        "max_length": run.length - run.sampled_tokens,
         **execution.precision._asdict(),
         "quantize": "nf4" if setup.quantized else "none",
         "memory": "auto" if policy == "mixed" else policy,
         "device": setup.device if request.device == "auto" else request.device,
     }
+    if run.sampled_tokens:
+        settings |= request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
+    if request.teacher:
+        settings["teacher"] = locate_teacher(request.teacher)
     if run.data:
         given_data_fields = DATA_FIELDS & request.model_fields_set
         settings |= run.data.settings.model_dump(mode="json", include={"max_length", *given_data_fields})
     if request.gpu or request.memory_limit:
         # A run's limit is for tensors alone, so it is the plan's budget without the overhead.
-        settings["memory_limit"] = max(1, setup.resident_bytes + planner.budget.for_step(setup))
+        settings["memory_limit"] = max(
+            1, planner.budget.reserved + setup.resident_bytes + planner.budget.for_step(setup)
+        )
     return settings
 
 
@@ -213,8 +255,7 @@ def _smallest_gpu(run: PlannedRun) -> list[str]:
     for name, gpu in sorted(GPUS.items(), key=lambda item: item[1].mebibytes):
         if not gpu.has_bfloat16:
             continue
-        planner, _ = run.planner_on(named_gpu(name))
-        if planner.fits():
+        if run.planner_on(named_gpu(name)).planner.fits():
             instead = f" in place of {flag('--memory-limit')}" if run.request.memory_limit else ""
             return [flag("--gpu", name) + instead]
     return []
@@ -257,6 +298,9 @@ def _caveats(run: PlannedRun, execution: Execution, choice: MemoryPlan) -> Itera
             f"The tensors alone fit in {flag('--memory-limit')}, and they are all that train's limit counts. "
             "plan takes the limit for the device's whole memory, so it also counts the overhead."
         )
-    if spec.max_positions and run.length > spec.max_positions:
-        too_long = flag("--max-length", run.length)
+    if run.sampled_tokens and choice.footprint.setup.streamed_layers:
+        yield "Sampling also reads the streamed weights, once for each token that a step's replies grow by."
+    prompt_limit = run.length - run.sampled_tokens
+    if spec.max_positions and prompt_limit > spec.max_positions:
+        too_long = flag("--max-length", prompt_limit)
         yield f"The model takes at most {spec.max_positions:,} tokens, so train refuses {too_long}."

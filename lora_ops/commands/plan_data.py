@@ -7,9 +7,11 @@ from lora_ops.data.examples import Example, count_tokens, sequences_of
 from lora_ops.data.sources import locate
 from lora_ops.launch.objective import objective_for
 from lora_ops.launch.precedence import given_settings
+from lora_ops.launch.rollout_data import longest_group
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.launch.training_data import load_training_data
 from lora_ops.loading.pretrained import find_pretrained
+from lora_ops.loading.teacher import find_teacher, require_same_tokens
 from lora_ops.training.schedule import Schedule, ScheduleConfig
 from lora_ops.training.state import TrainingState
 from mlkit_core.progress import Progress
@@ -21,6 +23,7 @@ class PlannedData(NamedTuple):
     settings: TrainSettings
     """In these settings the data's paths are absolute, and the objective is chosen."""
     examples: list[Example]
+    """If the objective samples its own replies, these have the longest that it can draw."""
     schedule: Schedule
 
     @property
@@ -51,4 +54,12 @@ def plan_data(request: PlanRequest, model: str, progress: Progress) -> PlannedDa
     data = load_training_data(settings, pretrained, TrainingState.new(task_id=""), progress)
     chosen = {"objective": objective_for(settings.objective, data.dataset), "max_length": data.dataset.max_length}
     schedule = Schedule(len(data.train), settings.pick(ScheduleConfig))
-    return PlannedData(settings.model_copy(update=chosen), data.train, schedule)
+    examples = data.train
+    if data.rollout_prompts:
+        if settings.teacher:
+            require_same_tokens(find_teacher(settings.teacher), pretrained)
+        # Only their lengths matter, so the prompts of one length share a group.
+        by_length = {len(prompt): prompt for prompt in data.train}
+        groups = {key: longest_group(each, settings.group_size, settings.max_tokens) for key, each in by_length.items()}
+        examples = [groups[len(prompt)] for prompt in data.train]
+    return PlannedData(settings.model_copy(update=chosen), examples, schedule)

@@ -39,7 +39,7 @@ def with_measurement(
         sequences=result.rows_per_pass * run.sequences_per_row,
         length=run.length,
         baseline_checkpoints=result.baseline != "peft",
-        steps=run.data.first_steps() if run.data else [],
+        steps=run.data.first_steps() if run.data and not run.sampled_tokens else [],
         progress=progress,
     )
     with translating_oom_errors():
@@ -54,7 +54,9 @@ def with_measurement(
     if not ran_whole:
         warnings.append(f"Only 2 of the {layers} layers ran at a time, at true width. The rest is extrapolated.")
 
-    if result.streamed_layers:
+    if run.sampled_tokens:
+        warnings.append("The steps ran without sampling, so the plan's own figures are still estimates.")
+    elif result.streamed_layers:
         warnings.append("The steps ran on resident weights, so the plan's own figures are still estimates.")
     elif hardware.device.type != setup.device or setup.shards > 1:
         warnings.append(f"The steps ran on {hardware.device} alone, so the plan's own figures are still estimates.")

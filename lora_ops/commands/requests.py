@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import AfterValidator, Field, model_validator
 
 from lora_ops.architectures.presets import PresetName
-from lora_ops.choices import CONVERTER_TYPES, DType, GgufType, Quantization
+from lora_ops.choices import CONVERTER_TYPES, DType, FixedDataObjective, GgufType, Quantization
 from lora_ops.launch.settings import (
     Beta,
     Count,
@@ -21,6 +21,7 @@ from lora_ops.launch.settings import (
     ModelOptions,
     Rank,
     RemoteCodeOption,
+    RolloutOptions,
     Seed,
     Size,
     StepOptions,
@@ -49,7 +50,7 @@ _HIDDEN = Flag(for_commands=False, for_tools=False)
 """This marks a field that neither a command nor a tool offers, such as an inherited one that does not apply."""
 
 
-class PlanRequest(LengthOptions, StepOptions, DeviceOptions, DataOptions):
+class PlanRequest(LengthOptions, StepOptions, RolloutOptions, DeviceOptions, DataOptions):
     """The arguments of `optimize plan`."""
 
     adapter: Annotated[None, _HIDDEN] = None
@@ -122,6 +123,8 @@ class PredictRequest(Repeatable, _GenerationOptions):
 class EvalRequest(_GenerationOptions):
     """The arguments of `optimize eval`."""
 
+    objective: Literal["auto", FixedDataObjective] = "auto"
+    """The loss. auto means the adapter's if that suits the data, or else dpo for pairs and sft for other rows."""
     metrics: Annotated[MetricNames, Flag(name="--metric")] = []
     """Also generate replies, and score them against the references."""
     compare: bool = False

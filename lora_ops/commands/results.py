@@ -373,7 +373,13 @@ class PlanResult(Result):
     baseline_peak_bytes: int
     """The baseline's peak."""
     parts: dict[Literal["mlkit"] | Baseline, MemoryParts]
-    """The estimated peak by part, for mlkit and both baselines."""
+    """The estimated peak by part, for mlkit and both baselines. It leaves out sampling and the teacher."""
+    sampling_bytes: int | None = None
+    """What grpo and distill take to sample and score replies, in turns with the activations and the loss."""
+    teacher_bytes: int | None = None
+    """The weights that the teacher keeps on the device."""
+    teacher_streamed_layers: int | None = None
+    """The teacher's layers that are streamed."""
     would_fit_with: list[str]
     """If the run does not fit, each of these changes would make it fit."""
     rows: int | None = None
@@ -381,7 +387,7 @@ class PlanResult(Result):
     steps: int | None = None
     """The run's optimizer steps."""
     tokens: int | None = None
-    """The run's tokens, over all epochs."""
+    """The run's tokens, over all epochs. Sampled replies count at their greatest length."""
     median_length: int | None = None
     """The median length of the data's sequences. With data, max_length is the length of the longest."""
     estimated_seconds: float | None = None

@@ -7,6 +7,7 @@ from lora_ops.launch.detached import already_started, start_detached
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.queue import require_room_in_queue
 from lora_ops.launch.results import TrainResult
+from lora_ops.launch.reward_flags import refuse_functions_from_tools
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.launch.settings_sources import with_config_and_plan
 from lora_ops.rank_info import torchrun_rank
@@ -19,6 +20,7 @@ from mlkit_core.spelling import flag
 
 def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
     """Start a run. Under torchrun only rank 0 does that, and the other ranks follow its commands and print nothing."""
+    refuse_functions_from_tools(request.reward)
     rank_info = torchrun_rank()
     if rank_info and request.detach:
         message = f"torchrun cannot launch a run with {flag('--detach')}."

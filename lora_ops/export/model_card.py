@@ -38,6 +38,7 @@ _SHOWN_SETTINGS = (
     "thinking",
     "system",
 )
+_SHOWN_IF_SAMPLED = ("reward", "reward_weights", "teacher", "group_size", "max_tokens", "temperature")
 _MARKUP = re.compile(
     r"""
       [\\`*\[\]<>|~&$\#!]           # These are always special.
@@ -80,14 +81,13 @@ def model_card(base: BaseModel, settings: Mapping[str, Any], run: RecordedRun, m
     revision = f" at revision `{base.revision}`" if base.revision else ""
     parent_rows = [_parent_cells(parent) for parent in run.parents]
     result_rows = [(name, f"{value:.6g}") for name, value in run.figures.items()]
-    setting_rows = [(name, settings[name]) for name in _SHOWN_SETTINGS if settings.get(name) not in (None, [])]
     sections = [
         f"---\n{header}---\n# {_escaped(settings.get('name', ''))}",
         f"A LoRA adapter {relation} {_escaped(base.name)}{revision}, whose licence also applies.",
         _table("Data", ("Use", "Value"), _data_rows(settings)),
         _table("Earlier training", ("Adapter", "Task", "Objective", "Data", "Results"), parent_rows),
         _table("Results", ("Figure", "Value"), result_rows),
-        _table("Settings", ("Setting", "Value"), setting_rows),
+        _table("Settings", ("Setting", "Value"), _setting_rows(settings)),
         f"## Loading it\n{_code_block(loading_code(base, settings, merged))}",
     ]
     return "\n\n".join(section for section in sections if section) + "\n"
@@ -106,6 +106,15 @@ def _hub_metadata(base: BaseModel, settings: Mapping[str, Any], run: RecordedRun
         metadata["datasets"] = datasets
     metadata["tags"] = ["lora", "mlkit", *as_list(settings.get("objective"))]
     return metadata
+
+
+def _setting_rows(settings: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    shown = {name: settings.get(name) for name in _SHOWN_SETTINGS}
+    if settings.get("reward") or settings.get("teacher"):
+        shown |= {name: settings.get(name) for name in _SHOWN_IF_SAMPLED}
+        shown["reward"] = _public_names(settings.get("reward"))
+        shown["teacher"] = _public_names(settings.get("teacher"))
+    return [(name, value) for name, value in shown.items() if value not in (None, [])]
 
 
 def _data_rows(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:

@@ -9,6 +9,7 @@ from clearml_ops.tracking.mirror import Adoption
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.precedence import given_settings, merge_settings, outdated_defaults, overridden
 from lora_ops.launch.results import TrainResult
+from lora_ops.launch.reward_flags import with_files_of_flags
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from mlkit_core.errors import BadInput, explain
 from mlkit_core.home import home_folder
@@ -90,6 +91,8 @@ def _request_from_task(
         settings = {name: value for name, value in settings.items() if name not in _TASK_IDENTITY}
         settings |= _prepare_job_folder(task, progress)
     merged = TrainRequest.parse(settings, lambda name: f"Args/{name}")
+    if merged.reward:
+        merged = merged.model_copy(update={"reward": with_files_of_flags(merged.reward, request.reward)})
 
     for name, value in given_settings(request).items():
         if name in parameters and name not in _TASK_IDENTITY and getattr(merged, name) != value:

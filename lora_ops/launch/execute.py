@@ -12,7 +12,9 @@ from lora_ops.architectures.lora import LoraSpec
 from lora_ops.chat.dataset import TokenizedDataset
 from lora_ops.choices import ObjectiveName
 from lora_ops.data.digests import data_facts
+from lora_ops.evaluation.function_names import functions_in
 from lora_ops.evaluation.generation import GenerationEvaluator
+from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generation_config import add_stop_tokens
 from lora_ops.launch.finishing import finish
@@ -20,6 +22,7 @@ from lora_ops.launch.job import Job
 from lora_ops.launch.objective import beta_for, learning_rate_for, objective_for, require_exact_log_probs
 from lora_ops.launch.parent import copy_parent
 from lora_ops.launch.results import TrainResult
+from lora_ops.launch.rollouts import RolloutSetup
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.launch.training_data import TrainingData, load_training_data
 from lora_ops.loading.assembly import Recipe, load_for_training
@@ -29,7 +32,7 @@ from lora_ops.model.batching import BatchLimits
 from lora_ops.model.interface import Model
 from lora_ops.model.local import LocalModel
 from lora_ops.model.replica import Replica
-from lora_ops.objectives import objective_class
+from lora_ops.objectives import objective_class, samples_replies
 from lora_ops.objectives.interface import Objective
 from lora_ops.training.allocator import keep_freed_memory
 from lora_ops.training.batches import BatchSource, PairsWithReference, ShuffledExamples
@@ -37,7 +40,7 @@ from lora_ops.training.checkpoints import Checkpoints
 from lora_ops.training.distributed.group import broadcast
 from lora_ops.training.distributed.leader import leading
 from lora_ops.training.distributed.model import MultiRankModel, dismiss_followers
-from lora_ops.training.memory_fit import Workload, fit_to_memory, largest_step_tokens
+from lora_ops.training.memory_fit import Fit, Workload, fit_to_memory, largest_step_tokens
 from lora_ops.training.optimizer import Optimizer, OptimizerConfig
 from lora_ops.training.schedule import Schedule, ScheduleConfig
 from lora_ops.training.state import TrainingState, require_unchanged
@@ -52,33 +55,61 @@ from mlkit_core.store.recorder import RunRecorder
 def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Callable[[], None]) -> TrainResult:
     """Train a job to its end. `on_training` is called once nothing is left that could refuse the run."""
     state = job.resumed or TrainingState.new(job.task_id)
-    with translating_oom_errors(), sharing_cores(job.rank):
+    # A reward file is loaded first, so that a mistake in it is reported at once.
+    functions = UserFunctions(functions_in(job.settings.reward), job.settings.reward_timeout, progress)
+    with translating_oom_errors(), sharing_cores(job.rank), functions:
         write_parent = _parent_writer(job)
         recipe = _recipe(job, state, progress)
         data = load_training_data(job.settings, job.pretrained, state, progress)
         name = objective_for(job.settings.objective, data.dataset)
         settings = _resolved_settings(job, name, recipe.hardware, data.dataset, progress)
         state.settings = settings.model_dump(mode="json")
-        objective = objective_class(name)(beta=settings.beta or 0)
-        recipe, limits = _plan_memory(job, recipe, data, state, progress)
+        objective = _objective(name, settings)
+        rollouts = None
+        if data.rollout_prompts:
+            rollouts = RolloutSetup(settings, recipe, data.rollout_prompts, functions, state, progress)
+        work = rollouts.workload(data, job.rank.world_size) if rollouts else _workload(job, data)
+        fit = _plan_memory(job, recipe, work, state, progress)
+        recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming)
 
         with (
             progress.polling(recorder.stop_wanted),
-            _loaded_on_all_ranks(recipe, limits, job, state, progress) as model,
+            _loaded_on_all_ranks(recipe, fit.limits, job, state, progress) as model,
         ):
             report = model.replica.engine.report
             require_exact_log_probs(name, report.path, report.path_reason)
             _warn_of_untrained_tokens(model, data.dataset, job, progress)
             add_stop_tokens(model.replica.module.generation_config, data.dataset.stop_token_ids)
-            trainer = _trainer(job, settings, state, data, model, objective, write_parent, recorder, progress)
-            recorder.start_at(state.step, trainer.schedule.total_steps, state.settings)
-            recorder.add_facts(gather_facts() | data_facts(settings.data, state.data_fingerprint))
+            schedule = Schedule(len(data.train), settings.pick(ScheduleConfig))
+            source: BatchSource
+            if rollouts:
+                source = rollouts.source(model, fit, schedule, recorder.log)
+            else:
+                source = _fixed_source(objective, data, schedule)
+            trainer = _trainer(
+                job, settings, state, data, model, objective, source, schedule, write_parent, recorder, progress
+            )
+            recorder.start_at(state.step, schedule.total_steps, state.settings)
+            recorder.add_facts(
+                gather_facts() | data_facts(settings.data, state.data_fingerprint) | _reward_facts(state)
+            )
             on_training()
 
             trainer.prepare()
             with progress.graceful_stop():
                 trainer.train()
                 return finish(job, settings, recipe.lora, data, trainer)
+
+
+def _objective(name: ObjectiveName, settings: TrainSettings) -> Objective:
+    temperature = settings.temperature if samples_replies(name) else 1.0
+    return objective_class(name)(beta=settings.beta or 0, temperature=temperature)
+
+
+def _reward_facts(state: TrainingState) -> dict[str, str]:
+    """Return the name and the hash of each reward file, as facts about the run."""
+    files = [f"{Path(file).name} sha256:{digest}" for file, digest in state.reward_files.items()]
+    return {"reward_files": ", ".join(files)} if files else {}
 
 
 def _parent_writer(job: Job) -> Callable[[Path], None] | None:
@@ -135,24 +166,24 @@ def _resolved_settings(
     return settings.model_copy(update=chosen)
 
 
-def _plan_memory(
-    job: Job, recipe: Recipe, data: TrainingData, state: TrainingState, progress: Progress
-) -> tuple[Recipe, BatchLimits]:
-    """Fit the run into memory. Return the recipe with its memory limit and streaming plan, and the batch limits."""
-    settings = job.settings
-    work = Workload(
+def _workload(job: Job, data: TrainingData) -> Workload:
+    """Return the work of a run that trains on the data's own replies."""
+    return Workload(
         examples=data.train,
-        step_tokens=largest_step_tokens(data.train, settings.batch_size, job.rank.world_size),
-        stream_weights=settings.stream_weights,
+        step_tokens=largest_step_tokens(data.train, job.settings.batch_size, job.rank.world_size),
+        stream_weights=job.settings.stream_weights,
         prompts=data.prompts,
         reply_tokens=data.reply_limit(job.pretrained.tokenizer),
     )
+
+
+def _plan_memory(job: Job, recipe: Recipe, work: Workload, state: TrainingState, progress: Progress) -> Fit:
+    """Fit the run into memory, and record the size of its micro-batches in the state."""
     fit = fit_to_memory(recipe, work, job.rank, progress)
     # A resumed run keeps its micro-batches if they still fit, so that its weights stay bit-identical.
     if not state.micro_batch_tokens or state.micro_batch_tokens > fit.limits.micro_batch_tokens:
         state.micro_batch_tokens = fit.limits.micro_batch_tokens
-    limits = fit.limits._replace(micro_batch_tokens=state.micro_batch_tokens)
-    return replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming), limits
+    return fit._replace(limits=fit.limits._replace(micro_batch_tokens=state.micro_batch_tokens))
 
 
 @contextmanager
@@ -192,6 +223,8 @@ def _trainer(
     data: TrainingData,
     model: Model,
     objective: Objective,
+    source: BatchSource,
+    schedule: Schedule,
     write_parent: Callable[[Path], None] | None,
     recorder: RunRecorder,
     progress: Progress,
@@ -199,8 +232,6 @@ def _trainer(
     """Put the trainer together, and restore its checkpoint if the run is resumed."""
     pretrained = job.pretrained
     optimizer = Optimizer(model.replica.module, settings.pick(OptimizerConfig), model.replica.hardware)
-    schedule = Schedule(len(data.train), settings.pick(ScheduleConfig))
-    source = _batch_source(objective, data, schedule)
     checkpoints = Checkpoints(job.output, state, optimizer, source, pretrained.spec, progress.warn, write_parent)
     if job.resumed:
         checkpoints.restore()
@@ -226,7 +257,7 @@ def _trainer(
     )
 
 
-def _batch_source(objective: Objective, data: TrainingData, schedule: Schedule) -> BatchSource:
+def _fixed_source(objective: Objective, data: TrainingData, schedule: Schedule) -> BatchSource:
     if objective.needs_reference:
         return PairsWithReference(data.train, data.validation, schedule)
     return ShuffledExamples(data.train, data.validation, schedule)

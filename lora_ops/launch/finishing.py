@@ -1,6 +1,7 @@
 """Ends a run: makes its result, and writes its adapter with the files that go with it."""
 
 from pathlib import Path
+from typing import Any
 
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.export.model_card import write_model_card
@@ -14,7 +15,7 @@ from lora_ops.launch.training_data import TrainingData
 from lora_ops.loading.adapter_files import Adapter
 from lora_ops.loading.base_fingerprint import base_fingerprint
 from lora_ops.memory.footprint import CheckpointPolicy
-from lora_ops.training.state import ValidationResult
+from lora_ops.training.state import TrainingState, ValidationResult
 from lora_ops.training.trainer import Trainer
 from mlkit_core.spelling import flag
 from mlkit_core.store.run_file import RecordedRun
@@ -26,7 +27,7 @@ def finish(job: Job, settings: TrainSettings, lora: LoraSpec, data: TrainingData
     pretrained = job.pretrained
     saved = trainer.checkpoints.take_best()
     _warn_of_passed_limit(settings, trainer)
-    _warn_of_worse_replies(settings, trainer, saved)
+    _warn_of_worse_replies(trainer, saved)
     result = _result(job, settings, lora, data, trainer, saved)
 
     parent = _parent_as_trained_on(job, trainer)
@@ -66,13 +67,14 @@ def _warn_of_passed_limit(settings: TrainSettings, trainer: Trainer) -> None:
         trainer.progress.warn(f"The run's peak of {format_bytes(peak_bytes)} passed {limit}.")
 
 
-def _warn_of_worse_replies(settings: TrainSettings, trainer: Trainer, saved: ValidationResult | None) -> None:
+def _warn_of_worse_replies(trainer: Trainer, saved: ValidationResult | None) -> None:
     before = trainer.state.first_validated
     if not saved or not before:
         return
-    name = settings.eval_metric[0]
-    if saved.metrics[name] < before.metrics[name]:
-        trainer.progress.warn(f"The saved adapter's {name} is below the {before.metrics[name]:.4g} before training.")
+    name = trainer.validation.deciding_metric
+    if trainer.validation.gain(name, saved, before) < 0:
+        side = "below" if saved.metrics[name] < before.metrics[name] else "above"
+        trainer.progress.warn(f"The saved adapter's {name} is {side} the {before.metrics[name]:.4g} before training.")
 
 
 def _result(
@@ -108,15 +110,36 @@ def _result(
         reward_margin=metrics.get("reward_margin"),
         metrics={name: metrics[name] for name in settings.eval_metric} if saved else {},
         base_metrics={name: before.metrics[name] for name in settings.eval_metric} if before else {},
-        samples=_samples(data, saved, before),
+        samples=_samples(data, saved, before) or _sampled_replies(state, saved),
         stopped_early=state.step < trainer.schedule.total_steps if settings.patience else None,
         memory=policy.name(replica.engine.report.layers),
         ranks=job.rank.world_size,
         kept_layers=state.fewest_kept_layers,
         peak_bytes=state.peak_bytes,
+        **(_rollout_fields(settings, state, saved) if data.rollout_prompts else {}),
         **replica.execution(),
         **data.counts() | {"warnings": job.warnings},
     )
+
+
+def _rollout_fields(settings: TrainSettings, state: TrainingState, saved: ValidationResult | None) -> dict[str, Any]:
+    """Return the fields about sampled replies, from the validations or else from the first and the last step."""
+    after = saved.metrics if saved else state.last_metrics
+    before = state.first_validated.metrics if state.first_validated else state.first_metrics
+    reported_apart = ("reward", "kl", *settings.eval_metric)
+    return {
+        "reward": after.get("reward"),
+        "base_reward": before.get("reward"),
+        "kl": after.get("kl"),
+        "base_kl": before.get("kl"),
+        "rollout_metrics": {name: value for name, value in after.items() if name not in reported_apart},
+        "reward_files": state.reward_files,
+    }
+
+
+def _sampled_replies(state: TrainingState, saved: ValidationResult | None) -> list[SampleReply]:
+    samples = saved.rollouts if saved else state.last_rollouts
+    return [SampleReply(**sample.model_dump()) for sample in samples]
 
 
 def _samples(data: TrainingData, saved: ValidationResult | None, before: ValidationResult | None) -> list[SampleReply]:

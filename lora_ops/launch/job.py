@@ -9,6 +9,7 @@ from pathlib import Path
 from lora_ops.launch.first_rows import check_first_rows
 from lora_ops.launch.output import Inputs, is_empty, require_writable
 from lora_ops.launch.parent import warn_if_parent_has_changed
+from lora_ops.launch.reward_flags import reward_flags
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
 from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS, SETTINGS_FILE
@@ -83,10 +84,15 @@ def claim_job(request: TrainRequest, progress: Progress, agent_task_id: str | No
             output=output,
             resumed=resumed,
             copy_of=copy_of,
-            resume_command=f"{command('optimize train')} {flag('--resume', True)} {flag('--output', _quoted(output))}",
+            resume_command=_resume_command(output, settings),
             rank=rank,
             warnings=warnings,
         )
+
+
+def _resume_command(output: Path, settings: TrainSettings) -> str:
+    flags = [flag("--resume", True), flag("--output", _quoted(output)), *reward_flags(settings.reward)]
+    return " ".join([command("optimize train"), *flags])
 
 
 def run_id_for(request: TrainRequest) -> str:
@@ -147,6 +153,8 @@ def _require_inputs_kept(
         pretrained = replace(pretrained, adapter=None)
 
     inputs = Inputs.of(pretrained, settings.data, settings.eval_data, settings.chat_template, config)
+    if settings.teacher and Path(settings.teacher).is_absolute():
+        inputs = replace(inputs, model_folders=[*inputs.model_folders, Path(settings.teacher)])
     if not is_resumed:
         inputs.require_outside(output)
     inputs.require_other_folder(output)

@@ -31,8 +31,15 @@ _MAY_CHANGE_ON_RESUME = {
     "eval_data",
     "encoding",
     "chat_template",
+    "reward",
+    "reward_timeout",
+    "teacher_stream_weights",
 }
-"""These settings do not change what is learned. The data may have moved, so its tokens are checked instead."""
+"""These settings do not change what is learned.
+
+The data may have moved, so its tokens are checked instead. A reward's file may have moved or been mended, so only the
+rewards' names are checked.
+"""
 
 _DISPLACES = {
     "eval_data": ["eval_fraction"],
@@ -195,7 +202,7 @@ def _inherited_from(adapter: Adapter) -> Settings:
 
 
 def _is_same_value(first: Any, second: Any) -> bool:
-    """Compare two values of a setting, ignoring the order of lists."""
-    if isinstance(first, list) and isinstance(second, list):
+    """Compare two values of a setting, ignoring the order in lists of names."""
+    if isinstance(first, list) and isinstance(second, list) and all(isinstance(item, str) for item in first):
         return set(first) == set(second)
     return bool(first == second)

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from lora_ops.chat.dataset import DataConfig
 from lora_ops.chat.template_files import read_template
 from lora_ops.choices import Quantization
-from lora_ops.launch.settings import DataOptions
+from lora_ops.evaluation.function_names import functions_in, metrics_in
+from lora_ops.evaluation.metrics import compares_with_answers
+from lora_ops.launch.settings import DataOptions, TrainSettings
 from lora_ops.loading.adapter_files import Adapter
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.operation import Request
@@ -58,6 +60,14 @@ def columns_for(options: DataOptions, pretrained: Pretrained) -> DataConfig:
     recorded = pretrained.recorded
     trained_columns = (recorded.get("prompt_column"), recorded.get("response_column"))
     return options.pick(DataConfig, trained_columns=trained_columns)
+
+
+def with_columns_for_scores(config: DataConfig, settings: TrainSettings) -> DataConfig:
+    """Return a run's config, told which columns its rewards and its validation metrics will read."""
+    metrics = [*metrics_in(settings.reward), *settings.eval_metric]
+    return replace(
+        config, needs_answers=compares_with_answers(metrics), keeps_columns=bool(functions_in(settings.reward))
+    )
 
 
 def data_config(options: DataOptions, pretrained: Pretrained, progress: Progress) -> DataConfig:

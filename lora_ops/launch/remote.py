@@ -10,18 +10,21 @@ from clearml_ops.sources.lookup import server_source
 from clearml_ops.sources.queues import enqueue, find_queue
 from clearml_ops.sources.server import ServerSource
 from clearml_ops.tracking.facts import gather_facts
-from clearml_ops.tracking.script import upload_package
+from clearml_ops.tracking.script import UserCode, upload_package
 from clearml_ops.tracking.tasks import create_once, create_task
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.data.digests import files_digest
 from lora_ops.data.folders import data_files
 from lora_ops.data.sources import STDIN, as_list
+from lora_ops.evaluation.function_names import functions_in, without_folder
+from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.launch.objective import learning_rate_for, objective_for
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
 from lora_ops.launch.training_data import load_training_data
 from lora_ops.loading.pretrained import Pretrained
+from lora_ops.loading.teacher import find_teacher, require_same_tokens
 from lora_ops.training.state import TrainingState
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
@@ -41,9 +44,16 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
         settings, pretrained = settings_for(request, None, name_from_output, progress)
         # These are the settings whose values on the task differ from those that were given here.
         changes = _reachable_model(request, settings, pretrained)
+        changes["reward"] = list(map(without_folder, settings.reward))
+        code = _reward_code(settings.reward)
+        if settings.teacher:
+            changes["teacher"] = _reachable_teacher(settings.teacher, pretrained)
         if pretrained.spec.exact and not pretrained.adapter:
             settings.pick(LoraSpec).check_targets(pretrained.spec)
         data = load_training_data(settings, pretrained, TrainingState.new(""), progress)
+        if data.rollout_prompts:
+            with UserFunctions(functions_in(settings.reward), settings.reward_timeout, progress) as functions:
+                functions.use_columns_of(data.rollout_prompts.both)
         changes["objective"] = objective_for(settings.objective, data.dataset)
         changes["lr"] = learning_rate_for(settings, changes["objective"])
         changes |= _reachable_data(source, settings, progress)
@@ -61,6 +71,7 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
             tags=settings.tag,
             parameters=parameters,
             facts=facts,
+            code=code,
             system_tags=system_tags,
         )
 
@@ -102,11 +113,7 @@ def _reachable_model(request: TrainRequest, settings: TrainSettings, pretrained:
 
     The model must be on the Hub. A local adapter is replaced by the id of the ClearML task that trained it.
     """
-    if Path(pretrained.name).is_absolute():
-        message = f"The model is only in {pretrained.name}, which a worker cannot read."
-        upload = f"hf upload OWNER/NAME {shlex.quote(pretrained.name)} --private"
-        hint = f"Upload it to the Hub, pass its Hub id, and give the workers an HF_TOKEN. To upload it, run: {upload}"
-        raise BadInput("model_not_reachable", message, hint)
+    _require_on_hub(pretrained.name, "model")
     if not pretrained.adapter or not Path(str(settings.adapter)).is_absolute():
         return {}
 
@@ -117,6 +124,37 @@ def _reachable_model(request: TrainRequest, settings: TrainSettings, pretrained:
         hint = f"Send its run with {command('tasks push')}, or give a ClearML model's id."
         raise BadInput("model_not_reachable", message, hint)
     return {"adapter": runs[0].clearml_id}
+
+
+def _require_on_hub(name: str, role: str) -> None:
+    if Path(name).is_absolute():
+        message = f"The {role} is only in {name}, which a worker cannot read."
+        upload = f"hf upload OWNER/NAME {shlex.quote(name)} --private"
+        hint = f"Upload it to the Hub, pass its Hub id, and give the workers an HF_TOKEN. To upload it, run: {upload}"
+        raise BadInput("model_not_reachable", message, hint)
+
+
+def _reachable_teacher(name: str, student: Pretrained) -> str:
+    """Return the teacher's Hub id, after checking that a worker can load it and that it suits the student."""
+    teacher = find_teacher(name)
+    if teacher.adapter:
+        message = f"The teacher's adapter is only in {teacher.adapter.folder}, which a worker cannot read."
+        hint = f"Merge it with {command('optimize merge')}, upload that model to the Hub, and pass its Hub id."
+        raise BadInput("model_not_reachable", message, hint)
+    _require_on_hub(teacher.name, "teacher")
+    require_same_tokens(teacher, student)
+    return teacher.name
+
+
+def _reward_code(rewards: list[str]) -> UserCode:
+    """Return the reward files, and the flags with which a worker runs them."""
+    paths = {Path(function.file) for function in functions_in(rewards)}
+    files = {path.name: path.read_bytes() for path in sorted(paths)}
+    if len(files) < len(paths):
+        message = "Two of the reward files have the same name, and a worker keeps them in one folder."
+        raise BadInput("invalid_argument", message, "Rename one of them.")
+    flags = [part for reward in rewards for part in ("--reward", without_folder(reward))]
+    return UserCode(files, flags if files else [])
 
 
 def _reachable_data(source: ServerSource, settings: TrainSettings, progress: Progress) -> dict[str, Any]:

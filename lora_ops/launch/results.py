@@ -76,6 +76,8 @@ class SampleReply(Result):
     """The model's reply, with its adapter."""
     base_reply: str | None = None
     """The reply without the adapter, or before training."""
+    reward: float | None = None
+    """The reply's reward, if grpo sampled it."""
 
 
 class RunState(Result):
@@ -94,6 +96,18 @@ class _TrainMetrics(RunState):
 
     adapter: str
     """The adapter's folder. For a run on a ClearML queue, the id that will name it."""
+    reward: float | None = None
+    """For grpo: the saved adapter's mean reward on the validation prompts, or without those the last step's."""
+    base_reward: float | None = None
+    """The same before training: at the first validation, or in the first step."""
+    kl: float | None = None
+    """For distill: the KL divergence from the teacher for each token, estimated from the same replies as reward."""
+    base_kl: float | None = None
+    """The same before training."""
+    rollout_metrics: dict[str, float] = {}
+    """More about those replies, such as each reward's mean, their length, and the fraction that was cut."""
+    reward_files: dict[str, str] = {}
+    """The SHA-256 of each file that a reward came from."""
     revision: str | None = None
     """The commit of the base model, if that is on the Hub."""
     log: str | None = None
@@ -107,7 +121,7 @@ class _TrainMetrics(RunState):
     tokens: int | None = None
     """The tokens in the rows that were trained on, over all epochs."""
     train_seconds: float | None = None
-    """The time spent in optimizer steps and in DPO's reference pass, without loading, evaluating and saving."""
+    """The time spent in steps, sampling and DPO's reference pass, without loading, evaluating and saving."""
     first_loss: float | None = None
     """The first step's loss: per supervised token, or per pair."""
     final_loss: float | None = None
@@ -119,7 +133,7 @@ class _TrainMetrics(RunState):
     base_metrics: dict[str, float] = {}
     """The same scores before the first step."""
     samples: list[SampleReply] = []
-    """A few of the saved adapter's replies to validation prompts, if {--eval-metric} was given."""
+    """A few of the saved adapter's replies for {--eval-metric}, or else of those that grpo or distill sampled."""
     stopped_early: bool | None = None
     """Whether patience ran out before the last step."""
     overlapping_rows: int | None = None
@@ -140,6 +154,8 @@ class TrainResult(DataCounts, ExecutionReport, PreferenceFigures, _TrainMetrics)
     def summary_metrics(self) -> dict[str, float]:
         """Return the metrics that runs are ranked and checked by, without those that this run lacks."""
         values = {
+            "reward": self.reward,
+            "kl": self.kl,
             "eval_loss": self.eval_loss,
             **self.metrics,
             "reward_accuracy": self.reward_accuracy,

@@ -19,7 +19,8 @@ from lora_ops.choices import (
     StreamWeights,
     Thinking,
 )
-from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text
+from lora_ops.evaluation.function_names import checked_score, short_name
+from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text, flag_name
 from mlkit_core.spelling import flag
 
 
@@ -63,7 +64,12 @@ Rank = Annotated[int, Field(ge=1, le=4096)]
 Beta = Annotated[float, Field(gt=0, le=1e3)] | None
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Sources = Annotated[Text | Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_unwrap_single_source)]
+ScoreName = Annotated[str, AfterValidator(checked_score)]
 Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
+
+
+_IMPLIED_OBJECTIVES = {"reward": "grpo", "teacher": "distill"}
+_FUNCTION_HELP = "It may also be a function in your file, with TRL's signature. Only this flag can name one."
 
 
 class ModelOptions(Request):
@@ -88,7 +94,8 @@ class ObjectiveOption(Request):
     """The option that chooses the loss."""
 
     objective: ObjectiveChoice = "auto"
-    """The loss. auto means dpo for pairs, and otherwise sft, which learns a pair's chosen reply."""
+    """The loss. auto means dpo for pairs, and otherwise sft, which learns a pair's chosen reply. grpo and distill
+    read only the prompts, and train on the model's own replies."""
 
 
 class DataOptions(ObjectiveOption, ModelOptions):
@@ -106,7 +113,8 @@ class DataOptions(ObjectiveOption, ModelOptions):
     skip_invalid: Switch = False
     """Skip and count broken rows instead of stopping."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The maximum sequence length in tokens; longer rows are truncated. By default 2048, or the model's lower limit."""
+    """The maximum sequence length in tokens; longer rows are truncated. By default 2048, or the model's lower limit.
+    For grpo and distill it limits the prompt."""
     split_text: Switch = False
     """Split long plain text instead of truncating it."""
     max_rows: Count | None = None
@@ -156,7 +164,7 @@ class StepOptions(Request):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """LoRA dropout: the probability of dropping each of the adapter's inputs."""
     batch_size: Count = 8
-    """The global batch size: rows per optimizer step, over all GPUs. Gradient accumulation is automatic."""
+    """The global batch size: rows or prompts per optimizer step, over all GPUs. Gradient accumulation is automatic."""
     memory: MemoryPolicy = "auto"
     """Gradient checkpointing. keep turns it off and is the fastest; recompute turns it on; offload also moves the
     saved activations off the device; auto takes the fastest that fits."""
@@ -166,7 +174,52 @@ class StepOptions(Request):
     """Shard the frozen weights over those GPUs, with FSDP2."""
 
 
-class TrainSettings(HardwareOptions, StepOptions, DataOptions):
+class RolloutOptions(ObjectiveOption):
+    """The options for training on the model's own replies that `plan` and `train` share."""
+
+    reward: Annotated[list[ScoreName], OneOrMany, Flag("NAME|FILE.py:FUNCTION", command_help=_FUNCTION_HELP)] = []
+    """Train with grpo, on this reward: one of the metrics that {--eval-metric} takes, such as last_number."""
+    teacher: Annotated[Text | None, Flag("ID|DIR")] = None
+    """Train with distill, from this model or adapter. It needs the model's vocabulary, and may be the base model."""
+    teacher_quantize: Quantization | None = None
+    """nf4 holds the teacher in 4 bits. By default none, or as the student's if it is the base model."""
+    teacher_stream_weights: StreamWeights = "auto"
+    """Read the teacher's weights a layer at a time. auto does so if they do not fit beside the student."""
+    group_size: Annotated[int, Field(ge=1, le=4096)] = 8
+    """The replies that grpo and distill sample for each prompt."""
+    max_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
+    """The most tokens in a sampled reply."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implies_objective(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("objective", "auto") == "auto":
+            for name, objective in _IMPLIED_OBJECTIVES.items():
+                if given.get(name):
+                    return given | {"objective": objective}
+        return given
+
+    @model_validator(mode="after")
+    def _check_rollout_options(self) -> Self:
+        if self.reward and self.teacher:
+            raise ValueError(f"{flag('--reward')} and {flag('--teacher')} exclude each other. Give one of them")
+        for name, objective in _IMPLIED_OBJECTIVES.items():
+            if getattr(self, name) and self.objective != objective:
+                raise ValueError(f"{flag(flag_name(name))} is for {objective}, but the objective is {self.objective}")
+        names = [short_name(reward) for reward in self.reward]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two rewards are called {repeated[0]}. Give each once, under a name of its own")
+        if self.objective == "grpo" and self.group_size < 2:
+            raise ValueError(f"grpo compares a prompt's replies, so it needs a {flag('--group-size')} of at least 2")
+        if getattr(self, "shard", False) and self.objective in _IMPLIED_OBJECTIVES.values():
+            raise ValueError(
+                f"{self.objective} needs whole weights to sample, so it cannot go with {flag('--shard')}. "
+                f"To save memory, use {flag('--quantize', 'nf4')} or {flag('--stream-weights', 'on')}"
+            )
+        return self
+
+
+class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """The settings that define a run. They are saved beside its adapter, in a file that can repeat the run."""
 
     rank: Rank = 16
@@ -182,9 +235,20 @@ class TrainSettings(HardwareOptions, StepOptions, DataOptions):
     """Also train this token's rows of the embeddings and the head, as a base model's unused chat tokens need."""
 
     lr: Annotated[float, Field(gt=0, le=1e6)] = 2e-4
-    """AdamW's peak learning rate. With dpo, orpo or simpo the default is 2e-5."""
-    beta: Beta = None
-    """For dpo, orpo and simpo: the scale of the rewards, or for orpo the weight of the odds ratio. By default 0.1."""
+    """AdamW's peak learning rate. With dpo, orpo or simpo the default is 2e-5, and with grpo 1e-4."""
+    beta: Annotated[float, Field(ge=0, le=1e3)] | None = None
+    """For dpo and simpo the scale of the rewards, and for orpo the weight of the odds ratio, by default 0.1. For grpo
+    the weight of the KL divergence from the model before training, by default 0."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """The temperature at which grpo and distill sample."""
+    reward_weights: Annotated[list[Annotated[float, Field(ge=-1e6, le=1e6)]], CommaSeparated, Flag("NUMBERS")] = []
+    """A weight for each reward, in their order. By default 1."""
+    scale_rewards: Switch = True
+    """Divide grpo's advantages by their group's standard deviation."""
+    skip_cut_replies: Switch = False
+    """Leave sampled replies that reach {--max-tokens} out of the loss."""
+    reward_timeout: Annotated[float, Field(gt=0, le=1e6), Flag("SECONDS", for_tools=False)] = 120.0
+    """How long a reward function may take for one step's replies."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate schedule after the warmup."""
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.05

@@ -8,13 +8,17 @@ from pathlib import Path
 
 from lora_ops.chat.template_files import locate_template
 from lora_ops.data.sources import locate
+from lora_ops.evaluation.function_names import locate_score
+from lora_ops.launch.objective import check_rollout_settings
 from lora_ops.launch.parent import parent_to_resume_from
 from lora_ops.launch.precedence import Settings, given_settings, merge_settings
 from lora_ops.launch.recorded import report_quantization, report_system_prompt
+from lora_ops.launch.reward_flags import require_no_functions, require_same_rewards
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_files import read_config_file
 from lora_ops.loading.adapter_files import is_commit
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
+from lora_ops.loading.teacher import locate_teacher
 from lora_ops.training.state import TrainingState
 from mlkit_core.confinement import permitted
 from mlkit_core.operation import flag_name
@@ -36,7 +40,11 @@ def with_config_and_plan(request: TrainRequest) -> TrainRequest:
         is_from_file = config is not None and name in config.settings and name not in flags
         return f"{name} in {config_path}" if is_from_file else flag(flag_name(name))
 
-    return TrainRequest.parse(merge_settings(flags, config=config, plan=plan), label_in_errors)
+    completed = TrainRequest.parse(merge_settings(flags, config=config, plan=plan), label_in_errors)
+    if "reward" not in flags:
+        is_from_file = config is not None and "reward" in config.settings
+        require_no_functions(completed.reward, str(config_path) if is_from_file else "The plan")
+    return completed
 
 
 def settings_for(
@@ -55,6 +63,10 @@ def settings_for(
     flags = given_settings(request)
     if checkpoint is not None:
         flags = _without_pinned_settings(flags, checkpoint, progress)
+        if "reward" in flags:
+            require_same_rewards(flags["reward"], checkpoint.get("reward", []))
+        else:
+            require_no_functions(checkpoint.get("reward", []), "The checkpoint")
     flags = _with_absolute_paths(flags)
 
     to_load = merge_settings(flags, checkpoint=checkpoint)
@@ -67,7 +79,9 @@ def settings_for(
         report_quantization(flags.get("quantize"), pretrained.adapter, progress)
         report_system_prompt(flags.get("system"), pretrained.adapter, progress)
     located = {"model": pretrained.name, "data": locate(settings.get("data"))}
-    return TrainSettings.parse(settings | located), pretrained
+    parsed = TrainSettings.parse(settings | located)
+    check_rollout_settings(parsed, progress)
+    return parsed, pretrained
 
 
 def _without_pinned_settings(flags: Settings, checkpoint: Settings, progress: Progress) -> Settings:
@@ -96,6 +110,10 @@ def _with_absolute_paths(flags: Settings) -> Settings:
             located[name] = locate(located[name])
     if "chat_template" in located:
         located["chat_template"] = locate_template(located["chat_template"])
+    if "reward" in located:
+        located["reward"] = list(map(locate_score, located["reward"]))
+    if "teacher" in located:
+        located["teacher"] = locate_teacher(located["teacher"])
     if "model" in located or "adapter" in located:
         pretrained = _find_model(located, trust_remote_code=False)
         located["model"] = pretrained.name

@@ -9,12 +9,15 @@ from lora_ops.chat.loader import load_dataset
 from lora_ops.chat.prompts import Prompt
 from lora_ops.data.examples import Example, count_supervised, count_tokens, fingerprint
 from lora_ops.data.rows import Row
+from lora_ops.evaluation.function_names import metrics_in
 from lora_ops.evaluation.metrics import as_text, metric_warnings
 from lora_ops.launch.objective import objective_for
-from lora_ops.launch.recorded import data_config, tokenizer_for
+from lora_ops.launch.recorded import data_config, tokenizer_for, with_columns_for_scores
+from lora_ops.launch.rollout_data import PromptDataset, RolloutPrompts, load_prompts
 from lora_ops.launch.scored_prompts import prompts_for_metrics
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.loading.pretrained import Pretrained
+from lora_ops.objectives import samples_replies
 from lora_ops.training.older_checkpoints import TOKENS_CHANGED_WARNING, split_by_row
 from lora_ops.training.split import split_by_prompt
 from lora_ops.training.state import TrainingState, require_unchanged
@@ -35,6 +38,8 @@ class TrainingData(NamedTuple):
     """These are the validation rows' prompts, if generated replies are to be scored."""
     overlap: int
     """This many validation examples have a prompt that is also trained on."""
+    rollout_prompts: RolloutPrompts | None = None
+    """If the objective samples its own replies, these are its prompts, and the examples hold only their tokens."""
 
     def reply_limit(self, tokenizer: "PreTrainedTokenizerBase") -> int:
         """Return the token limit for validation replies: twice the longest reference, plus 32.
@@ -57,13 +62,18 @@ def load_training_data(
     assert settings.data is not None
     tokenizer = tokenizer_for(settings, pretrained)
     config = _training_config(settings, pretrained, state, progress)
-    dataset = load_dataset(settings.data, config, tokenizer, progress)
 
+    def load(located: str | list[str], config: DataConfig) -> TokenizedDataset:
+        if samples_replies(settings.objective):
+            return load_prompts(located, config, metrics_in(settings.reward), tokenizer, progress)
+        return load_dataset(located, config, tokenizer, progress)
+
+    dataset = load(settings.data, config)
     config = replace(config, mixes_thinking=dataset.mixes_thinking)
     if settings.eval_data:
         objective = objective_for(settings.objective, dataset)
         config = replace(config, thinking=dataset.thinking, max_rows=None, objective=objective)
-        validation_dataset = load_dataset(settings.eval_data, config, tokenizer, progress)
+        validation_dataset = load(settings.eval_data, config)
         train = dataset.examples
         validation = validation_dataset.examples
     else:
@@ -73,7 +83,12 @@ def load_training_data(
     progress.note(_summary(train, validation))
     overlap = _warn_of_overlap(train, validation, progress)
     is_plain = dataset.is_plain and validation_dataset.is_plain
-    _check_fingerprint(state, fingerprint(train) + fingerprint(validation), is_plain, progress)
+    found = fingerprint(train) + fingerprint(validation)
+    rollout_prompts = None
+    if isinstance(dataset, PromptDataset) and isinstance(validation_dataset, PromptDataset):
+        rollout_prompts = RolloutPrompts(dataset.prompts_of(train), validation_dataset.prompts_of(validation))
+        found += rollout_prompts.fingerprint()
+    _check_fingerprint(state, found, is_plain, progress)
 
     prompts = []
     if not validation:
@@ -83,13 +98,14 @@ def load_training_data(
         prompts = prompts_for_metrics(settings.eval_metric, validation_dataset, rows, config, tokenizer)
         progress.warn_all(metric_warnings(settings.eval_metric, prompts))
     dataset.rows.clear()  # Their text is no longer needed, and may be large.
-    return TrainingData(dataset, train, validation, prompts, overlap)
+    return TrainingData(dataset, train, validation, prompts, overlap, rollout_prompts)
 
 
 def _training_config(
     settings: TrainSettings, pretrained: Pretrained, state: TrainingState, progress: Progress
 ) -> DataConfig:
-    config = replace(data_config(settings, pretrained, progress), now=state.started)
+    config = with_columns_for_scores(data_config(settings, pretrained, progress), settings)
+    config = replace(config, now=state.started)
     if state.earlier_rules.row_reading:
         config = replace(config, earlier_rules=True)
         progress.note("The run began with an earlier mlkit, so its data is read by that version's rules")
@@ -111,7 +127,9 @@ def _split(
 
 
 def _summary(train: list[Example], validation: list[Example]) -> str:
-    summary = f"{counted(len(train), 'row')}, {count_tokens(train):,} tokens, {count_supervised(train):,} supervised"
+    summary = f"{counted(len(train), 'row')}, {count_tokens(train):,} tokens"
+    if supervised_tokens := count_supervised(train):  # Prompts alone have none.
+        summary += f", {supervised_tokens:,} supervised"
     if validation:
         summary += f"; {counted(len(validation), 'validation row')}"
     return summary

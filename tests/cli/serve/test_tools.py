@@ -121,7 +121,7 @@ def test_the_default_list_is_small_and_titled(connect):
         tool.model_dump(by_alias=True, exclude_none=True, exclude={"output_schema"})
         for tool in connect().tools().values()
     ]
-    assert len(json.dumps(tools, separators=(",", ":"))) < 60_000
+    assert len(json.dumps(tools, separators=(",", ":"))) < 70_000
     assert all(tool["title"] for tool in tools)
     assert list(describe("start_lora_training")["inputSchema"]["properties"])[:3] == ["model", "data", "output"]
 
