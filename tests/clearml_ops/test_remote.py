@@ -1,5 +1,6 @@
 """Runs are trained on a ClearML queue. The test plays the agent, and a folder stands in for the SDK's Datasets."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from clearml_ops.sources import datasets
 from lora_ops.launch import remote
 from lora_ops.training.trainer import Trainer
 from mlkit_core.store.runs import find_run
+from tests.rollouts import REWARDS, SMALL, write_prompts
 from tests.workspace import wait_until
 
 pytestmark = pytest.mark.slow
@@ -183,7 +185,7 @@ def test_the_script_brings_its_own_mlkit(team, enqueue, tmp_path):
     script = team.tasks[enqueue()]["script"]
     Path("job.py").write_text(
         script["diff"].replace(
-            'run(["optimize", "train"])', 'print(sys.modules["mlkit_cli"].__file__) or run(["--version"])'
+            'run(["optimize", "train", *flags])', 'print(sys.modules["mlkit_cli"].__file__) or run(["--version"])'
         )
     )
     Path("clearml.py").write_text(
@@ -199,6 +201,37 @@ def test_the_script_brings_its_own_mlkit(team, enqueue, tmp_path):
     assert done.stdout.startswith(str(tmp_path))
     assert "mlkit 0." in done.stdout
     assert [line for line in script["requirements"]["pip"].split() if line.startswith("torch==") and "+" not in line]
+
+
+def test_a_reward_file_travels_in_the_script_and_a_clone_keeps_it(team, enqueue, worker, mlkit, monkeypatch):
+    source = f"# Café\r\n{REWARDS}".encode()
+    Path("rewards.py").write_bytes(source)
+    write_prompts()
+    original = enqueue(data="prompts.jsonl", reward="rewards.py:by_ids", reward_weights="2", max_steps=1, **SMALL)
+    Path("rewards.py").unlink()
+    clone = mlkit("tasks clone", original, "--set=seed=1", clearml_queue="gpu").result["id"]
+
+    def run_script(task_id):
+        """Run the task's script as an agent would, but on this mlkit and not on a downloaded one."""
+        lines = team.tasks[task_id]["script"]["diff"].splitlines()
+        first, last = (next(n for n, line in enumerate(lines) if word in line) for word in ("archive =", "sys.path"))
+        with worker(task_id), pytest.raises(SystemExit) as ending:
+            exec("\n".join(lines[:first] + lines[last + 1 :]), {})
+        return ending.value.code
+
+    assert run_script(clone) == 0
+    task = team.tasks[clone]
+    assert task["runtime"]["reward_files"] == f"rewards.py sha256:{hashlib.sha256(source).hexdigest()}"
+    assert {"reward", "rewards.by_ids", "entropy"} <= {event.get("metric") for event in team.events[clone]}
+    assert "reward" in team.events[clone][-1]["plot_str"]
+
+    Path("other.py").write_text("open('ran', 'w')")
+    edit = f"--set=reward={json.dumps([f'{Path.cwd()}/other.py:f'])}"
+    edited = mlkit("tasks clone", clone, edit, clearml_queue="gpu").result["id"]
+    assert run_script(edited) == 1
+    assert "Args/reward names other.py:f" in team.tasks[edited]["status_reason"]
+    assert not Path("ran").exists()
+    assert run_script(mlkit("tasks clone", clone, clearml_queue="gpu").result["id"]) == 0
 
 
 def test_a_tracked_run_has_its_facts_and_follows_a_failure(team, train, monkeypatch, data):

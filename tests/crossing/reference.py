@@ -1,17 +1,20 @@
 """Computes the expected results with plain transformers, PEFT and bitsandbytes, one unpadded sequence at a time."""
 
 import copy
+import shutil
 import warnings
 from pathlib import Path
 
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from lora_ops.data.examples import TokenSequence
 from tests.tokenizer import byte_tokenizer
 
 ROWS = [
@@ -61,6 +64,25 @@ def round_weights_to_nf4(model: PreTrainedModel) -> None:
     for matrix in matrices:
         packed, state = quantize_4bit(matrix.contiguous(), quant_type="nf4", compress_statistics=True)
         matrix.copy_(dequantize_4bit(packed, state))
+
+
+@torch.no_grad()
+def save_teacher(model_folder: Path, form: str, folder: Path) -> PreTrainedModel:
+    """Copy a checkpoint with the weights of its norms doubled, and return that model."""
+
+    def double_norms(named_tensors) -> None:
+        for name, tensor in named_tensors:
+            if name.endswith(("norm.weight", "ln_f.weight")):
+                tensor.mul_(2)
+
+    shutil.copytree(model_folder, folder)
+    for path in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        double_norms(tensors.items())
+        save_file(tensors, path, {"format": "pt"})
+    teacher = load_base_model(model_folder, form, quantize="none")
+    double_norms(teacher.named_parameters())
+    return teacher
 
 
 def expert_weights(model: PreTrainedModel) -> list[Tensor]:
@@ -117,6 +139,25 @@ def loss(objective: str, model: nn.Module, reference_model: nn.Module) -> Tensor
     assert objective == "orpo"
     lead_in_log_odds = log_odds(means(chosen)) - log_odds(means(rejected))
     return chosen_nll - BETA * logsigmoid(lead_in_log_odds).mean()
+
+
+def sampled_loss(model: nn.Module, groups: list[list[TokenSequence]], teacher: nn.Module | None) -> Tensor:
+    """Return the loss of a run's first step, by the formulas in docs/rewards.md. GRPO's KL term is then still zero."""
+    sequences = [sequence for group in groups for sequence in group]
+    log_probs = [sampled_log_probs(model, sequence) for sequence in sequences]
+    if teacher:
+        advantages = torch.cat([sampled_log_probs(teacher, each) for each in sequences]) - torch.cat(log_probs)
+    else:
+        rewards = torch.tensor([[each.token_ids[each.supervised].sum() % 5.0 for each in group] for group in groups])
+        by_reply = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        advantages = by_reply.flatten().repeat_interleave(torch.tensor(list(map(len, log_probs))))
+    policy = torch.cat(log_probs)
+    return -(advantages.detach() * (policy - policy.detach()).exp()).mean()
+
+
+def sampled_log_probs(model: nn.Module, sequence: TokenSequence) -> Tensor:
+    ids = sequence.token_ids.tolist()
+    return logits(model, ids[:-1]).log_softmax(-1)[range(len(ids) - 1), ids[1:]][sequence.supervised[1:]]
 
 
 def sums(log_probs: list[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from peft import PeftModel
 from tests.crossing import reference
 from tests.crossing.checkpoints import UNKNOWN_FAMILY, save_checkpoint
 from tests.crossing.table import Case
+from tests.rollouts import record_groups, write_rewards
 from tests.workspace import Outcome, write_jsonl
 
 FLAGS = {
@@ -26,6 +27,11 @@ LEARNING_RATE = 0.05
 """The rate is so large that two steps change the replies, so a command that skipped the adapter would fail."""
 ONE_STEP = {"max_steps": 1, "lr": LEARNING_RATE, "warmup": 0, "schedule": "constant", "max_grad_norm": 0}
 TOLERANCE = 1e-4
+SAMPLING = {
+    "grpo": {"group_size": 3, "max_tokens": 3, "reward": "rewards.py:by_ids"},
+    "distill": {"group_size": 2, "max_tokens": 3, "teacher": "teacher"},
+}
+"""These objectives train on the model's own replies, and need these flags."""
 
 
 class Run:
@@ -35,20 +41,31 @@ class Run:
     zero, so that A has a gradient too.
     """
 
-    def __init__(self, case: Case, mlkit: Callable[..., Outcome]) -> None:
+    def __init__(self, case: Case, mlkit: Callable[..., Outcome], monkeypatch: pytest.MonkeyPatch) -> None:
         self.case = case
         self.mlkit = mlkit
         save_checkpoint(case["family"], case["form"], Path("model"))
         rows = reference.ROWS
-        if case["objective"] == "sft":
+        if case["objective"] in ("sft", *SAMPLING):
             rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
         write_jsonl(Path("rows.jsonl"), rows)
         write_jsonl(Path("prompts.jsonl"), [{"prompt": row["prompt"]} for row in reference.ROWS])
         self.base_model = reference.load_base_model(Path("model"), case["form"], case["quantize"])
+        self.sampled_groups = record_groups(monkeypatch)
+        write_rewards()
+        self.teacher = None
+        if case["objective"] == "distill":
+            self.teacher = reference.save_teacher(Path("model"), case["form"], Path("teacher"))
 
     def optimize(self, command: str, **options) -> Outcome:
         """Run one of the optimize commands with the case's flags."""
         flags = {column: self.case[column] for column in FLAGS[command]}
+        if "objective" in flags:
+            flags |= SAMPLING.get(flags["objective"], {})
+        if "teacher" in flags:
+            flags["teacher_stream_weights"] = flags["stream_weights"]
+        if command == "train" and flags["objective"] == "grpo":
+            flags["beta"] = reference.BETA
         return self.mlkit(f"optimize {command}", **HARDWARE, **flags, **options)
 
     def new_adapter_options(self) -> dict:
@@ -114,8 +131,15 @@ def check_second_step(run: Run) -> None:
 
 def assert_same_step(run: Run, result: dict, before: PeftModel, after: PeftModel) -> None:
     """Compare a one-step run's loss, gradient norm and update with those of PEFT's gradient at `before`."""
-    loss = reference.loss(run.case["objective"], before, reference_model=before)
-    assert result["first_loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
+    objective = run.case["objective"]
+    if objective in SAMPLING:
+        groups = [[rollout.sequence for rollout in group.rollouts] for group in run.sampled_groups[-1]]
+        loss = reference.sampled_loss(before, groups, run.teacher)
+        (gap,) = run.mlkit("tasks metrics", result["task_id"], metric="log_prob_gap").result["metrics"]
+        assert gap["last_value"] < TOLERANCE
+    else:
+        loss = reference.loss(objective, before, reference_model=before)
+    assert result["first_loss"] == pytest.approx(loss.item(), rel=TOLERANCE, abs=1e-6)
 
     old_weights = reference.adapter_weights(before)
     gradients = torch.autograd.grad(loss, list(old_weights.values()), materialize_grads=True)
@@ -135,7 +159,7 @@ def assert_same_step(run: Run, result: dict, before: PeftModel, after: PeftModel
 @torch.no_grad()
 def check_eval(run: Run) -> None:
     """Check the loss under the adapter's objective. DPO's reference is the adapter that the run continued."""
-    objective = run.case["objective"]
+    objective = "sft" if run.case["objective"] in SAMPLING else run.case["objective"]
     result = run.optimize("eval", adapter=run.adapter, data="rows.jsonl").result
     assert result["objective"] == objective
     expected = reference.loss(objective, run.second_model, reference_model=run.first_model).item()

@@ -40,6 +40,8 @@ DANGEROUS = [
     {"family": "qwen3_5_moe_text", "quantize": "nf4", "stream_weights": "on", "backend": "triton"},
     {"family": "gpt_oss", "form": "mxfp4", "quantize": "nf4", "stream_weights": "on"},
     {"family": "llama", "quantize": "nf4", "stream_weights": "on", "backend": "triton"},
+    {"family": "qwen3_5_moe_text", "form": "multimodal", "quantize": "nf4", "objective": "grpo"},
+    {"family": "gemma4_text with experts", "form": "multimodal", "stream_weights": "on", "objective": "distill"},
 ]
 """These partial cases are among the quick ones, because a release had a fault there or at a similar place."""
 

@@ -16,15 +16,15 @@ def as_parameter(case: Case):
 
 
 @pytest.mark.parametrize("case", [as_parameter(case) for case in CASES])
-def test_every_command_agrees_with_transformers_and_peft(case, mlkit):
-    run = Run(case, mlkit)
+def test_every_command_agrees_with_transformers_and_peft(case, mlkit, monkeypatch):
+    run = Run(case, mlkit, monkeypatch)
     for stage in STAGES:
         stage(run)
 
 
 @pytest.mark.parametrize("case", [as_parameter(case) for case in REFUSED_CASES])
-def test_plan_and_train_refuse_a_pair_that_is_not_offered(case, mlkit):
-    run = Run(case, mlkit)
+def test_plan_and_train_refuse_a_pair_that_is_not_offered(case, mlkit, monkeypatch):
+    run = Run(case, mlkit, monkeypatch)
     options = run.new_adapter_options()
     assert run.optimize("plan", **options).error(2)["code"] == refusal_code(case)
     assert run.optimize("train", output="out", **options, **ONE_STEP).error(2)["code"] == refusal_code(case)
