@@ -53,6 +53,8 @@ def flags_that_save_time(command):
     """Return the flags that keep a command's replies short, and its model in this process."""
     if command.startswith(("session generate", "session chat")):
         return ["--no-worker", "--max-tokens=4"]
+    if "--reward" in command or "--teacher" in command:
+        return ["--max-steps=1", "--max-tokens=2", "--group-size=2"]
     scores_replies = "chrf" in command and "eval " in command
     if scores_replies or "predict" in command:
         return ["--max-tokens=4"]
@@ -72,9 +74,11 @@ def is_accepted(words):
 @pytest.mark.slow
 def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
     shutil.copy(data, "validation.jsonl")
+    Path("examples").symlink_to(ROOT / "examples")
     Path("tools.json").write_text('[{"type": "function", "function": {"name": "weather"}}]')
     write_jsonl(Path("pairs.jsonl"), [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "No"} for n in range(4)])
     stand_ins = {DEFAULT_MODEL: str(model), "<0.9": "<99", "baseline+2%": "baseline+99", "chrf>=50": "chrf>=0"}
+    stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"] = str(model)
     for example_id in ("4bed24f3", "3b70fc36"):
         trained = train(output=example_id, project="LLM", eval_fraction=0.2, max_steps=1)
         stand_ins[example_id] = trained.result["task_id"]
