@@ -1,4 +1,4 @@
-"""Runs users' reward functions in a child process, which `user_functions.py` starts and sends the calls to.
+"""Runs a file of users' reward functions in a child process, which `function_file.py` starts and sends the calls to.
 
 A function that hangs or crashes there cannot take the run with it. Whatever it prints goes to standard error.
 """
@@ -10,6 +10,7 @@ import inspect
 import math
 import os
 import pickle
+import signal
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
@@ -18,7 +19,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lora_ops.evaluation.function_names import FunctionName
 from mlkit_core.errors import BadInput
 from mlkit_core.process import Channel
 from mlkit_core.text import shortened
@@ -34,52 +34,60 @@ class _Problem(Exception):
         self.reply_index = reply_index
 
 
-def main(names: list[list[str]], channel: Channel) -> None:
+def main(argument: dict[str, Any], channel: Channel) -> None:
     """Load the functions, say what they need, and then answer one call after another."""
-    # Standard input carries the calls, so neither a function nor a program that it starts may read it.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    function_names = [FunctionName(*name) for name in names]
-    sources = {name.file: Path(name.file).read_bytes() for name in function_names}
-    modules = {file: _run_file(Path(file), source) for file, source in sources.items()}
-    functions = {name.name: _find_function(modules[name.file], name) for name in function_names}
-    channel.send(
-        result={
-            "digests": {file: hashlib.sha256(source).hexdigest() for file, source in sources.items()},
-            "required": {name: _required_arguments(function) for name, function in functions.items()},
-        }
-    )
+    path = Path(argument["file"])
+    _behave_as_script(path)
+    source = path.read_bytes()
+    module = _run_file(path, source)
+    functions = {name: _find_function(module, name) for name in argument["names"]}
+    required = {name: _required_arguments(function) for name, function in functions.items()}
+    channel.send(result={"digest": hashlib.sha256(source).hexdigest(), "required": required})
     # One event loop serves all the calls, because an async client stays bound to the loop that it was first used in.
     with asyncio.Runner() as event_loop:
-        while True:
-            name, arguments = pickle.loads(base64.b64decode(channel.requests.get()))
+        while request := channel.requests.get():
+            name, arguments = pickle.loads(base64.b64decode(request))
             try:
-                channel.send(result=_call(functions[name.name], name, arguments, event_loop))
+                channel.send(result=_call(functions[name], path, arguments, event_loop))
             except _Problem as problem:
                 channel.send(result={"problem": str(problem), "reply_index": problem.reply_index})
 
 
+def _behave_as_script(path: Path) -> None:
+    """Give this process what the file would find in a script of its own."""
+    # Standard input carries the calls, so neither a function nor a program that it starts may read it.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # A forked process inherits the handlers, and `terminate` could then not end it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    sys.argv = [str(path)]
+    sys.path.insert(0, str(path.parent))
+    sys.path.append(str(Path.cwd()))
+
+
 def _run_file(path: Path, source: bytes) -> ModuleType:
-    """Run a file as a module. Like a script, it can import the modules beside it."""
-    is_taken = path.stem in sys.modules or path.stem in sys.stdlib_module_names
-    module = ModuleType(f"{path.stem}_{len(sys.modules)}" if is_taken else path.stem)
+    """Run a file as a module, under its own name if that can be a module's."""
+    is_free = path.stem.isidentifier() and path.stem not in {*sys.modules, *sys.stdlib_module_names}
+    module = ModuleType(path.stem if is_free else "mlkit_user_functions")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))
     try:
-        with _describing_errors(str(path)):
+        with _describing_errors(path):
             exec(compile(source, path, "exec"), vars(module))
     except _Problem as problem:
-        raise BadInput("bad_function", f"Loading {path} {problem}.", "Mend the file, and try again.") from None
+        hint = "Mend the file, which must be Python code saved as UTF-8."
+        raise BadInput("bad_function", f"Loading {path} {problem}.", hint) from None
     return module
 
 
-def _find_function(module: ModuleType, name: FunctionName) -> UserFunction:
-    function: UserFunction | None = getattr(module, name.name, None)
+def _find_function(module: ModuleType, name: str) -> UserFunction:
+    function: UserFunction | None = getattr(module, name, None)
     if callable(function):
         return function
     own_functions = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
     hint = f"Choose from {', '.join(own_functions)}." if own_functions else "Define it at the top level of the file."
-    raise BadInput("bad_function", f"{name.file} has no function {name.name}.", hint)
+    raise BadInput("bad_function", f"{module.__file__} has no function {name}.", hint)
 
 
 def _required_arguments(function: UserFunction) -> list[str]:
@@ -91,9 +99,7 @@ def _required_arguments(function: UserFunction) -> list[str]:
     ]
 
 
-def _call(
-    function: UserFunction, name: FunctionName, arguments: dict[str, Any], event_loop: asyncio.Runner
-) -> dict[str, Any]:
+def _call(function: UserFunction, path: Path, arguments: dict[str, Any], event_loop: asyncio.Runner) -> dict[str, Any]:
     """Call a function, and return its values together with what it has logged."""
     reply_count = len(arguments["completions"])
     metrics: dict[str, list[float]] = {}
@@ -106,7 +112,7 @@ def _call(
         extras[str(column)] = [str(value) for value in values]
 
     arguments = arguments | {"log_metric": log_metric, "log_extra": log_extra}
-    with _describing_errors(name.file):
+    with _describing_errors(path):
         returned = function(**_accepted_by(function, arguments))
         if inspect.isawaitable(returned):
             returned = event_loop.run(_awaited(returned))
@@ -149,12 +155,12 @@ def _as_value(value: Any, reply_index: int) -> float | None:
 
 
 @contextmanager
-def _describing_errors(file: str) -> Iterator[None]:
-    """Turn any error of the user's code into a `_Problem` that names the last line of `file` that it came through."""
+def _describing_errors(path: Path) -> Iterator[None]:
+    """Turn any error of the user's code into a `_Problem` that names the last line of the file that it came through."""
     try:
         yield
     except (Exception, SystemExit) as error:  # noqa: BLE001 - A user's code may raise anything.
-        own_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+        own_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         line = f" at line {own_frames[-1].lineno}" if own_frames else ""
         reason = shortened(" ".join(str(error).split()), 300)
         raise _Problem(f"raised {type(error).__name__}{line} ({reason})") from None
