@@ -41,6 +41,8 @@ _USUAL_RESPONSE_KEYS = ("answer", "completion", "output", "response")
 """If the user names only one of the two columns, the other is looked for under these keys."""
 _LONE_PROMPT_KEYS = ("instruction", "prompt", "question", "input")
 """In a row without a reply, the first of these that is present holds the prompt."""
+ANSWER_KEYS = ("answer", "solution", "groundtruth")
+"""In a row without a reply, the first of these that has a value holds the right answer."""
 _PREFERENCE_PROMPT_KEYS = ("prompt", "instruction", "question", "input", *MESSAGE_COLUMNS, "query")
 """In a preference pair, the first of these that is present holds the prompt."""
 _CHOSEN_AND_REJECTED_KEYS = (
@@ -134,12 +136,15 @@ class FormatFinder:
             problem = f"there is no column {' or '.join(absent)}"
         elif named:
             problem = f"no prompt and response were found with {' and '.join(named)}"
-        return BadInput(
-            "unknown_format",
-            f"{full_place}: {problem}. Columns found: {list_names(columns)}.",
+        hint = (
             f"Name two of them with {flag('--prompt-column')} and {flag('--response-column')}, or use messages, "
-            "conversations, instruction/output, prompt/completion, question/answer, chosen/rejected or text.",
+            "conversations, instruction/output, prompt/completion, question/answer, chosen/rejected or text."
         )
+        if self.is_for_sampling:
+            hint = f"Name the prompt's column with {flag('--prompt-column')}, or call it prompt or messages."
+        elif not named and self._prompt_only_formats(_keys_of(columns)):
+            hint += f" Prompts alone suit {flag('--objective', 'grpo')} and distill, and eval's {flag('--metric')}."
+        return BadInput("unknown_format", f"{full_place}: {problem}. Columns found: {list_names(columns)}.", hint)
 
     def _with_reads_rejected(self, row_format: Format) -> Format:
         """Return the format, told whether a rejected reply beside the chat makes a row a preference pair."""
@@ -159,13 +164,15 @@ class FormatFinder:
         return self._prompt_only_formats(keys) or formats
 
     def _prefers_lone_prompt(self, formats: list[Format], keys: Collection[str]) -> bool:
-        """Return whether to read only the prompt of a row that has the columns of a prompt and a reply."""
-        has_two_columns = all(len(each.columns) == 2 and each.name != "preference" for each in formats)
-        if not (self.is_for_sampling and has_two_columns):
+        """Return whether to read only the prompt of a row that could also be read with a reply."""
+        if not self.is_for_sampling or formats[0].name == "preference":
             return False
-        # Data for TRL often keeps its question and answer beside the prompt that was made from them.
-        passes_over_prompt = "prompt" in keys and not self.prompt_column and formats[0].columns[0] != "prompt"
-        return passes_over_prompt or not self.needs_answers
+        # TRL reads the column `prompt`, and data for it often keeps the columns that the prompt was made from.
+        would_ignore_prompt = "prompt" in keys and not self.prompt_column and formats[0].columns[0] != "prompt"
+        if self.needs_answers:
+            return would_ignore_prompt and any(key in keys for key in ANSWER_KEYS)
+        has_reply_column = len(formats[0].columns) == 2
+        return would_ignore_prompt or has_reply_column
 
     def _prompt_only_formats(self, keys: Collection[str]) -> list[Format]:
         """Return the format of a row that has a prompt and no reply, or an empty list."""

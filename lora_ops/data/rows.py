@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from lora_ops.data.earlier_rules import fields_as_read_before
-from lora_ops.data.format_finder import FormatFinder
-from lora_ops.data.formats import Content, Format, holds_turns
+from lora_ops.data.format_finder import ANSWER_KEYS, FormatFinder
+from lora_ops.data.formats import MESSAGE_COLUMNS, Content, Format, holds_turns
 from lora_ops.data.media import refuse_media_columns, refuse_media_placeholders
 from lora_ops.data.messages import Conversation, as_text
 from lora_ops.data.notes import Notes
@@ -19,8 +19,6 @@ from mlkit_core.spelling import flag
 from mlkit_core.units import counted
 
 MAX_COLUMN_WARNINGS = 10
-_ANSWER_KEYS = ("answer", "solution", "groundtruth")
-"""Beside a lone prompt, the first of these that is present holds the right answer."""
 
 
 class Row(NamedTuple):
@@ -146,8 +144,6 @@ class RowReader:
             fields = fields_as_read_before(fields, self._finder.named_keys)
         row_format = self._format_of(file, record.place, fields)
         unused = {name: value for name, value in fields.items() if not row_format.uses(column_key(name), value)}
-        answer_column = _answer_column(unused) if self._finder.needs_answers and row_format.name == "prompt" else None
-        answer = as_text(unused.pop(answer_column), answer_column) if answer_column else ""
 
         for column, problem in record.broken_cells.items():
             if column not in unused or self._keeps_columns:
@@ -160,6 +156,7 @@ class RowReader:
         elif isinstance(content, Continuation):
             raise InvalidRow("no column holds its prompt")
 
+        answer = self._take_answer(content, unused)
         is_pair = isinstance(content, Pair)
         self.formats.setdefault("preference" if is_pair else row_format.name)
         if is_pair and row_format.name != "preference":
@@ -172,11 +169,25 @@ class RowReader:
             self._warn_of_context_in_prompt(file, row_format, fields)
             file.seen_columns.update(fields)
 
-        row = Row(file.name, place, tuple(record.fields), content, id=_id_of(record), answer=answer.strip())
+        row = Row(file.name, place, tuple(record.fields), content, id=_id_of(record), answer=answer)
         if not self._keeps_columns:
             return row
         prompt = next(value for name, value in fields.items() if column_key(name) == row_format.columns[0])
         return row._replace(fields=fields, has_turns=holds_turns(prompt))
+
+    def _take_answer(self, content: Content, unused: dict[str, Any]) -> str:
+        """Return the right answer to a chat that has no reply, if that is wanted, and count its column as used."""
+        if not (self._finder.needs_answers and isinstance(content, Conversation)):
+            return ""
+        # An evaluation scores a chat's earlier replies if it has any, and not the question at its end.
+        has_reply = content.learned[-1] if self._finder.is_for_sampling else any(content.learned)
+        if has_reply:
+            return ""
+        name_of_key = {column_key(name): name for name in unused}
+        for name in (name_of_key[key] for key in ANSWER_KEYS if key in name_of_key):
+            if answer := as_text(unused.pop(name), name).strip():
+                return answer
+        return ""
 
     def _format_of(self, file: _FileState, place: str, fields: dict[str, Any]) -> Format:
         """Return the format in which to read a record, and warn the first time that it differs from the first row's."""
@@ -229,18 +240,29 @@ class RowReader:
         )
 
     def _warn_of_unused_columns(self, file: _FileState, row_format: Format, columns: list[str]) -> None:
-        if columns and not self._keeps_columns and len(self._notes.warnings) < MAX_COLUMN_WARNINGS:
+        if self._keeps_columns:
+            # A function sees every column. But it may seem that the model or a metric is given these.
+            misleading_keys = ("prompt", *ANSWER_KEYS) if self._finder.needs_answers else ("prompt",)
+            for name in columns:
+                if column_key(name) in misleading_keys:
+                    self._notes.warn(
+                        f"{file.name} was read from {' and '.join(row_format.columns)}, "
+                        f"so only reward functions see its column {name}."
+                    )
+        elif columns and len(self._notes.warnings) < MAX_COLUMN_WARNINGS:
             self._notes.warn(f"{file.name} was read as {row_format.name}, without its columns {list_names(columns)}.")
 
     def _warn_of_context_in_prompt(self, file: _FileState, row_format: Format, fields: dict[str, Any]) -> None:
-        """Warn if the model is shown a column that may have been meant for the reward function alone."""
-        if not self._keeps_columns or row_format.columns[0] != "prompt":
+        """Warn if the model is shown a column that may have been meant for a reward alone."""
+        prompt_key = row_format.columns[0]
+        is_alpaca = prompt_key == "instruction"  # Its `input` is always a part of the prompt.
+        if not self._finder.is_for_sampling or is_alpaca or prompt_key in MESSAGE_COLUMNS:
             return
         for name in fields:
             if column_key(name) in row_format.context_columns:
                 self._notes.warn(
                     f"{file.name}: the column {name} is added to each prompt. If only a reward should see it, "
-                    f"use {flag('--prompt-column', 'prompt')}."
+                    f"use {flag('--prompt-column', prompt_key)}."
                 )
 
 
@@ -248,11 +270,6 @@ def _is_blank(record: Record) -> bool:
     if record.problem or record.broken_cells:
         return False
     return all(value in (None, "") for value in record.fields.values())
-
-
-def _answer_column(fields: dict[str, Any]) -> str | None:
-    name_of_key = {column_key(name): name for name in fields}
-    return next((name_of_key[key] for key in _ANSWER_KEYS if key in name_of_key), None)
 
 
 def _id_of(record: Record) -> Any:

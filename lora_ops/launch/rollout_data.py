@@ -62,6 +62,9 @@ def load_prompts(
 ) -> PromptDataset:
     """Return a dataset with a prompt for each row that the metrics can score."""
     dataset = read_dataset(located, config, progress)
+    for row in dataset.rows:
+        if row.chats and row.chats[0].ends_with_reply and not row.has_reply:
+            dataset.notes.remark(row.place, "with an assistant's message at the end, which is left out of the prompt")
     config = replace(config, max_length=dataset.max_length)
     find_prompts = partial(prompts_to_answer, dataset, config, tokenizer)
     prompts = scorable_prompts(metrics, dataset, config, find_prompts)
@@ -76,7 +79,7 @@ def longest_group(prompt: Example, group_size: int, max_tokens: int) -> Example:
     """Return the group that takes the most memory for a prompt: its replies all differ, and reach the token limit."""
     (start,) = prompt.sequences
     supervised = np.arange(len(start) + max_tokens) >= len(start)
-    # Two replies that take turns are enough for no neighbours to share more than the prompt.
+    # Only neighbours share tokens, so two different replies in turn cost as much as if all were different.
     replies = [np.full(max_tokens, token_id, np.int32) for token_id in (0, 1)]
     sequences = [TokenSequence(np.concatenate([start.token_ids, reply]), supervised) for reply in replies]
     return Example(prompt.place, tuple(islice(cycle(sequences), group_size)), is_group=True)
