@@ -229,7 +229,7 @@ def _model_details(run: Run) -> ModelDetails:
 def model_metadata(run: Run) -> dict[str, Any]:
     """Return what is stored with a run's adapter as a model: its base model, steps, losses and scores."""
     result = run.result or {}
-    outcome = {key: result.get(key) for key in ("steps", "final_loss", "eval_loss", "best_step")}
+    outcome = {key: result.get(key) for key in ("steps", "reward", "kl", "final_loss", "eval_loss", "best_step")}
     metadata = {"base_model": run.parameters.get("model"), **outcome, **result.get("metrics", {})}
     return {key: value for key, value in metadata.items() if value is not None}
 

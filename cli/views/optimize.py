@@ -109,7 +109,8 @@ def _training(result: TrainResult) -> str:
     in_other_tables = dict.fromkeys(["metrics", "base_metrics", "rollout_metrics", "reward_files"])
     sections = [field_table(result.model_copy(update=in_other_tables))]
     if result.rollout_metrics:
-        sections.append(table(result.rollout_metrics.items(), ("sampled replies", "")))
+        heading = "the last step's replies" if result.best_step is None else "the validation replies"
+        sections.append(table(result.rollout_metrics.items(), (heading, "")))
     if result.metrics:
         rows = [(name, result.base_metrics.get(name), value) for name, value in result.metrics.items()]
         sections.append(table(rows, ("validation", "before", "after")))

@@ -20,7 +20,7 @@ from lora_ops.loading.hardware import HardwareConfig, choose_hardware
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.loading.reference_adapter import reference_of
 from lora_ops.model.local import LocalModel
-from lora_ops.objectives import objective_class
+from lora_ops.objectives import objective_class, samples_replies
 from lora_ops.objectives.interface import Metrics
 from lora_ops.training.memory_fit import Workload
 from mlkit_core.errors import Failed
@@ -64,7 +64,10 @@ class Measurer:
         prompts: list[Prompt],
         progress: Progress,
     ) -> None:
-        beta = beta_for(request.beta, objective, progress, pretrained.recorded.get("beta"))
+        trained_with = recorded_objective(pretrained.recorded)
+        # GRPO's beta weighs a KL term, and has nothing to do with the beta of a loss on pairs.
+        recorded_beta = None if trained_with and samples_replies(trained_with) else pretrained.recorded.get("beta")
+        beta = beta_for(request.beta, objective, progress, recorded_beta)
         self._objective_name = objective
         self._objective = objective_class(objective)(beta=beta or 0)
         self._hardware = choose_hardware(request.pick(HardwareConfig), pretrained.spec, pretrained.lora)

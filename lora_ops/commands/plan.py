@@ -9,15 +9,16 @@ from lora_ops.architectures.execution import Execution
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.choices import Baseline, PolicyName
-from lora_ops.commands.planned_run import PlannedRun
+from lora_ops.commands.planned_run import PlannedRun, PlannedTeacher
 from lora_ops.commands.requests import DATA_FIELDS, PlanRequest
 from lora_ops.commands.results import MemoryParts, PlanResult, StreamingEstimate
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
+from lora_ops.evaluation.function_names import locate_score
 from lora_ops.launch.objective import warn_of_unused_rollout_settings
 from lora_ops.launch.settings import RolloutOptions
 from lora_ops.loading.acceptance import require_readable_storage, warn_of_dequantizing
 from lora_ops.loading.configs import find_described
-from lora_ops.loading.teacher import find_teacher, locate_teacher
+from lora_ops.loading.teacher import Student, find_teacher, locate_teacher, separate_teacher
 from lora_ops.memory.autograd import PeftFootprint
 from lora_ops.memory.footprint import CheckpointPolicy, Footprint
 from lora_ops.memory.gpus import GPUS
@@ -30,7 +31,6 @@ from lora_ops.memory.streaming import (
     streaming_obstacle,
 )
 from lora_ops.memory.target import Target, find_target, named_gpu
-from lora_ops.memory.teacher import can_be_own_teacher
 from lora_ops.objectives import samples_replies
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
@@ -57,8 +57,12 @@ def plan(request: PlanRequest, progress: Progress) -> PlanResult:
     rows_per_step = run.rows_per_rank if execution.path == "fused" else 1
     row_tokens = planner.longest_row
     step_tokens = rows_per_step * row_tokens
-    wanted_tokens = min(step_tokens, planner.footprint.tiling.micro_batch_tokens)
-    choice = planner.choose(wanted_tokens, row_tokens, step_tokens)
+    if run.sampled_tokens:  # Sampled replies end anywhere, so a micro-batch is not a whole number of the longest.
+        wanted_tokens = min(step_tokens, planner.micro_batch_for_groups(request.group_size))
+        choice = planner.choose(wanted_tokens, step_tokens=step_tokens)
+    else:
+        wanted_tokens = min(step_tokens, planner.footprint.tiling.micro_batch_tokens)
+        choice = planner.choose(wanted_tokens, row_tokens, step_tokens)
 
     setup = choice.footprint.setup
     policy = choice.policy.name(len(spec.layers))
@@ -119,7 +123,7 @@ def _planned_run(request: PlanRequest, model: str, spec: ModelSpec, progress: Pr
     lora = request.pick(LoraSpec, rank=request.lora_rank)
     lora.check_targets(spec)
     warn_of_unused_rollout_settings(request, progress)
-    teacher = _teacher_spec(request, model, lora)
+    teacher = _planned_teacher(request, Student(model, lora, "nf4" if spec.stored_in_4_bits else request.quantize))
     if not request.data:
         length = request.max_length or min(DEFAULT_MAX_LENGTH, spec.max_positions or DEFAULT_MAX_LENGTH)
         if samples_replies(request.objective):
@@ -131,17 +135,17 @@ def _planned_run(request: PlanRequest, model: str, spec: ModelSpec, progress: Pr
     return PlannedRun(request, model, spec, lora, max(data.lengths), data, teacher)
 
 
-def _teacher_spec(request: PlanRequest, model: str, lora: LoraSpec) -> ModelSpec | None:
+def _planned_teacher(request: PlanRequest, student: Student) -> PlannedTeacher | None:
     """Describe the teacher, if there is one that cannot use the student's own weights."""
     if not request.teacher:
         return None
     teacher = find_teacher(request.teacher)
-    is_own_base = teacher.name == model and not teacher.adapter
-    if is_own_base and can_be_own_teacher(lora, request.quantize, request.teacher_quantize):
-        return None
     _, _, spec = find_described(teacher.name, teacher.revision)
-    require_readable_storage(spec.storage, request.teacher_quantize or "none")
-    return spec
+    form = separate_teacher(teacher, spec, request.teacher_quantize, student)
+    if form is None:
+        return None
+    require_readable_storage(spec.storage, form.quantize)
+    return PlannedTeacher(spec, teacher.adapter, form)
 
 
 def _peak_bytes(parts: MemoryParts, between_steps: int, teacher: Setup | None) -> int:
@@ -237,6 +241,7 @@ def _train_settings(run: PlannedRun, planner: Planner, execution: Execution, cho
     }
     if run.sampled_tokens:
         settings |= request.model_dump(include=set(RolloutOptions.model_fields), exclude_none=True)
+        settings["reward"] = list(map(locate_score, request.reward))
     if request.teacher:
         settings["teacher"] = locate_teacher(request.teacher)
     if run.data:

@@ -8,6 +8,8 @@ from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.commands.requests import PlanRequest
 from lora_ops.kernels.cpu.builds import is_built
+from lora_ops.loading.adapter_files import Adapter
+from lora_ops.loading.teacher import TeacherForm
 from lora_ops.memory.generation import NO_GENERATION, generation_needs
 from lora_ops.memory.planner import Budget, MemoryPlan, Planner, estimate
 from lora_ops.memory.streaming import (
@@ -21,6 +23,12 @@ from lora_ops.objectives.interface import Objective
 
 if TYPE_CHECKING:
     from lora_ops.commands.plan_data import PlannedData
+
+
+class PlannedTeacher(NamedTuple):
+    spec: ModelSpec
+    adapter: Adapter | None
+    form: TeacherForm
 
 
 class PlannerOnDevice(NamedTuple):
@@ -39,7 +47,7 @@ class PlannedRun(NamedTuple):
     length: int
     """The longest sequence has this many tokens."""
     data: "PlannedData | None"
-    teacher: ModelSpec | None
+    teacher: PlannedTeacher | None
     """This is None unless a teacher needs weights of its own."""
 
     @property
@@ -97,20 +105,26 @@ class PlannedRun(NamedTuple):
         planner, teacher_plan = with_teacher(planner, teacher_planner, request.nproc * self.rows_per_rank * self.length)
         return PlannerOnDevice(planner, execution, teacher_plan)
 
-    def _teacher_planner(self, spec: ModelSpec, student: Planner, of_student: Execution, target: Target) -> Planner:
+    def _teacher_planner(
+        self, teacher: PlannedTeacher, student: Planner, of_student: Execution, target: Target
+    ) -> Planner:
         request = self.request
+        spec = teacher.spec
+        lora = teacher.form.lora
         precision = choose_precision(*teacher_dtypes(of_student.precision.dtype, spec), target.native_dtype, spec)
-        execution = choose_execution(spec, None, precision)
+        execution = choose_execution(spec, lora, precision)
         obstacle = streaming_obstacle(spec.storage, execution, shards=1)
+        if not obstacle and teacher.adapter:
+            obstacle = teacher.adapter.streaming_obstacle
         if obstacle and request.teacher_stream_weights == "on":
             raise cannot_stream(obstacle)
-        quantized = request.teacher_quantize == "nf4" or spec.stored_in_4_bits
-        no_adapter = LoraSpec(targets=[])
+        quantized = teacher.form.quantize == "nf4"
         return Planner(
-            estimate(spec, no_adapter, execution, target.device, quantized, 1, target.threads, is_built()),
+            estimate(spec, lora, execution, target.device, quantized, 1, target.threads, is_built()),
             student.budget,
             "auto",
             longest_row=self.length,
             stream_weights=request.teacher_stream_weights,
             can_stream=obstacle is None,
+            can_stream_vocabulary=not lora.changes_vocabulary(spec),
         ).for_evaluation()

@@ -71,6 +71,8 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         work = rollouts.workload(data, job.rank.world_size) if rollouts else _workload(job, data)
         fit = _plan_memory(job, recipe, work, state, progress)
         recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming)
+        if rollouts:
+            rollouts.load_teacher(fit)
 
         with (
             progress.polling(recorder.stop_wanted),
@@ -83,7 +85,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             schedule = Schedule(len(data.train), settings.pick(ScheduleConfig))
             source: BatchSource
             if rollouts:
-                source = rollouts.source(model, fit, schedule, recorder.log)
+                source = rollouts.source(model, schedule, recorder.log)
             else:
                 source = _fixed_source(objective, data, schedule)
             trainer = _trainer(

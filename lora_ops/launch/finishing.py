@@ -28,6 +28,8 @@ def finish(job: Job, settings: TrainSettings, lora: LoraSpec, data: TrainingData
     saved = trainer.checkpoints.take_best()
     _warn_of_passed_limit(settings, trainer)
     _warn_of_worse_replies(trainer, saved)
+    if not trainer.state.tokens:
+        trainer.progress.warn("No step had a reply to train on, so the adapter has learned nothing.")
     result = _result(job, settings, lora, data, trainer, saved)
 
     parent = _parent_as_trained_on(job, trainer)
@@ -123,9 +125,9 @@ def _result(
 
 
 def _rollout_fields(settings: TrainSettings, state: TrainingState, saved: ValidationResult | None) -> dict[str, Any]:
-    """Return the fields about sampled replies, from the validations or else from the first and the last step."""
+    """Return the fields about sampled replies, from the validations or else from the last step."""
     after = saved.metrics if saved else state.last_metrics
-    before = state.first_validated.metrics if state.first_validated else state.first_metrics
+    before = state.first_validated.metrics if state.first_validated else {}
     reported_apart = ("reward", "kl", *settings.eval_metric)
     return {
         "reward": after.get("reward"),

@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from clearml_ops.domain.entities import CHECKPOINT
 from clearml_ops.tracking.launch import Tracking
+from lora_ops.evaluation.function_names import without_folder
 from lora_ops.launch.job import Job, claim_job
 from lora_ops.launch.queue import take_slot, wait_for_slot
 from lora_ops.launch.results import TrainResult
+from lora_ops.launch.reward_flags import reward_flags
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.allocator import ask_for_huge_pages
 from mlkit_core.progress import Progress
@@ -37,8 +40,7 @@ def train_here(
     agent_task_id = adoption.task_id if adoption else None
     with claim_job(request, progress, agent_task_id) as job:
         if adoption and adoption.owns_job:
-            enqueue_again = f"{command('tasks update')} {adoption.task_id} {flag('--clearml-queue', 'NAME')}"
-            job = replace(job, resume_command=enqueue_again)
+            job = replace(job, resume_command=_resume_command_of_job(adoption.task_id, job))
         tracking = Tracking(job.task_id, progress, adoption, parent)
         try:
             with _recording(job) as recorder, progress.copying_to(recorder.log), ExitStack() as held_slot:
@@ -53,6 +55,16 @@ def train_here(
         finally:
             clearml_task_id = tracking.finish()
     return result.model_copy(update={"clearml_task_id": clearml_task_id, "warnings": job.warnings})
+
+
+def _resume_command_of_job(task_id: str, job: Job) -> str:
+    """Say how to resume an agent's job. Its reward files are part of its task, so a mended one cannot run there."""
+    enqueue_again = f"{command('tasks update')} {task_id} {flag('--clearml-queue', 'NAME')}"
+    flags = " ".join(reward_flags([without_folder(reward) for reward in job.settings.reward]))
+    if not flags:
+        return enqueue_again
+    download = f"mlkit tasks download {task_id} {CHECKPOINT} --extract --output run"
+    return f"{enqueue_again}, or for a mended reward: {download} && mlkit optimize train --resume --output run {flags}"
 
 
 def _recording(job: Job) -> AbstractContextManager[RunRecorder]:

@@ -46,6 +46,8 @@ _DISPLACES = {
     "eval_fraction": ["eval_data"],
     "dtype": ["weight_dtype"],
     "epochs": ["max_steps"],
+    "reward": ["teacher", "teacher_quantize"],
+    "teacher": ["reward", "reward_weights"],
 }
 """A source that sets one of these keys also drops the listed settings of weaker sources, which could conflict."""
 
@@ -123,7 +125,8 @@ def given_settings(request: Request) -> Settings:
 
 def overridden(weaker: Settings, stronger: Settings) -> Settings:
     """Return the settings of both sources, without the weaker ones that a stronger one replaces or conflicts with."""
-    displaced = {other for name in stronger for other in _DISPLACES.get(name, ())}
+    # A plan spells out an empty list of rewards, which conflicts with nothing.
+    displaced = {other for name, value in stronger.items() if value != [] for other in _DISPLACES.get(name, ())}
     both_name_a_model = "model" in weaker and "model" in stronger
     if both_name_a_model and weaker["model"] != stronger["model"]:
         displaced.add("revision")  # It was a revision of the other model.

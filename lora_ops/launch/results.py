@@ -99,11 +99,11 @@ class _TrainMetrics(RunState):
     reward: float | None = None
     """For grpo: the saved adapter's mean reward on the validation prompts, or without those the last step's."""
     base_reward: float | None = None
-    """The same before training: at the first validation, or in the first step."""
+    """The mean reward on the validation prompts before training."""
     kl: float | None = None
     """For distill: the KL divergence from the teacher for each token, estimated from the same replies as reward."""
     base_kl: float | None = None
-    """The same before training."""
+    """The KL divergence on the validation prompts before training."""
     rollout_metrics: dict[str, float] = {}
     """More about those replies, such as each reward's mean, their length, and the fraction that was cut."""
     reward_files: dict[str, str] = {}

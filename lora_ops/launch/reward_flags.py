@@ -33,7 +33,7 @@ def require_no_functions(rewards: Sequence[str], source: str) -> None:
     flags = " ".join(reward_flags(rewards))
     hint = by_front_end(
         command_line=f"If you trust that file, add: {flags}",
-        tool=f"Use one of the metrics, or ask the user to run the command mlkit optimize train with {flags}.",
+        tool=f"Only the user can run that, with the command mlkit optimize train and {flags}. Or use a metric.",
     )
     message = f"{source} names the function {functions[0]}, but only the command line's --reward can make mlkit run it."
     raise BadInput("reward_needs_flag", message, hint)

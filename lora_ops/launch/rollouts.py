@@ -2,38 +2,29 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from lora_ops.architectures.lora import LoraSpec
 from lora_ops.data.examples import count_tokens
 from lora_ops.evaluation.generation import reply_stop_ids
 from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.inference.sampling import Sampling
-from lora_ops.launch.objective import require_exact_log_probs
 from lora_ops.launch.rollout_data import RolloutPrompts, longest_group
 from lora_ops.launch.settings import TrainSettings
+from lora_ops.launch.teacher import checked_teacher, load_teacher, teacher_judge
 from lora_ops.launch.training_data import TrainingData
-from lora_ops.loading.assembly import Recipe, load_for_evaluation
-from lora_ops.loading.base_fingerprint import base_fingerprint
-from lora_ops.loading.hardware import HardwareConfig, choose_hardware
-from lora_ops.loading.pretrained import Pretrained
-from lora_ops.loading.teacher import find_teacher, require_context, require_same_tokens
-from lora_ops.memory.teacher import can_be_own_teacher, teacher_dtypes
+from lora_ops.loading.assembly import Recipe
 from lora_ops.model.interface import Model
 from lora_ops.model.local import LocalModel
 from lora_ops.model.other_adapter import OtherAdapter
-from lora_ops.model.replica import Replica
 from lora_ops.training.memory_fit import Fit, TeacherWork, Workload
 from lora_ops.training.rollouts.monitor import Monitor
 from lora_ops.training.rollouts.rewarding import RewardConfig, RewardJudge
 from lora_ops.training.rollouts.sampler import GroupSampler
 from lora_ops.training.rollouts.source import Judge, Rollouts
-from lora_ops.training.rollouts.teaching import TeacherJudge
 from lora_ops.training.schedule import Schedule
-from lora_ops.training.state import TrainingState, require_unchanged
+from lora_ops.training.state import TrainingState
 from mlkit_core.progress import Progress
-from mlkit_core.spelling import flag
 
 
 @dataclass
@@ -50,7 +41,12 @@ class RolloutSetup:
     def __post_init__(self) -> None:
         self.functions.use_columns_of(self.prompts.both)
         self._record_reward_files()
-        self._teacher = self._teacher_recipe() if self.settings.teacher else None
+        self._teacher_recipe: Recipe | None = None
+        self._teacher: LocalModel | None = None
+        if self.settings.teacher:
+            longest_prompt = max(len(prompt.token_ids) for prompt in self.prompts.both)
+            longest = longest_prompt + self._room_after(longest_prompt)
+            self._teacher_recipe = checked_teacher(self.settings, self.student, longest, self.state, self.progress)
 
     def workload(self, data: TrainingData, world_size: int) -> Workload:
         """Return the most work that a step can be, whatever replies are drawn."""
@@ -58,10 +54,10 @@ class RolloutSetup:
         longest_prompt = max(data.train + data.validation, key=len)
         group = longest_group(longest_prompt, settings.group_size, self._room_after(len(longest_prompt)))
         teacher = None
-        if self._teacher:
+        if self._teacher_recipe:
             # Only rank 0 holds the teacher, so that one scores the whole step.
             step_tokens = count_tokens([group]) * settings.batch_size
-            teacher = TeacherWork(self._teacher, settings.teacher_stream_weights, step_tokens)
+            teacher = TeacherWork(self._teacher_recipe, settings.teacher_stream_weights, step_tokens)
         reply_limit = max(
             settings.max_tokens, data.reply_limit(self.student.pretrained.tokenizer) if data.prompts else 0
         )
@@ -75,14 +71,19 @@ class RolloutSetup:
             teacher=teacher,
         )
 
-    def source(self, model: Model, fit: Fit, schedule: Schedule, log: Callable[[str], None]) -> Rollouts:
+    def load_teacher(self, fit: Fit) -> None:
+        """Load a teacher that has weights of its own. Do so before other ranks start, which could not wait long."""
+        if self._teacher_recipe and fit.teacher:
+            self._teacher = load_teacher(self._teacher_recipe, fit.teacher, self.progress)
+
+    def source(self, model: Model, schedule: Schedule, log: Callable[[str], None]) -> Rollouts:
         """Return the batch source. The model must still have the adapter that the run began with."""
         settings = self.settings
         pretrained = self.student.pretrained
         stop_ids = reply_stop_ids(model, pretrained, has_chats=any(each.row.chats for each in self.prompts.both))
         judge: Judge
         if settings.teacher:
-            judge = self._teacher_judge(model, fit)
+            judge = teacher_judge(self._teacher, model, settings, self.progress)
             stop_ids += range(judge.vocabulary, pretrained.spec.vocab_size)
         else:
             judge = RewardJudge(
@@ -100,6 +101,7 @@ class RolloutSetup:
             state=self.state,
             total_steps=schedule.total_steps,
             max_tokens=settings.max_tokens,
+            skip_cut_replies=settings.skip_cut_replies,
             tokenizer=pretrained.tokenizer,
             progress=self.progress,
             log=log,
@@ -109,6 +111,8 @@ class RolloutSetup:
             validation=self.prompts.validation,
             schedule=schedule,
             seed=settings.seed,
+            batch_size=settings.batch_size,
+            rewards_version=self.state.rewards_version,
             sampler=GroupSampler(sampling, settings.group_size, self.progress),
             judge=judge,
             monitor=monitor,
@@ -120,75 +124,17 @@ class RolloutSetup:
         return min(self.settings.max_tokens, context - prompt_length) if context else self.settings.max_tokens
 
     def _record_reward_files(self) -> None:
-        """Keep each reward file's hash in the state, and warn if a resumed run finds another."""
-        earlier_digests = set(self.state.reward_files.values())
-        self.state.reward_files = dict(self.functions.digests)
-        for file, digest in self.functions.digests.items():
-            self.progress.note(f"Running the rewards in {file}, whose SHA-256 is {digest}")
-            if earlier_digests and digest not in earlier_digests:
-                self.progress.warn(
-                    f"{Path(file).name} has changed, so the steps from {self.state.step + 1:,} on use the new version."
-                )
-
-    def _teacher_recipe(self) -> Recipe | None:
-        """Check the teacher, and describe how to load it. Return None if the student's own weights can serve."""
-        settings = self.settings
+        """Keep each reward file's hash in the state. If a resumed run finds another, forget its validations."""
         state = self.state
-        student = self.student.pretrained
-        teacher = find_teacher(str(settings.teacher), student.trust_remote_code, state.teacher_revision)
-        is_own_base = teacher.name == student.name and not teacher.adapter
-        if is_own_base:
-            teacher = replace(teacher, revision=student.commit)
-        require_same_tokens(teacher, student)
-        longest_prompt = max(len(prompt.token_ids) for prompt in self.prompts.both)
-        require_context(teacher, longest_prompt + self._room_after(longest_prompt))
-        state.teacher_revision = teacher.commit
-        state.teacher_fingerprint = require_unchanged("teacher", state.teacher_fingerprint, [_fingerprint(teacher)])
-
-        if is_own_base and self._can_share_weights():
-            if not student.adapter:
-                self.progress.warn(
-                    "The teacher is the model that the run begins with, so there is nothing to learn. "
-                    f"Give another teacher, or the {flag('--adapter')} that should regain its base model's skills."
-                )
-            self.progress.note("The teacher is the base model, so it needs no weights of its own")
-            return None
-
-        dtype, weight_dtype = teacher_dtypes(self.student.hardware.execution.precision.dtype, teacher.spec)
-        quantize = settings.teacher_quantize or (self.student.hardware.quantize if is_own_base else "none")
-        wanted = settings.pick(HardwareConfig, dtype=dtype, weight_dtype=weight_dtype, quantize=quantize)
-        hardware = choose_hardware(wanted, teacher.spec, teacher.lora)
-        require_exact_log_probs("distill", hardware.execution.path, hardware.execution.reason)
-        return Recipe(
-            pretrained=teacher, hardware=hardware, lora=replace(teacher.lora or LoraSpec(targets=[]), dropout=0)
-        )
-
-    def _can_share_weights(self) -> bool:
-        student = self.student
-        adapter = student.pretrained.adapter
-        if adapter and (adapter.changes_base_weights or adapter.config.get("layer_replication")):
-            return False
-        return can_be_own_teacher(student.lora, student.hardware.quantize, self.settings.teacher_quantize)
-
-    def _teacher_judge(self, model: Model, fit: Fit) -> TeacherJudge:
-        teacher: Model | OtherAdapter
-        if self._teacher is None:
-            teacher = OtherAdapter.zeros(model)
-            vocabulary = model.replica.engine.spec.vocab_size
-        else:
-            assert fit.teacher is not None
-            recipe = self._teacher
-            loaded = load_for_evaluation(recipe.pretrained, recipe.hardware, fit.teacher.streaming, self.progress)
-            require_exact_log_probs("distill", loaded.engine.report.path, loaded.engine.report.path_reason)
-            teacher = LocalModel(Replica(loaded, fit.teacher.limits), self.progress.warn)
-            model.replica.count_memory_of(teacher.replica)
-            vocabulary = loaded.engine.spec.vocab_size
-            how = "{path} path, {dtype}, quantize {quantize}, {streamed_layers} streamed layers"
-            self.progress.note(f"Teacher {recipe.pretrained.name}: {how.format(**teacher.replica.execution())}")
-        return self.settings.pick(TeacherJudge, teacher=teacher, vocabulary=vocabulary, progress=self.progress)
-
-
-def _fingerprint(teacher: Pretrained) -> str:
-    """Return a text that changes when the teacher's weights do."""
-    adapter_digest = teacher.adapter.digest() if teacher.adapter else ""
-    return f"{teacher.commit or base_fingerprint(teacher.name)} {adapter_digest}"
+        earlier_version = state.rewards_version
+        state.reward_files = self.functions.digests
+        for file, digest in state.reward_files.items():
+            self.progress.note(f"Running the rewards in {file}, whose SHA-256 is {digest}")
+        if earlier_version in ("", state.rewards_version):
+            return
+        changed = [Path(file).name for file, digest in state.reward_files.items() if digest not in earlier_version]
+        message = f"{' and '.join(changed)} has changed, so the steps from {state.step + 1:,} on use the new version."
+        if state.last_validated:
+            message += " The earlier validations cannot be compared with the later ones, so they no longer count."
+        self.progress.warn(message)
+        state.first_validated = state.last_validated = state.best = None

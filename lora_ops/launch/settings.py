@@ -182,7 +182,7 @@ class RolloutOptions(ObjectiveOption):
     teacher: Annotated[Text | None, Flag("ID|DIR")] = None
     """Train with distill, from this model or adapter. It needs the model's vocabulary, and may be the base model."""
     teacher_quantize: Quantization | None = None
-    """nf4 holds the teacher in 4 bits. By default none, or as the student's if it is the base model."""
+    """nf4 holds the teacher in 4 bits. By default as its adapter was trained, or for the base model as the student."""
     teacher_stream_weights: StreamWeights = "auto"
     """Read the teacher's weights a layer at a time. auto does so if they do not fit beside the student."""
     group_size: Annotated[int, Field(ge=1, le=4096)] = 8

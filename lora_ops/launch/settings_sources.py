@@ -4,11 +4,12 @@ This takes two steps. `with_config_and_plan` runs as soon as a request arrives, 
 completed request. `settings_for` runs in the process that trains, once it has locked the output folder.
 """
 
+import warnings
 from pathlib import Path
 
 from lora_ops.chat.template_files import locate_template
-from lora_ops.data.sources import locate
-from lora_ops.evaluation.function_names import locate_score
+from lora_ops.data.sources import as_list, locate
+from lora_ops.evaluation.function_names import locate_score, short_name
 from lora_ops.launch.objective import check_rollout_settings
 from lora_ops.launch.parent import parent_to_resume_from
 from lora_ops.launch.precedence import Settings, given_settings, merge_settings
@@ -21,6 +22,7 @@ from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from lora_ops.loading.teacher import locate_teacher
 from lora_ops.training.state import TrainingState
 from mlkit_core.confinement import permitted
+from mlkit_core.errors import BadInput
 from mlkit_core.operation import flag_name
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
@@ -44,7 +46,21 @@ def with_config_and_plan(request: TrainRequest) -> TrainRequest:
     if "reward" not in flags:
         is_from_file = config is not None and "reward" in config.settings
         require_no_functions(completed.reward, str(config_path) if is_from_file else "The plan")
+    elif config is not None and config.settings.get("reward"):
+        _check_replaced_rewards(completed, config.settings, str(config_path), has_own_weights="reward_weights" in flags)
     return completed
+
+
+def _check_replaced_rewards(request: TrainRequest, in_file: Settings, file: str, has_own_weights: bool) -> None:
+    """Refuse to give a file's weights to other rewards than its own, and warn of any reward that the flags drop."""
+    saved_names = [short_name(str(reward)) for reward in as_list(in_file["reward"])]
+    names = list(map(short_name, request.reward))
+    if names != saved_names and request.reward_weights and not has_own_weights:
+        message = f"The weights in {file} are for {', '.join(saved_names)}, but the flags give {', '.join(names)}."
+        hint = f"Repeat those rewards in their order, or give {flag('--reward-weights')} too."
+        raise BadInput("invalid_argument", message, hint)
+    if dropped := [name for name in saved_names if name not in names]:
+        warnings.warn(f"{flag('--reward')} replaces the rewards in {file}, so {dropped[0]} is not used.", stacklevel=1)
 
 
 def settings_for(
@@ -64,9 +80,7 @@ def settings_for(
     if checkpoint is not None:
         flags = _without_pinned_settings(flags, checkpoint, progress)
         if "reward" in flags:
-            require_same_rewards(flags["reward"], checkpoint.get("reward", []))
-        else:
-            require_no_functions(checkpoint.get("reward", []), "The checkpoint")
+            require_same_rewards(flags["reward"], as_list(checkpoint.get("reward")))
     flags = _with_absolute_paths(flags)
 
     to_load = merge_settings(flags, checkpoint=checkpoint)
@@ -80,6 +94,8 @@ def settings_for(
         report_system_prompt(flags.get("system"), pretrained.adapter, progress)
     located = {"model": pretrained.name, "data": locate(settings.get("data"))}
     parsed = TrainSettings.parse(settings | located)
+    if "reward" not in flags:
+        require_no_functions(parsed.reward, "The checkpoint")
     check_rollout_settings(parsed, progress)
     return parsed, pretrained
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from clearml_ops.server.settings import find_settings
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
+from lora_ops.memory.streaming import needs_fused_path
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, NotFound, first_line
 from mlkit_core.progress import Progress
@@ -109,6 +110,17 @@ class Adapter:
     def changes_base_weights(self) -> bool:
         """Return whether loading the adapter writes into any of the base model's own tensors."""
         return self.initializes_from_base_weights or not all("lora_" in name for name in self.shapes)
+
+    @property
+    def streaming_obstacle(self) -> str | None:
+        """Return why this adapter needs resident weights, as a clause, or None if it does not."""
+        if self.initializes_from_base_weights:
+            return f"the adapter's initialization, {self.config['init_lora_weights']}, changes them as it loads"
+        if self.config.get("layer_replication"):
+            return "the adapter's layer_replication adds layers that the model's files do not have"
+        if self.config.get("alora_invocation_tokens"):
+            return needs_fused_path("an activated LoRA (aLoRA) runs only in the model's own forward pass")
+        return None
 
     def digest(self) -> str:
         """Return a hash of all the adapter's files that affect its replies."""

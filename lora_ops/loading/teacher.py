@@ -1,15 +1,57 @@
 """Finds the teacher for distillation, and checks before any weight is loaded that it can score the student."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from lora_ops.loading.adapter_files import ADAPTER_CONFIG
+from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.spec import ModelSpec
+from lora_ops.choices import Quantization
+from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.spelling import flag
+from mlkit_core.store.runs import is_run_id
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+class Student(NamedTuple):
+    """Holds what decides whether a student can be its own teacher."""
+
+    model: str
+    lora: LoraSpec
+    quantize: Quantization
+    adapter: Adapter | None = None
+
+    @property
+    def leaves_base_unchanged(self) -> bool:
+        """Return whether the student is its base model once its adapter is all zeros."""
+        adapter = self.adapter
+        if adapter and (adapter.changes_base_weights or adapter.config.get("layer_replication")):
+            return False
+        return not (self.lora.dora or self.lora.trains_more)
+
+
+class TeacherForm(NamedTuple):
+    """Says how a teacher with weights of its own is held."""
+
+    lora: LoraSpec
+    quantize: Quantization
+
+
+def separate_teacher(
+    teacher: Pretrained, spec: ModelSpec, wanted_quantize: Quantization | None, student: Student
+) -> TeacherForm | None:
+    """Return how the teacher is held, or None if it can use the student's weights."""
+    is_students_base = teacher.name == student.model and not teacher.adapter
+    usual_quantize = student.quantize if is_students_base else teacher.recorded.get("quantize", "none")
+    quantize: Quantization = "nf4" if spec.stored_in_4_bits else wanted_quantize or usual_quantize
+    if is_students_base and student.leaves_base_unchanged and quantize == student.quantize:
+        return None
+    lora = teacher.adapter.lora(spec) if teacher.adapter else LoraSpec(targets=[])
+    return TeacherForm(replace(lora, dropout=0.0), quantize)
 
 
 def locate_teacher(name: str) -> str:
@@ -20,9 +62,9 @@ def locate_teacher(name: str) -> str:
 
 
 def find_teacher(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:
-    """Resolve a teacher, which is named as a model is, or by the folder of an adapter."""
+    """Resolve a teacher, which is named as a model is, or by an adapter's folder or run id."""
     try:
-        if (permitted(name) / ADAPTER_CONFIG).is_file():
+        if is_run_id(name) or (permitted(name) / ADAPTER_CONFIG).is_file():
             return find_pretrained(None, name, trust_remote_code, revision)
         return find_pretrained(name, None, trust_remote_code, revision)
     except MlkitError as error:

@@ -171,6 +171,13 @@ class Planner:
             tokens = max(tokens, self._max_tokens(self._policy(if_auto="recompute"), efficient))
         return self._choose_policy(self._round_to_examples(tokens, multiple_of), wave_tokens=0)
 
+    def micro_batch_for_groups(self, group_size: int) -> int:
+        """Return the best size of a micro-batch of sampled replies. A group that fits computes its prompt only once."""
+        usual = self.footprint.tiling.micro_batch_tokens
+        if self._setup.dropout:  # No prompt is shared then.
+            return usual
+        return max(usual, self.longest_row + (group_size - 1) * self.sampled_tokens)
+
     def for_evaluation(self) -> "Planner":
         """Return the planner for passes without gradients, for which the estimate of `offload` is an upper bound."""
         return replace(self._with_setup(trains=False), memory="offload", budget=replace(self.budget, host_bytes=None))

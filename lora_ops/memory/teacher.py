@@ -5,9 +5,8 @@ Both keep their weights for the whole run, and take turns with the memory that i
 
 from dataclasses import replace
 
-from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
-from lora_ops.choices import DType, Quantization
+from lora_ops.choices import DType
 from lora_ops.memory.footprint import CheckpointPolicy
 from lora_ops.memory.planner import USABLE_SHARE, MemoryPlan, Planner
 
@@ -20,11 +19,6 @@ def teacher_dtypes(student_dtype: str, spec: ModelSpec) -> tuple[DType, DType]:
         return "auto", "auto"
     stored_dtypes: dict[str | None, DType] = {"bfloat16": "bfloat16", "float16": "float16"}
     return "float32", stored_dtypes.get(spec.stored_dtype, "auto")
-
-
-def can_be_own_teacher(lora: LoraSpec, quantize: Quantization, teacher_quantize: Quantization | None) -> bool:
-    """Return whether a student with zeros in its adapter is the base model that was asked for as its teacher."""
-    return not (lora.dora or lora.trains_more) and teacher_quantize in (None, quantize)
 
 
 def with_teacher(student: Planner, teacher: Planner, step_tokens: int) -> tuple[Planner, MemoryPlan]:
@@ -40,7 +34,8 @@ def with_teacher(student: Planner, teacher: Planner, step_tokens: int) -> tuple[
         budget = replace(student.budget, reserved=reserved, host_bytes=None)
         return replace(teacher, budget=budget).choose(footprint.tiling.micro_batch_tokens, step_tokens=step_tokens)
 
-    # The teacher's own step may be smaller than the student's, and its weights must leave room for either.
+    # The teacher's planner leaves room for the teacher's own step. A first plan shows how large that is. If the
+    # student's step is larger, a second plan reserves the difference too, with its allowance for fragmentation.
     plan = plan_teacher(footprint.setup.resident_bytes)
     shortfall = int(max(0, student_step - plan.step_bytes) / USABLE_SHARE)
     plan = plan_teacher(footprint.setup.resident_bytes + shortfall)

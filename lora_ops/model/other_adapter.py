@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lora_ops.data.examples import Example
-from lora_ops.model.interface import Model, OnProgress
+from lora_ops.model.interface import Model
 
 
 class OtherAdapter:
@@ -31,13 +31,10 @@ class OtherAdapter:
             value.zero_()
         return other
 
-    def log_probs(
-        self, examples: Sequence[Example], on_progress: OnProgress | None = None, *, temperature: float = 1.0
-    ) -> list[Tensor]:
+    def log_probs(self, examples: Sequence[Example], *, temperature: float) -> list[Tensor]:
         """Return what `Model.log_probs` gives with these values in the adapter."""
         self._swap()
         try:
-            # Under several ranks, only rank 0 would hear of an error that `on_progress` raised.
             return self._model.log_probs(examples, temperature=temperature)
         finally:
             self._swap()

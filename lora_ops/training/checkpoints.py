@@ -76,7 +76,8 @@ class Checkpoints:
         self._optimizer.scaler.load_state_dict(self._state.loss_scaler)
         # The best weights may be newer than the checkpoint. They stand, since the resumed run would reach them again.
         best = self._read_best(if_lost="The best of the later steps is saved instead")
-        self._state.best = best.validation if best else None
+        is_comparable = best is not None and best.validation.rewards_version == self._state.rewards_version
+        self._state.best = best.validation if best and is_comparable else None
 
     def keep_as_best(self, validation: ValidationResult) -> None:
         """Save the present weights as the best so far."""

@@ -13,7 +13,6 @@ from lora_ops.choices import StreamWeights
 from lora_ops.data.examples import Example, count_tokens, sequences_of, smallest_parts
 from lora_ops.engine.budget import free_bytes
 from lora_ops.kernels.cpu.builds import is_built
-from lora_ops.loading.adapter_files import Adapter
 from lora_ops.loading.assembly import Recipe
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.streaming import StreamingPlan
@@ -24,7 +23,6 @@ from lora_ops.memory.setup import Setup
 from lora_ops.memory.streaming import (
     as_stored,
     cannot_stream,
-    needs_fused_path,
     pinnable_bytes,
     streaming_cost,
     streaming_obstacle,
@@ -179,21 +177,10 @@ def _streaming_obstacle(recipe: Recipe, work: Workload, rank: RankInfo) -> str |
     shards = rank.world_size if recipe.shard else 1
     obstacle = streaming_obstacle(recipe.pretrained.spec.storage, recipe.hardware.execution, shards)
     if not obstacle and recipe.pretrained.adapter:
-        obstacle = _adapter_obstacle(recipe.pretrained.adapter)
+        obstacle = recipe.pretrained.adapter.streaming_obstacle
     if obstacle and work.stream_weights == "on":
         raise cannot_stream(obstacle)
     return obstacle
-
-
-def _adapter_obstacle(adapter: Adapter) -> str | None:
-    """Return why this adapter needs resident weights, as a clause, or None if it does not."""
-    if adapter.initializes_from_base_weights:
-        return f"the adapter's initialization, {adapter.config['init_lora_weights']}, changes them as it loads"
-    if adapter.config.get("layer_replication"):
-        return "the adapter's layer_replication adds layers that the model's files do not have"
-    if adapter.config.get("alora_invocation_tokens"):
-        return needs_fused_path("an activated LoRA (aLoRA) runs only in the model's own forward pass")
-    return None
 
 
 def _planner(recipe: Recipe, work: Workload, rank: RankInfo, can_stream: bool) -> Planner:
@@ -246,11 +233,11 @@ def _wanted_tokens(planner: Planner, hardware: Hardware, work: Workload) -> int:
     """Return the micro-batch size that would be fastest if memory allowed it."""
     if hardware.execution.path != "fused":
         return 1  # The other paths take one example at a time.
+    if work.replies_at_once:
+        return planner.micro_batch_for_groups(len(work.examples[0].sequences))
     tokens = planner.footprint.tiling.micro_batch_tokens
     if planner.footprint.setup.dropout:
         return tokens
-    if work.replies_at_once:  # A group that fits in one micro-batch computes its prompt only once.
-        return max(tokens, packed_tokens(work.examples, shares_prefixes=True))
     # A prefix that all sequences share is computed once, so it should not crowd them out of the micro-batch.
     sequences = sequences_of(work.examples)
     return tokens + min(shared_length(sequences[0].token_ids, each.token_ids) for each in sequences)

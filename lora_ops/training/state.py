@@ -38,6 +38,8 @@ class ValidationResult(BaseModel):
     replies: list[str] = []
     """These are the replies to the first few prompts."""
     rollouts: list[RolloutSample] = []
+    rewards_version: str = ""
+    """Two validations can be compared only if they have the same version of the reward files."""
 
     def as_metadata(self) -> dict[str, str]:
         """Return the metadata for the file of the weights that were validated."""
@@ -71,9 +73,8 @@ class TrainingState(BaseModel):
     seconds: float = 0.0
     first_loss: float | None = None
     last_loss: float | None = None
-    first_metrics: dict[str, float] = {}
     last_metrics: dict[str, float] = {}
-    """These are the batch source's metrics of the first and the latest step, such as the reward."""
+    """These are the batch source's metrics of the latest step, such as the reward."""
     last_rollouts: list[RolloutSample] = []
     peak_bytes: int = 0
     fewest_kept_layers: int | None = None
@@ -86,6 +87,11 @@ class TrainingState(BaseModel):
     copied_from: str | None = None
     """If this run began with a copy of another run's checkpoint, this is that run's id."""
     earlier_rules: EarlierRules = EarlierRules()
+
+    @property
+    def rewards_version(self) -> str:
+        """Return a text that changes when any reward file's content does."""
+        return " ".join(sorted(self.reward_files.values()))
 
     @classmethod
     def new(cls, task_id: str) -> "TrainingState":

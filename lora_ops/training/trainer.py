@@ -115,7 +115,6 @@ class Trainer:
         state.last_metrics = source_metrics
         if state.step == 1:
             state.first_loss = metrics["loss"]
-            state.first_metrics = source_metrics
 
         self.recorder.report(state.step, _as_series(metrics, "train"), self._speed())
         self._require_finite(math.isfinite(metrics["loss"]), "The loss")
@@ -226,7 +225,11 @@ class Trainer:
                 raise
             with suppress(Exception):  # The first error is the one to report.
                 self._save()
-            self.progress.show(f"The run has a checkpoint. {self.config.resume_hint}", "info")
+            how_to_resume = f"The run has a checkpoint. {self.config.resume_hint}"
+            if isinstance(error, MlkitError) and error.code == "function_failed":  # Resuming is its very remedy.
+                error.hint += f" {how_to_resume}"
+            else:
+                self.progress.show(how_to_resume, "info")
             raise
 
     def _require_finite_weights(self) -> None:

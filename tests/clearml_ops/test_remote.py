@@ -16,7 +16,7 @@ from clearml_ops.sources import datasets
 from lora_ops.launch import remote
 from lora_ops.training.trainer import Trainer
 from mlkit_core.store.runs import find_run
-from tests.rollouts import REWARDS, SMALL, write_prompts
+from tests.rollouts import REWARDS, SMALL, write_prompts, write_rewards
 from tests.workspace import wait_until
 
 pytestmark = pytest.mark.slow
@@ -232,6 +232,24 @@ def test_a_reward_file_travels_in_the_script_and_a_clone_keeps_it(team, enqueue,
     assert "Args/reward names other.py:f" in team.tasks[edited]["status_reason"]
     assert not Path("ran").exists()
     assert run_script(mlkit("tasks clone", clone, clearml_queue="gpu").result["id"]) == 0
+
+
+def test_a_job_whose_function_fails_can_be_resumed_from_its_checkpoint(team, enqueue, worker, mlkit):
+    write_prompts()
+    write_rewards("def f(level, trainer_state):\n    return [n / (trainer_state.global_step < 1) for n in level]")
+    task_id = enqueue(data="prompts.jsonl", reward="rewards.py:f", **SMALL)
+    with worker(task_id):
+        hint = mlkit("optimize train", reward="rewards.py:f").error(1)["hint"]
+    write_rewards("def f(level):\n    return level")
+    download, resume = hint.partition("mended reward: mlkit ")[2].split(" && mlkit ")
+    assert mlkit(download).code == 0
+    resumed = mlkit(resume, no_track=True)
+    assert "Resuming after step 1" in resumed.err
+    assert resumed.result["steps"] == 2
+
+
+def test_a_teacher_must_be_on_the_hub(enqueue, train, model):
+    assert "The teacher is only in" in train(clearml_queue="gpu", teacher=model).error(2)["message"]
 
 
 def test_a_tracked_run_has_its_facts_and_follows_a_failure(team, train, monkeypatch, data):

@@ -142,7 +142,7 @@ def loss(objective: str, model: nn.Module, reference_model: nn.Module) -> Tensor
 
 
 def sampled_loss(model: nn.Module, groups: list[list[TokenSequence]], teacher: nn.Module | None) -> Tensor:
-    """Return the loss of a run's first step, by the formulas in docs/rewards.md. GRPO's KL term is then still zero."""
+    """Return the loss of distillation, or without a teacher of GRPO, by the formulas in docs/rewards.md."""
     sequences = [sequence for group in groups for sequence in group]
     log_probs = [sampled_log_probs(model, sequence) for sequence in sequences]
     if teacher:

@@ -9,6 +9,8 @@ import pytest
 import torch
 from peft import PeftModel
 
+from lora_ops.data.examples import REFERENCE_LOG_PROBS, SAMPLER_LOG_PROBS
+from lora_ops.training.rollouts.sampler import rollouts_of
 from tests.crossing import reference
 from tests.crossing.checkpoints import UNKNOWN_FAMILY, save_checkpoint
 from tests.crossing.table import Case
@@ -64,8 +66,6 @@ class Run:
             flags |= SAMPLING.get(flags["objective"], {})
         if "teacher" in flags:
             flags["teacher_stream_weights"] = flags["stream_weights"]
-        if command == "train" and flags["objective"] == "grpo":
-            flags["beta"] = reference.BETA
         return self.mlkit(f"optimize {command}", **HARDWARE, **flags, **options)
 
     def new_adapter_options(self) -> dict:
@@ -156,6 +156,18 @@ def assert_same_step(run: Run, result: dict, before: PeftModel, after: PeftModel
         assert torch.allclose(update, expected_update, rtol=0.01), name
 
 
+def check_reference_model(run: Run) -> None:
+    """Check that GRPO's KL term is measured from the adapter that the run began with, after that has changed."""
+    if run.case["objective"] != "grpo":
+        return
+    options = ONE_STEP | {"adapter": run.first_result["adapter"], "data": "rows.jsonl", "max_steps": 2, "beta": 0.1}
+    assert run.optimize("train", output="with_kl", **options).result["steps"] == 2
+    for sequence in (rollout.sequence for rollout in rollouts_of(run.sampled_groups[-1])):
+        expected = reference.sampled_log_probs(run.first_model, sequence).tolist()
+        assert sequence.loss_inputs[REFERENCE_LOG_PROBS] == pytest.approx(expected, abs=TOLERANCE)
+        assert sequence.loss_inputs[SAMPLER_LOG_PROBS] != pytest.approx(expected, abs=TOLERANCE)
+
+
 @torch.no_grad()
 def check_eval(run: Run) -> None:
     """Check the loss under the adapter's objective. DPO's reference is the adapter that the run continued."""
@@ -198,6 +210,7 @@ STAGES = [
     check_plan,
     check_first_step,
     check_second_step,
+    check_reference_model,
     check_eval,
     check_predict,
     check_session,

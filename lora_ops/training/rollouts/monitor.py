@@ -32,11 +32,13 @@ class Monitor:
     state: TrainingState
     total_steps: int
     max_tokens: int
+    skip_cut_replies: bool
     tokenizer: "PreTrainedTokenizerBase"
     progress: Progress
     log: Callable[[str], None]
     """This writes to the run's log, and not to the terminal."""
     _recent: list[Group] = field(default_factory=list)
+    _recent_steps: int = 0
     _has_warned_of_rewards: bool = False
     _has_warned_of_cuts: bool = False
 
@@ -47,11 +49,13 @@ class Monitor:
             self._log_replies(step, groups[0])
 
         self._recent += groups
-        is_end_of_short_run = step == self.total_steps and step * len(groups) <= JUDGED_GROUPS
-        if len(self._recent) >= JUDGED_GROUPS or is_end_of_short_run:
+        self._recent_steps += 1
+        is_whole_run = self._recent_steps == self.total_steps
+        if len(self._recent) >= JUDGED_GROUPS or is_whole_run:
             self._check_rewards(step)
             self._check_cuts(step)
             self._recent = []
+            self._recent_steps = 0
 
     def samples_of(self, groups: Sequence[Group]) -> list[RolloutSample]:
         """Return the best and the worst reply to each of the first few prompts, or one reply if they are as good."""
@@ -101,9 +105,10 @@ class Monitor:
         if self._has_warned_of_cuts or cut_fraction < NEARLY_ALL:
             return
         self._has_warned_of_cuts = True
+        effect = "are not trained on" if self.skip_cut_replies else "are judged unfinished"
         self.progress.warn(
             f"At step {step:,}, {cut_fraction:.0%} of the last {len(rollouts):,} replies were cut at "
-            f"{flag('--max-tokens', self.max_tokens)}, so they are judged unfinished. Raise that limit, or ask for "
+            f"{flag('--max-tokens', self.max_tokens)}, so they {effect}. Raise that limit, or ask for "
             f"short replies with {flag('--system')}. A model that never stops needs SFT first."
         )
 

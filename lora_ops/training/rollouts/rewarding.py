@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from lora_ops.chat.parsing import ReplyParser
 from lora_ops.chat.prompts import Prompt
 from lora_ops.data.examples import ADVANTAGES, REFERENCE_LOG_PROBS, Example
+from lora_ops.evaluation.function_file import FunctionOutput
 from lora_ops.evaluation.function_names import function_of, metrics_in, short_name
 from lora_ops.evaluation.metrics import reply_score
-from lora_ops.evaluation.user_functions import FunctionOutput, GeneratedReply, UserFunctions
-from lora_ops.model.interface import Model
+from lora_ops.evaluation.user_functions import GeneratedReply, UserFunctions
 from lora_ops.model.other_adapter import OtherAdapter
 from lora_ops.objectives.interface import Metrics
 from lora_ops.training.rollouts.sampler import Group, Rollout, rollouts_of
@@ -56,7 +56,7 @@ class RewardJudge:
     progress: Progress
     _has_warned_of_none: bool = False
 
-    def score(self, groups: Sequence[Group], model: Model, step: int) -> Metrics:
+    def score(self, groups: Sequence[Group], step: int) -> Metrics:
         values_by_metric: defaultdict[str, list[float]] = defaultdict(list)
         # A function never gets more replies at once than a step has, so that one time limit suits validation too.
         for start in range(0, len(groups), self.config.batch_size):
@@ -69,7 +69,7 @@ class RewardJudge:
         metrics["equal_reward_fraction"] = fmean(map(has_equal_rewards, groups))
         return metrics
 
-    def examples(self, groups: Sequence[Group], model: Model) -> list[Example]:
+    def examples(self, groups: Sequence[Group]) -> list[Example]:
         counted_tokens = 0
         trained_groups = []
         trained_advantages = []
@@ -79,13 +79,15 @@ class RewardJudge:
                 if rollout.is_cut and self.config.skip_cut_replies:
                     continue
                 counted_tokens += rollout.sequence.supervised_tokens
-                if advantage or self.reference:
+                has_gradient = advantage != 0 or self.reference is not None
+                if has_gradient:
                     trained.append(rollout)
                     trained_advantages.append(advantage)
             if trained:
                 trained_groups.append(Group(group.prompt, trained))
 
-        # The loss is divided by the tokens that it is given, but those without a gradient must count in its mean too.
+        # The loss should be Σ advantage·log p / counted_tokens, but the objective sees and divides by only the
+        # trained_tokens. So each advantage is multiplied by trained_tokens / counted_tokens.
         rollouts = rollouts_of(trained_groups)
         trained_tokens = sum(rollout.sequence.supervised_tokens for rollout in rollouts)
         for rollout, advantage in zip(rollouts, trained_advantages, strict=True):

@@ -22,10 +22,10 @@ from mlkit_core.progress import Progress
 class Judge(Protocol):
     """Decides how good sampled replies are, by rewards or by a teacher."""
 
-    def score(self, groups: Sequence[Group], model: Model, step: int) -> Metrics:
+    def score(self, groups: Sequence[Group], step: int) -> Metrics:
         """Note each rollout's score on the rollout, and return the metrics of them all."""
 
-    def examples(self, groups: Sequence[Group], model: Model) -> list[Example]:
+    def examples(self, groups: Sequence[Group]) -> list[Example]:
         """Return the scored rollouts that have a gradient, with the inputs that the objective needs."""
 
 
@@ -37,9 +37,11 @@ class Rollouts:
     validation: Sequence[Prompt]
     schedule: Schedule
     seed: int
+    batch_size: int
     sampler: GroupSampler
     judge: Judge
     monitor: Monitor
+    rewards_version: str
 
     @property
     def has_validation(self) -> bool:
@@ -51,18 +53,22 @@ class Rollouts:
     def batch(self, step: int, model: Model) -> tuple[list[Example], Metrics]:
         prompts = [self.train[index] for index in self.schedule.indices(step)]
         groups = self.sampler.sample(model, prompts, seed=[self.seed, int(RandomStream.ROLLOUTS), step])
-        metrics = self.judge.score(groups, model, step) | _reply_metrics(groups)
+        metrics = self.judge.score(groups, step) | _reply_metrics(groups)
         self.monitor.observe(step + 1, groups)
-        return self.judge.examples(groups, model), metrics
+        return self.judge.examples(groups), metrics
 
     def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
         # Every validation draws the same random numbers, so that only the model differs between two of them.
-        groups = self.sampler.sample(model, self.validation, seed=[self.seed, int(RandomStream.VALIDATION_ROLLOUTS)])
-        metrics = self.judge.score(groups, model, step) | _reply_metrics(groups)
+        seed = [self.seed, int(RandomStream.VALIDATION_ROLLOUTS)]
+        groups = []
+        for start in range(0, len(self.validation), self.batch_size):  # The memory plan is for one step's replies.
+            groups += self.sampler.sample(model, self.validation[start : start + self.batch_size], [*seed, start])
+        metrics = self.judge.score(groups, step) | _reply_metrics(groups)
         if objective.main_metric not in metrics:
             message = "Every reward function returned None for every reply to the validation prompts."
             raise Failed("function_failed", message, "Mend the functions, or validate on rows that they can score.")
-        return ValidationResult(step=step, metrics=metrics, rollouts=self.monitor.samples_of(groups))
+        samples = self.monitor.samples_of(groups)
+        return ValidationResult(step=step, metrics=metrics, rollouts=samples, rewards_version=self.rewards_version)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return nothing, since the replies follow from the seed, the step and the weights."""

@@ -1,40 +1,35 @@
 """Judges each sampled token by the log-probability that a teacher gives it, for distillation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import Tensor
 
 from lora_ops.data.examples import SAMPLER_LOG_PROBS, TEACHER_LOG_PROBS, Example, TokenSequence
-from lora_ops.model.interface import Model
-from lora_ops.model.other_adapter import OtherAdapter
 from lora_ops.objectives.interface import Metrics
 from lora_ops.training.rollouts.sampler import Group, rollouts_of
 from mlkit_core.errors import Failed
-from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 
 PADDING_LOG_PROB = -30.0
 """The student may draw an id that only pads its vocabulary, and that the teacher lacks. The id gets this score."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TeacherJudge:
     """Implements `Judge` for distillation. The sampler must end a reply at any id that the teacher lacks."""
 
-    teacher: Model | OtherAdapter
+    log_probs: Callable[[Sequence[Example]], list[Tensor]]
+    """This gives the teacher's log-probabilities at the run's temperature, as `Model.log_probs` does."""
     vocabulary: int
     """The teacher has this many ids."""
-    temperature: float
     skip_cut_replies: bool
-    progress: Progress
 
-    def score(self, groups: Sequence[Group], model: Model, step: int) -> Metrics:
+    def score(self, groups: Sequence[Group], step: int) -> Metrics:
         examples = [group.as_example() for group in groups]
         examples = [replace(each, sequences=tuple(map(self._readable, each.sequences))) for each in examples]
-        log_probs = self.teacher.log_probs(
-            examples, lambda *_: self.progress.check_stop(), temperature=self.temperature
-        )
+        log_probs = self.log_probs(examples)
 
         differences = []
         for rollout, own_log_probs in zip(rollouts_of(groups), log_probs, strict=True):
@@ -49,7 +44,7 @@ class TeacherJudge:
             rollout.details["kl"] = f"{differences[-1].mean():.3g}"
         return {"kl": float(np.concatenate(differences).mean(dtype=np.float64))}
 
-    def examples(self, groups: Sequence[Group], model: Model) -> list[Example]:
+    def examples(self, groups: Sequence[Group]) -> list[Example]:
         examples = []
         for prompt, rollouts in groups:
             if trained := [rollout for rollout in rollouts if not (rollout.is_cut and self.skip_cut_replies)]:

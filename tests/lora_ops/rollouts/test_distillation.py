@@ -48,12 +48,20 @@ def assert_last_step_follows_the_definition(result, student_folder, teacher, gro
     assert result["final_loss"] == pytest.approx(result["kl"], abs=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"teacher_stream_weights": "on", "temperature": 1.5}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"teacher_stream_weights": "on", "temperature": 1.5},
+        pytest.param({"nproc": 2}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
 def test_the_gradient_follows_the_definition(sample_and_train, policy, teacher, monkeypatch, options):
     groups = record_groups(monkeypatch)
     updates = record_updates(monkeypatch)
     outcome = sample_and_train(teacher=teacher, max_steps=2, **options)
-    assert f"{4 if options else 0} streamed layers" in outcome.err
+    assert f"{4 if 'teacher_stream_weights' in options else 0} streamed layers" in outcome.err
     model = AutoModelForCausalLM.from_pretrained(teacher)
     assert_last_step_follows_the_definition(
         outcome.result, policy, model, groups, updates, options.get("temperature", 1)
@@ -87,11 +95,20 @@ def test_the_base_model_can_be_the_teacher(sample_and_train, policy, monkeypatch
     )
 
 
-def test_an_adapter_can_be_the_teacher(sample_and_train, policy, monkeypatch):
-    taught = sample_and_train(reward="rewards.py:by_ids", max_steps=2, output="taught").result["adapter"]
+def test_cut_replies_can_be_left_out(sample_and_train, teacher, monkeypatch):
+    groups = record_groups(monkeypatch)
+    result = sample_and_train(teacher=teacher, skip_cut_replies=True, max_steps=1).result
+    assert 0 < result["tokens"] == sum(len(each.sequence) for each in rollouts_of(groups[0]) if not each.is_cut)
+
+
+def test_an_adapter_can_be_the_teacher(sample_and_train, policy, mlkit, monkeypatch):
+    first = sample_and_train(reward="rewards.py:by_ids", max_steps=2, rank=64, output="taught").result
+    taught = first["adapter"]
+    plans = [mlkit("optimize plan", model=policy, teacher=name, dora=True).result for name in (policy, taught)]
+    assert plans[1]["teacher_bytes"] - plans[0]["teacher_bytes"] == 4 * first["trainable_parameters"]
     groups = record_groups(monkeypatch)
     updates = record_updates(monkeypatch)
-    result = sample_and_train(teacher=taught, max_steps=2).result
+    result = sample_and_train(teacher=first["task_id"], max_steps=2).result
     teacher = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(policy), taught)
     assert_last_step_follows_the_definition(result, policy, teacher, groups, updates)
     assert sample_and_train(teacher=taught, output=taught, overwrite=True).error(2)["code"] == "bad_path"

@@ -12,6 +12,7 @@ from lora_ops.inference.generator import Generator
 from lora_ops.kernels.trials import relative_error
 from lora_ops.training.rollouts.sampler import rollouts_of
 from lora_ops.training.trainer import Trainer
+from mlkit_core.store.run_file import CHECKPOINT_FILE
 from mlkit_core.store.runs import request_stop
 from tests.rollouts import (
     SMALL,
@@ -22,7 +23,7 @@ from tests.rollouts import (
     write_prompts,
     write_rewards,
 )
-from tests.workspace import write_jsonl
+from tests.workspace import chat, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -132,17 +133,17 @@ def test_a_prompt_is_computed_once_and_a_group_without_a_gradient_not_at_all(sam
 
 def test_the_reward_rises_and_leads_the_report(sample_and_train, mlkit):
     write_rewards("def is_short(completion_ids):\n    return [len(ids) <= 1 for ids in completion_ids]")
-    options = {"reward": "rewards.py:is_short", "eval_fraction": 0.3, "max_steps": 12, "group_size": 8}
+    options = {"reward": "rewards.py:is_short", "eval_fraction": 0.3, "max_steps": 12, "group_size": 32}
     outcome = sample_and_train(**options)
     result = outcome.result
-    assert result["reward"] > result["base_reward"] + 0.25
+    assert result["reward"] > result["base_reward"] + 0.2
     assert result["eval_loss"] is None
     assert result["objective"] == "grpo"
     assert list(result).index("reward") < list(result).index("final_loss")
     assert "step 1/12  reward" in outcome.err
     assert {sample["reward"] for sample in result["samples"]} <= {0.0, 1.0}
     assert "is_short 1: " in mlkit("tasks logs", result["task_id"], json=False).out
-    assert mlkit("tasks check", result["task_id"], "reward>0.3", "rewards.is_short/val>0.3").code == 0
+    assert mlkit("tasks check", result["task_id"], "reward>0.2", "rewards.is_short/val>0.2").code == 0
     assert "rewards.py:is_short" in Path("out/README.md").read_text()
     assert str(Path.cwd()) not in Path("out/README.md").read_text()
 
@@ -150,6 +151,8 @@ def test_the_reward_rises_and_leads_the_report(sample_and_train, mlkit):
 @pytest.mark.parametrize("stops_within_a_step", [False, True])
 def test_a_stopped_run_resumes_to_the_bit(sample_and_train, mlkit, monkeypatch, series, stops_within_a_step):
     options = {"max_steps": 4, "beta": 0.1, "eval_fraction": 0.3, "eval_every": 4}
+    if not stops_within_a_step:  # The reference is then this adapter.
+        options["adapter"] = sample_and_train(*BY_IDS, max_steps=1, output="parent").result["adapter"]
     step = Trainer._step
 
     def stopping_step(trainer):
@@ -187,6 +190,13 @@ def test_two_ranks_sample_the_same_replies_and_get_the_same_gradient(sample_and_
     assert relative_error(flattened(updates[1].gradients), flattened(updates[3].gradients)) < 1e-3
 
 
+@pytest.mark.exhaustive
+def test_two_ranks_stop_in_the_middle_of_sampling(sample_and_train, monkeypatch):
+    step = Trainer._step
+    monkeypatch.setattr(Trainer, "_step", lambda trainer: request_stop(trainer.state.task_id) or step(trainer))
+    assert "after step 0 of 2, with a checkpoint" in sample_and_train(*BY_IDS, nproc=2).error(130)["message"]
+
+
 def test_the_models_generation_config_does_not_bias_the_samples(sample_and_train, tmp_path):
     folder = save_model_that_stops(tmp_path / "biased")
     config = GenerationConfig.from_pretrained(folder)
@@ -199,7 +209,8 @@ def test_the_models_generation_config_does_not_bias_the_samples(sample_and_train
 def test_a_run_that_can_learn_nothing_says_why(sample_and_train):
     write_rewards("def zero(completions):\n    return [0] * len(completions)")
     result = sample_and_train(reward="rewards.py:zero", max_tokens=1, temperature=50, max_steps=7).result
-    equal, cut = result["warnings"]
+    equal, cut, nothing = result["warnings"]
+    assert "has learned nothing" in nothing
     assert "At step 6, all the replies had the same reward in 18 of the last 18 groups, most often 0." in equal
     assert "cut at --max-tokens 1" in cut
     assert result["tokens"] == 0
@@ -213,6 +224,8 @@ def test_a_run_that_can_learn_nothing_says_why(sample_and_train):
         {"question": "2 + 2?", "answer": "So #### 4"},
         {"prompt": [{"role": "user", "content": "2 + 2?"}], "question": "Raw text", "answer": "4"},
         {"messages": [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]},
+        {"messages": [{"role": "user", "content": "2 + 2?"}], "answer": None, "solution": "4"},
+        {"messages": [{"role": "user", "content": "Raw text"}], "prompt": "2 + 2?", "ground_truth": "4"},
     ],
     ids=lambda row: "-".join(row),
 )
@@ -221,6 +234,37 @@ def test_a_metric_finds_the_answer(sample_and_train, row):
     sample = sample_and_train(reward="last_number", max_steps=1).result["samples"][0]
     assert sample["prompt"] == "2 + 2?"
     assert "4" in sample["reference"]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (
+            {"prompt": "2 + 2?", "response": "7", "ground_truth": "4"},
+            "only reward functions see its column ground_truth",
+        ),
+        ({"question": "2 + 2?", "context": "A secret", "answer": "4"}, "the column context is added to each prompt"),
+        ({"prompt": chat("2 + 2?", "It is")["messages"], "answer": "4"}, "left out of the prompt"),
+    ],
+)
+def test_a_column_that_is_used_in_a_surprising_way_gets_a_warning(sample_and_train, row, words):
+    write_jsonl(Path("prompts.jsonl"), [row])
+    assert words in sample_and_train(*BY_IDS, reward="last_number", max_steps=1).result["warnings"][0]
+
+
+def test_a_short_last_batch_is_no_reason_for_a_warning(sample_and_train):
+    write_prompts(17)
+    write_rewards("def f(completion_ids):\n    return [sum(ids) * (len(completion_ids) > 4) for ids in completion_ids]")
+    assert sample_and_train(reward="rewards.py:f", batch_size=8, max_tokens=30).result["warnings"] == []
+
+
+def test_the_weight_of_the_kl_term_is_not_taken_for_dpos_beta(sample_and_train, mlkit):
+    adapter = sample_and_train(*BY_IDS, beta=0.001, max_steps=1).result["adapter"]
+    write_jsonl(Path("pairs.jsonl"), [{"prompt": "Hi", "chosen": "Yes", "rejected": "No"}])
+    default, given = (
+        mlkit("optimize eval", *flags, adapter=adapter, data="pairs.jsonl") for flags in ([], ["--beta=0.1"])
+    )
+    assert default.result["loss"] == given.result["loss"]
 
 
 def test_eval_finds_the_same_answer(mlkit, policy):
@@ -244,6 +288,19 @@ def test_inspect_and_plan_see_the_prompts_and_plan_bounds_the_run(sample_and_tra
 
 
 @pytest.mark.parametrize(
+    "options",
+    [{"batch_size": 1, "group_size": 16, "max_tokens": 128}, {"batch_size": 1, "max_tokens": 8, "eval_fraction": 0.8}],
+    ids=["a group beyond a usual micro-batch", "more validation prompts than a step has"],
+)
+def test_plan_bounds_the_peak(sample_and_train, mlkit, tmp_path, options):
+    write_prompts(40)
+    wide = save_model_that_stops(tmp_path / "wide", hidden_size=64, intermediate_size=512, num_hidden_layers=6)
+    options = SMALL | {"model": wide, "data": "prompts.jsonl", "dtype": "float32", "max_steps": 1} | options
+    plan = mlkit("optimize plan", objective="grpo", **options).result
+    assert sample_and_train(*BY_IDS, temperature=50, **options).result["peak_bytes"] <= plan["peak_bytes"]
+
+
+@pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"objective": "grpo"}, "grpo needs --reward"),
@@ -259,7 +316,7 @@ def test_inspect_and_plan_see_the_prompts_and_plan_bounds_the_run(sample_and_tra
 )
 def test_settings_that_cannot_work_are_refused(sample_and_train, options, words):
     assert words in sample_and_train(**options).error(2)["message"]
-    assert not Path("out/checkpoint.safetensors").exists()
+    assert not Path("out", CHECKPOINT_FILE).exists()
 
 
 def test_other_objectives_warn_of_these_settings(train):

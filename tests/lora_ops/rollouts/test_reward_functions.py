@@ -6,12 +6,16 @@ import json
 import shlex
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from safetensors.torch import load_file, save_file
 
+from lora_ops.training.state import read_state
+from mlkit_core.store.run_file import CHECKPOINT_FILE
 from tests.rollouts import REWARDS, write_rewards
-from tests.workspace import write_jsonl
+from tests.workspace import wait_until, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -99,20 +103,67 @@ def test_a_failure_names_the_function_and_the_row(sample_and_train, failure):
 
 def test_a_mended_function_resumes_the_run_only_with_the_flag(sample_and_train, mlkit):
     write_rewards(FAILING.format("1 / 0"))
-    failed = sample_and_train(reward="rewards.py:by_ids", max_steps=4)
-    failed.error(1)
+    hint = sample_and_train(reward="rewards.py:by_ids", max_steps=4).error(1)["hint"]
     write_rewards()
     refusal = mlkit("optimize train", output="out", resume=True).error(2)
     assert refusal["code"] == "reward_needs_flag"
     assert refusal["hint"].endswith(f"--reward {Path.cwd()}/rewards.py:by_ids")
     assert mlkit("optimize train", output="out", resume=True, reward="rewards.py:by_row").code == 2
 
-    (hint,) = [line for line in failed.err.splitlines() if line.startswith("The run has a checkpoint.")]
     resumed = mlkit("", *shlex.split(hint.partition("mlkit ")[2])).result
     assert any("rewards.py has changed" in warning for warning in resumed["warnings"])
     assert resumed["reward_files"] == {f"{Path.cwd()}/rewards.py": hashlib.sha256(REWARDS.encode()).hexdigest()}
     whole = sample_and_train(reward="rewards.py:by_ids", max_steps=4, output="whole").result
     assert resumed["final_loss"] == whole["final_loss"]
+
+
+def test_a_checkpoint_cannot_name_a_function_in_any_form(sample_and_train, mlkit):
+    write_rewards(FAILING.format("1 / 0"))
+    sample_and_train(reward="rewards.py:by_ids", max_steps=4).error(1)
+    path = Path("out", CHECKPOINT_FILE)
+    state = read_state(path.parent)
+    (state.settings["reward"],) = state.settings["reward"]
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, state.as_metadata())
+    assert mlkit("optimize train", output="out", resume=True).error(2)["code"] == "reward_needs_flag"
+
+
+def test_validations_from_before_a_mend_do_not_choose_the_adapter(sample_and_train, mlkit):
+    source = "def f(completion_ids, trainer_state):\n    return [{} for ids in completion_ids]"
+    write_rewards(source.format("1000 + sum(ids) / (trainer_state.global_step < 2)"))
+    sample_and_train(reward="rewards.py:f", max_steps=3, eval_fraction=0.3, eval_every=1).error(1)
+    write_rewards(source.format("sum(ids) % 2"))
+    result = mlkit("optimize train", output="out", resume=True, reward="rewards.py:f").result
+    assert result["best_step"] >= 2
+    assert result["reward"] <= 1
+    assert result["base_reward"] is None
+
+
+STARTS_PROCESSES = """
+import multiprocessing, subprocess, time
+from helper import VALUE
+
+log = open(f"log-{VALUE}", "w")
+
+def NAME(completions):
+    worker = multiprocessing.get_context("fork").Process(target=lambda: sum(range(10**12)))
+    worker.start()
+    time.sleep(0.1)
+    worker.terminate()
+    worker.join()
+    log.write(str(subprocess.Popen(["sleep", "60"]).pid))
+    return [VALUE] * len(completions)
+"""
+
+
+def test_each_file_behaves_as_a_script_of_its_own_and_leaves_nothing_running(sample_and_train):
+    for value, name in enumerate("fg"):
+        Path(name).mkdir()
+        write_rewards(STARTS_PROCESSES.replace("NAME", name), f"{name}/rewards.v2.py")
+        write_rewards(f"VALUE = {value}", f"{name}/helper.py")
+    result = sample_and_train("--reward=f/rewards.v2.py:f", "--reward=g/rewards.v2.py:g", max_steps=1).result
+    assert (result["rollout_metrics"]["rewards.f"], result["rollout_metrics"]["rewards.g"]) == (0, 1)
+    left_behind = int(Path("log-1").read_text())
+    wait_until(lambda: not psutil.pid_exists(left_behind) or psutil.Process(left_behind).status() == "zombie", 10)
 
 
 @pytest.mark.parametrize(
@@ -147,3 +198,9 @@ def test_no_file_and_no_plan_can_make_a_function_run(sample_and_train, mlkit, po
     flags = ["--reward=rewards.py:by_ids", "--reward=valid_json"]
     again = mlkit("optimize train", *flags, config="out/mlkit_settings.yaml", output="again").result
     assert again["reward"] == first["reward"]
+    swapped = mlkit("optimize train", *flags[::-1], config="out/mlkit_settings.yaml", output="swapped")
+    assert "are for by_ids, valid_json" in swapped.error(2)["message"]
+    fewer = mlkit("optimize train", flags[0], config="out/mlkit_settings.yaml", reward_weights=1, output="fewer")
+    assert "valid_json is not used" in fewer.err
+    taught = mlkit("optimize train", config="out/mlkit_settings.yaml", teacher="out", output="taught").result
+    assert taught["objective"] == "distill"
