@@ -73,7 +73,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Chat template": "system thinking chat_template",
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
             "Objective": "objective beta",
-            "Rewards": "reward reward_weights reward_timeout scale_rewards",
+            "Rewards": "reward reward_weights function_timeout scale_rewards",
             "Distillation": "teacher teacher_quantize teacher_stream_weights",
             "Sampling, for rewards and distillation": "group_size max_tokens temperature skip_cut_replies",
             "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",

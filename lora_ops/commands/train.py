@@ -7,7 +7,7 @@ from lora_ops.launch.detached import already_started, start_detached
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.queue import require_room_in_queue
 from lora_ops.launch.results import TrainResult
-from lora_ops.launch.reward_flags import refuse_functions_from_tools
+from lora_ops.launch.function_flags import refuse_functions_from_tools
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.launch.settings_sources import with_config_and_plan
 from lora_ops.rank_info import torchrun_rank

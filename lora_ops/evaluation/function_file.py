@@ -84,7 +84,7 @@ class FunctionFile:
         except BaseException as error:
             _kill(child)
             if isinstance(error, TimeoutError):
-                hint = f"Put what the file does as a script under __main__, or raise {flag('--reward-timeout')}."
+                hint = f"Put what the file does as a script under __main__, or raise {flag('--function-timeout')}."
                 raise BadInput("bad_function", f"Loading {self._file} took more than {seconds:g} s.", hint) from None
             if isinstance(error, Failed):
                 message = f"Loading {self._file} crashed. {error.message}"

@@ -112,7 +112,7 @@ def _error(function: FunctionName, failure: FunctionFailure, replies: Sequence[G
     rows = f"{first_row.where} together with {list_names(other_places)}" if other_places else first_row.where
     hint = "Mend the function."
     if failure.has_timed_out:
-        hint = f"Mend the function, or raise {flag('--reward-timeout')}."
+        hint = f"Mend the function, or raise {flag('--function-timeout')}."
     elif failure.clause.startswith(("raised TypeError", "raised AttributeError")):
         form = "a list of messages" if first_row.has_turns else "a string"
         hint += f" Like this row's prompt, each of its completions is {form}."

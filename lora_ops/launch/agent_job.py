@@ -9,7 +9,7 @@ from clearml_ops.tracking.mirror import Adoption
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.precedence import given_settings, merge_settings, outdated_defaults, overridden
 from lora_ops.launch.results import TrainResult
-from lora_ops.launch.reward_flags import with_files_of_flags
+from lora_ops.launch.function_flags import with_files_of_flags
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from mlkit_core.errors import BadInput, explain
 from mlkit_core.home import home_folder

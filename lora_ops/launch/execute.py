@@ -56,7 +56,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
     """Train a job to its end. `on_training` is called once nothing is left that could refuse the run."""
     state = job.resumed or TrainingState.new(job.task_id)
     # A reward file is loaded first, so that a mistake in it is reported at once.
-    functions = UserFunctions(functions_in(job.settings.reward), job.settings.reward_timeout, progress)
+    functions = UserFunctions(functions_in(job.settings.reward), job.settings.function_timeout, progress)
     with translating_oom_errors(), sharing_cores(job.rank), functions:
         write_parent = _parent_writer(job)
         recipe = _recipe(job, state, progress)

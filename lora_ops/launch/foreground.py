@@ -11,7 +11,7 @@ from lora_ops.evaluation.function_names import without_folder
 from lora_ops.launch.job import Job, claim_job
 from lora_ops.launch.queue import take_slot, wait_for_slot
 from lora_ops.launch.results import TrainResult
-from lora_ops.launch.reward_flags import reward_flags
+from lora_ops.launch.function_flags import reward_flags
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.allocator import ask_for_huge_pages
 from mlkit_core.progress import Progress

@@ -9,7 +9,7 @@ from pathlib import Path
 from lora_ops.launch.first_rows import check_first_rows
 from lora_ops.launch.output import Inputs, is_empty, require_writable
 from lora_ops.launch.parent import warn_if_parent_has_changed
-from lora_ops.launch.reward_flags import reward_flags
+from lora_ops.launch.function_flags import reward_flags
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
 from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS, SETTINGS_FILE

@@ -32,7 +32,7 @@ _MAY_CHANGE_ON_RESUME = {
     "encoding",
     "chat_template",
     "reward",
-    "reward_timeout",
+    "function_timeout",
     "teacher_stream_weights",
 }
 """These settings do not change what is learned.

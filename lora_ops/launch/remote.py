@@ -52,7 +52,7 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
             settings.pick(LoraSpec).check_targets(pretrained.spec)
         data = load_training_data(settings, pretrained, TrainingState.new(""), progress)
         if data.rollout_prompts:
-            with UserFunctions(functions_in(settings.reward), settings.reward_timeout, progress) as functions:
+            with UserFunctions(functions_in(settings.reward), settings.function_timeout, progress) as functions:
                 functions.use_columns_of(data.rollout_prompts.both)
         changes["objective"] = objective_for(settings.objective, data.dataset)
         changes["lr"] = learning_rate_for(settings, changes["objective"])

@@ -247,7 +247,7 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """Divide grpo's advantages by their group's standard deviation."""
     skip_cut_replies: Switch = False
     """Leave sampled replies that reach {--max-tokens} out of the loss."""
-    reward_timeout: Annotated[float, Field(gt=0, le=1e6), Flag("SECONDS", for_tools=False)] = 120.0
+    function_timeout: Annotated[float, Field(gt=0, le=1e6), Flag("SECONDS", for_tools=False)] = 120.0
     """How long a reward function may take for one step's replies."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate schedule after the warmup."""

@@ -14,7 +14,7 @@ from lora_ops.launch.objective import check_rollout_settings
 from lora_ops.launch.parent import parent_to_resume_from
 from lora_ops.launch.precedence import Settings, given_settings, merge_settings
 from lora_ops.launch.recorded import report_quantization, report_system_prompt
-from lora_ops.launch.reward_flags import require_no_functions, require_same_rewards
+from lora_ops.launch.function_flags import require_no_functions, require_same_rewards
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_files import read_config_file
 from lora_ops.loading.adapter_files import is_commit

@@ -255,7 +255,7 @@ def test_a_tool_can_name_a_metric_as_its_reward_but_no_function(connect, model, 
     agent = connect()
     Path("rewards.py").write_text("open('ran', 'w')")
     arguments = {"model": str(model), "data": str(data), "max_steps": 1, "max_tokens": 2}
-    assert agent.error("start_lora_training", reward=["rewards.py:f"], **arguments)["code"] == "reward_needs_flag"
+    assert agent.error("start_lora_training", reward=["rewards.py:f"], **arguments)["code"] == "function_needs_flag"
     task_id = agent.call("start_lora_training", reward=["chrf"], **arguments)["task_id"]
     assert agent.call("wait_for_task", task_id=task_id)["status"] == "completed"
     assert not Path("ran").exists()

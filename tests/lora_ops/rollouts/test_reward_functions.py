@@ -95,7 +95,7 @@ def test_a_failure_names_the_function_and_the_row(sample_and_train, failure):
     statement, words = FAILURES[failure]
     write_rewards(FAILING.format(statement))
     error = sample_and_train(
-        reward="rewards.py:by_ids", max_steps=4, reward_timeout=1 if failure == "hangs" else 60
+        reward="rewards.py:by_ids", max_steps=4, function_timeout=1 if failure == "hangs" else 60
     ).error(1)
     assert error["code"] == "function_failed"
     assert error["message"].startswith(f"For prompts.jsonl, line 5, the function rewards.py:by_ids {words}")
@@ -106,7 +106,7 @@ def test_a_mended_function_resumes_the_run_only_with_the_flag(sample_and_train, 
     hint = sample_and_train(reward="rewards.py:by_ids", max_steps=4).error(1)["hint"]
     write_rewards()
     refusal = mlkit("optimize train", output="out", resume=True).error(2)
-    assert refusal["code"] == "reward_needs_flag"
+    assert refusal["code"] == "function_needs_flag"
     assert refusal["hint"].endswith(f"--reward {Path.cwd()}/rewards.py:by_ids")
     assert mlkit("optimize train", output="out", resume=True, reward="rewards.py:by_row").code == 2
 
@@ -124,7 +124,7 @@ def test_a_checkpoint_cannot_name_a_function_in_any_form(sample_and_train, mlkit
     state = read_state(path.parent)
     (state.settings["reward"],) = state.settings["reward"]
     save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, state.as_metadata())
-    assert mlkit("optimize train", output="out", resume=True).error(2)["code"] == "reward_needs_flag"
+    assert mlkit("optimize train", output="out", resume=True).error(2)["code"] == "function_needs_flag"
 
 
 def test_validations_from_before_a_mend_do_not_choose_the_adapter(sample_and_train, mlkit):
@@ -189,7 +189,7 @@ def test_no_file_and_no_plan_can_make_a_function_run(sample_and_train, mlkit, po
     write_rewards(f"open('ran', 'w')\n{REWARDS}")
     plan = mlkit("optimize plan", model=policy, data="prompts.jsonl", reward="rewards.py:by_ids").result
     for source in ({"config": "out/mlkit_settings.yaml"}, {"plan": plan["optimization_run_id"]}):
-        assert mlkit("optimize train", output="again", **source).error(2)["code"] == "reward_needs_flag"
+        assert mlkit("optimize train", output="again", **source).error(2)["code"] == "function_needs_flag"
     write_jsonl(Path("chats.jsonl"), [{"prompt": "Hi", "completion": "Hello"}])
     assert mlkit("optimize train", adapter="out", data="chats.jsonl", output="sft").result["objective"] == "sft"
     assert mlkit("optimize eval", adapter="out", data="chats.jsonl").result["objective"] == "sft"

@@ -36,7 +36,7 @@ def require_no_functions(rewards: Sequence[str], source: str) -> None:
         tool=f"Only the user can run that, with the command mlkit optimize train and {flags}. Or use a metric.",
     )
     message = f"{source} names the function {functions[0]}, but only the command line's --reward can make mlkit run it."
-    raise BadInput("reward_needs_flag", message, hint)
+    raise BadInput("function_needs_flag", message, hint)
 
 
 def require_same_rewards(given: Sequence[str], at_start: Sequence[str]) -> None:
@@ -54,5 +54,5 @@ def with_files_of_flags(rewards: Sequence[str], flags: Sequence[str]) -> list[st
         if function.without_folder not in by_name:
             message = f"Args/reward names {function.without_folder}, which the task's script does not pass as --reward."
             hint = f"Create a new task with that reward and {flag('--clearml-queue')}, which sends the file along."
-            raise BadInput("reward_needs_flag", message, hint)
+            raise BadInput("function_needs_flag", message, hint)
     return [by_name.get(without_folder(reward), reward) for reward in rewards]
