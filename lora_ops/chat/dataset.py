@@ -9,7 +9,7 @@ import numpy as np
 from lora_ops.choices import ObjectiveChoice, Thinking
 from lora_ops.data.examples import Example, sequences_of
 from lora_ops.data.notes import Notes
-from lora_ops.data.rows import Row
+from lora_ops.data.rows import KeptColumns, Row
 from lora_ops.objectives.interface import DataKind
 
 if TYPE_CHECKING:
@@ -42,8 +42,7 @@ class DataConfig:
     """Whether rows without a reply are read too."""
     needs_answers: bool = False
     """Whether replies will be compared with the data's. A lone prompt's `answer` column is then read as its reply."""
-    keeps_columns: bool = False
-    """Whether each row keeps the values of all its columns, for a user's function."""
+    kept_columns: KeptColumns = "none"
     now: datetime | None = None
     """Chat templates that print the date are given this time."""
     mixes_thinking: bool = False

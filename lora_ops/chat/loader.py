@@ -72,7 +72,7 @@ def row_reader(config: DataConfig, notes: Notes) -> RowReader:
         is_for_sampling=is_for_sampling,
         needs_answers=config.needs_answers,
     )
-    return RowReader(finder, config.encoding, notes, config.earlier_rules, config.keeps_columns)
+    return RowReader(finder, config.encoding, notes, config.earlier_rules, config.kept_columns)
 
 
 def _sample(rows: list[Row], count: int, seed: int) -> list[Row]:

@@ -1,7 +1,7 @@
 """Turns rows into prompts for generation, each with the replies that the data gives for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from lora_ops.chat.parsing import ParsedReply, ReplyParser
 from lora_ops.chat.plain_text import TextEncoder
 from lora_ops.chat.renderer import Tools
 from lora_ops.chat.row_template import RowTemplate
-from lora_ops.data.messages import Conversation
+from lora_ops.data.messages import Conversation, Message
 from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation
 from lora_ops.data.records import InvalidRow, require_valid_unicode
@@ -35,6 +35,10 @@ class Prompt:
     """The reply may call these tools. None means that no call is looked for, unlike an empty list."""
     references: list[ParsedReply]
     """The data gives these replies to the prompt."""
+    messages: list[Message] | None = None
+    """These are the prompt's messages, or None if it does not go through the chat template."""
+    other_rows: list[Row] = field(default_factory=list)
+    """If equal prompts were merged, these rows have the prompt too."""
 
 
 def prompts_to_answer(
@@ -92,6 +96,7 @@ def prompts_to_score(
                     first = prompt_by_tokens.setdefault(tuple(prompt.token_ids), prompt)
                     if first is not prompt:
                         first.references.extend(prompt.references)
+                        first.other_rows.append(row)
         except InvalidRow as problem:
             notes.report_invalid(row.where, row.place, str(problem), [])
     if too_long_count:
@@ -186,7 +191,7 @@ class _PromptBuilder:
                 raise InvalidRow("it has no prompt")
             token_ids = self._token_ids(template.prompt(chat.up_to(index)))
             references = [self._parser.reference(messages[index], tools)] if index in learned_indices else []
-            yield Prompt(row, messages[index - 1]["content"], token_ids, tools, references)
+            yield Prompt(row, messages[index - 1]["content"], token_ids, tools, references, messages[:index])
 
     def _expected_tools(self, chat: Conversation) -> Tools:
         """Return the chat's tools, or an empty list if a call may come without any, or else None."""

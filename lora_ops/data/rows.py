@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lora_ops.data.earlier_rules import fields_as_read_before
 from lora_ops.data.format_finder import ANSWER_KEYS, FormatFinder
@@ -19,6 +19,9 @@ from mlkit_core.spelling import flag
 from mlkit_core.units import counted
 
 MAX_COLUMN_WARNINGS = 10
+
+KeptColumns = Literal["none", "unused", "all"]
+"""A row can keep the values of its unused columns, to carry them over, or of all its columns, for a user's function."""
 
 
 class Row(NamedTuple):
@@ -40,7 +43,7 @@ class Row(NamedTuple):
     answer: str = ""
     """This is the right answer to a lone prompt, if the reader was asked for answers and the row has one."""
     fields: Mapping[str, Any] = MappingProxyType({})
-    """This has the values of all the row's columns, if the reader was asked to keep them."""
+    """This has the values of the columns that the reader was asked to keep."""
 
     @property
     def chats(self) -> list[Conversation]:
@@ -88,7 +91,7 @@ class RowReader:
     """
 
     def __init__(
-        self, finder: FormatFinder, encoding: str | None, notes: Notes, earlier_rules: bool, keeps_columns: bool
+        self, finder: FormatFinder, encoding: str | None, notes: Notes, earlier_rules: bool, kept_columns: KeptColumns
     ) -> None:
         self.containers: list[str] = []
         """This lists the container of each file that was opened."""
@@ -98,7 +101,8 @@ class RowReader:
         self._encoding = encoding
         self._notes = notes
         self._earlier_rules = earlier_rules
-        self._keeps_columns = keeps_columns
+        self._kept_columns = kept_columns
+        self._is_for_functions = kept_columns == "all"
 
     def read(self, files: list[str]) -> Iterator[Row]:
         """Yield the valid rows of the files, in order. An invalid row is reported to the notes, which may raise."""
@@ -146,7 +150,7 @@ class RowReader:
         unused = {name: value for name, value in fields.items() if not row_format.uses(column_key(name), value)}
 
         for column, problem in record.broken_cells.items():
-            if column not in unused or self._keeps_columns:
+            if column not in unused or self._is_for_functions:
                 raise InvalidRow(problem)
         content = row_format.read(fields)
         if not self._earlier_rules:
@@ -170,8 +174,10 @@ class RowReader:
             file.seen_columns.update(fields)
 
         row = Row(file.name, place, tuple(record.fields), content, id=_id_of(record), answer=answer)
-        if not self._keeps_columns:
+        if self._kept_columns == "none":
             return row
+        if self._kept_columns == "unused":
+            return row._replace(fields=unused)
         prompt = next(value for name, value in fields.items() if column_key(name) == row_format.columns[0])
         return row._replace(fields=fields, has_turns=holds_turns(prompt))
 
@@ -240,14 +246,14 @@ class RowReader:
         )
 
     def _warn_of_unused_columns(self, file: _FileState, row_format: Format, columns: list[str]) -> None:
-        if self._keeps_columns:
+        if self._is_for_functions:
             # A function sees every column. But it may seem that the model or a metric is given these.
             misleading_keys = ("prompt", *ANSWER_KEYS) if self._finder.needs_answers else ("prompt",)
             for name in columns:
                 if column_key(name) in misleading_keys:
                     self._notes.warn(
                         f"{file.name} was read from {' and '.join(row_format.columns)}, "
-                        f"so only reward functions see its column {name}."
+                        f"so only your functions see its column {name}."
                     )
         elif columns and len(self._notes.warnings) < MAX_COLUMN_WARNINGS:
             self._notes.warn(f"{file.name} was read as {row_format.name}, without its columns {list_names(columns)}.")

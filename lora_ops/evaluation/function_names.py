@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from lora_ops.choices import MetricName
 from mlkit_core.confinement import permitted
@@ -31,6 +31,30 @@ def checked_score(score: str) -> str:
     if not is_function and score not in get_args(MetricName):
         raise ValueError(f"Give FILE.py:FUNCTION, or one of {', '.join(get_args(MetricName))}")
     return score
+
+
+def rejoined_at_commas(parts: Any) -> Any:
+    """Undo the splitting of a list of scores where a comma was part of a file's path."""
+    if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
+        return parts
+    scores: list[str] = []
+    for part in reversed(parts):
+        is_start_of_path = "/" in part and not function_of(part)
+        if is_start_of_path and scores:
+            scores[0] = f"{part},{scores[0]}"
+        else:
+            scores.insert(0, part)
+    return scores
+
+
+def with_distinct_names(scores: list[str]) -> list[str]:
+    """Return the scores without repetitions, or raise `ValueError` if two would be reported under one name."""
+    scores = list(dict.fromkeys(scores))
+    names = list(map(short_name, scores))
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two of them are called {name}. Rename one")
+    return scores
 
 
 def function_of(score: str) -> FunctionName | None:

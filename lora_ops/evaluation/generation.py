@@ -1,14 +1,12 @@
-"""Generates a model's greedy replies to a set of prompts, and scores them."""
+"""Generates a model's replies to a set of prompts, either greedily or several at random."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from lora_ops.chat.parsing import ParsedReply, ReplyParser
 from lora_ops.chat.prompts import Prompt
-from lora_ops.choices import MetricName
-from lora_ops.evaluation.metrics import Score, score
 from lora_ops.inference.generation_config import stop_token_ids
 from lora_ops.inference.sampling import Sampling
 from lora_ops.loading.pretrained import Pretrained
@@ -22,6 +20,19 @@ class Answer(NamedTuple):
     reply: ParsedReply
     is_cut: bool
     """This is true if the reply reached the token limit."""
+    token_ids: list[int]
+    text: str
+    """This is all of the reply but its special tokens, with any reasoning."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drawing:
+    """Says how many replies each prompt gets, and how they are drawn. Each field is the flag of the same name."""
+
+    samples: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -32,19 +43,35 @@ class GenerationEvaluator:
     max_tokens: int
     pretrained: Pretrained
     progress: Progress
+    drawing: Drawing = Drawing()
 
-    def answers(self, model: Model) -> Iterator[tuple[int, Answer]]:
-        """Yield each prompt's index and its answer, in the order in which they are finished."""
+    @property
+    def reply_count(self) -> int:
+        return len(self.prompts) * self.drawing.samples
+
+    def answers(self, model: Model, done: Collection[int] = ()) -> Iterator[tuple[int, Answer]]:
+        """Yield each answer that is not `done` as it is finished, with its index: prompt · samples + sample."""
         if any(prompt.tools is not None for prompt in self.prompts) and not self._parser.reads_calls:
             self.progress.warn("mlkit cannot read this chat template's tool calls, so they stay in the text.")
-        has_chats = any(prompt.row.chats for prompt in self.prompts)
-        sampling = Sampling(max_tokens=self.max_tokens, stop_ids=reply_stop_ids(model, self.pretrained, has_chats))
-        requests = ((prompt.token_ids, sampling) for prompt in self.prompts)
-        for index, completion in model.generate(requests, self.progress.check_stop):
-            prompt = self.prompts[index]
+        drawing = self.drawing
+        stop_ids = reply_stop_ids(model, self.pretrained, has_chats=any(each.row.chats for each in self.prompts))
+        sampling = Sampling(
+            max_tokens=self.max_tokens, stop_ids=stop_ids, temperature=drawing.temperature, top_p=drawing.top_p
+        )
+        indices = [index for index in range(self.reply_count) if index not in done]
+        # A reply's random numbers follow from its place, so they are the same after an interruption.
+        places = (divmod(index, drawing.samples) for index in indices)
+        requests = (
+            (self.prompts[prompt_index].token_ids, replace(sampling, seed=[drawing.seed, prompt_index, sample]))
+            for prompt_index, sample in places
+        )
+        for position, completion in model.generate(requests, self.progress.check_stop):
+            prompt = self.prompts[indices[position] // drawing.samples]
             is_cut = completion.finish_reason == "length"
             without_stop_token = completion.token_ids if is_cut else completion.token_ids[:-1]
-            yield index, Answer(self._parser.parse(prompt.token_ids, without_stop_token, prompt.tools), is_cut)
+            reply = self._parser.parse(prompt.token_ids, without_stop_token, prompt.tools)
+            text = str(self.pretrained.tokenizer.decode(without_stop_token, skip_special_tokens=True))
+            yield indices[position], Answer(reply, is_cut, completion.token_ids, text)
 
     def all_answers(self, model: Model, shows_progress: bool = True) -> list[Answer]:
         """Return the answers in the order of the prompts."""
@@ -52,14 +79,8 @@ class GenerationEvaluator:
         for index, answer in self.answers(model):
             found[index] = answer
             if shows_progress:
-                self.progress.advance(len(found), len(self.prompts), unit="reply")
+                self.progress.advance(len(found), self.reply_count, unit="reply")
         return [found[index] for index in range(len(found))]
-
-    def scores(self, names: Sequence[MetricName], answers: Sequence[Answer]) -> dict[str, Score]:
-        """Return each metric's score of the answers, against the prompts' references."""
-        replies = [answer.reply for answer in answers]
-        references = [prompt.references for prompt in self.prompts]
-        return {name: score(name, replies, references) for name in names}
 
     @cached_property
     def _parser(self) -> ReplyParser:

@@ -1,52 +1,33 @@
-"""Scores generated replies against their references, and gives each score a 95% confidence interval.
+"""Scores generated replies against their references.
 
 The scoring libraries, and the patterns for numbers and words, are imported only by the metrics that use them.
 """
 
 import json
-import math
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lora_ops.chat.parsing import ParsedReply
 from lora_ops.chat.prompts import Prompt
 from lora_ops.choices import MetricName
+from lora_ops.evaluation.intervals import Tally
 from mlkit_core.errors import BadInput
 from mlkit_core.spelling import flag
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric
 
-Z_95 = 1.959964
-"""95% of a normal distribution lies within this many standard deviations of its mean."""
-RESAMPLES = 1000
 BLEU_ORDER = 4
 """BLEU counts runs of up to this many words."""
-
-
-class Score(NamedTuple):
-    """Holds a metric's value, and the two ends of its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-def score(name: MetricName, replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]]) -> Score:
-    """Return a metric's score over all the replies. Each reply has one or more references, and may match any."""
-    if name == "bleu":
-        return _bleu(replies, references)
-    if name == "chrf":
-        return _chrf(replies, references)
-    values = [reply_score(name, reply, own) for reply, own in zip(replies, references, strict=True)]
-    if name == "rouge_l":
-        return _bootstrap_score(np.array(values), np.mean)
-    return _fraction_correct(list(map(bool, values)))
+CORPUS_METRICS = ("bleu", "chrf")
+"""These are computed from the counts of all the replies together, and are not a mean over the replies."""
+GRADED_METRICS = (*CORPUS_METRICS, "rouge_l")
+"""These give partial credit. The others find a reply either right or wrong."""
 
 
 def reply_score(name: MetricName, reply: ParsedReply, references: Sequence[ParsedReply]) -> float:
@@ -173,28 +154,32 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _fraction_correct(is_correct: list[bool]) -> Score:
-    """Return the fraction of correct replies, with Wilson's interval, which stays wide if a few replies all agree."""
-    count = len(is_correct)
-    fraction = sum(is_correct) / count
-    weight = Z_95**2 / count
-    centre = (fraction + weight / 2) / (1 + weight)
-    half_width = Z_95 * math.sqrt(fraction * (1 - fraction) / count + weight / (4 * count)) / (1 + weight)
-    # Rounding could otherwise put an end of the interval outside 0 to 1, or on the wrong side of the fraction.
-    low = max(0.0, min(fraction, centre - half_width))
-    high = min(1.0, max(fraction, centre + half_width))
-    return Score(fraction, low, high)
+def corpus_tally(
+    name: MetricName, replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]], samples: int
+) -> Tally:
+    """Return the n-gram counts for bleu or chrf. So many consecutive replies are samples for one prompt.
 
+    sacrebleu's own bootstrap holds every resample at once, and fails on chrF with NumPy 2. So the counts are taken
+    through two private methods of its metric.
+    """
+    from sacrebleu.metrics import BLEU, CHRF
 
-def _bleu(replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]]) -> Score:
-    from sacrebleu.metrics import BLEU
+    metric: Metric
+    if name == "bleu":
+        metric = BLEU(force=True)
+        texts = [_spaced_for_bleu([reply], own)[0] for reply, own in zip(replies, references, strict=True)]
+        reference_texts = [_spaced_for_bleu(own, own) for own in references]
+    else:
+        metric = CHRF()
+        texts = list(map(_text_for_chrf, replies))
+        reference_texts = [list(map(_text_for_chrf, own)) for own in references]
+    # The library takes one list with every reply's first reference, another with the second ones, and so on.
+    by_reply = np.array(metric._extract_corpus_statistics(texts, list(zip_longest(*reference_texts))))
 
-    reply_texts: list[str] = []
-    reference_texts: list[list[str]] = []
-    for reply, own_references in zip(replies, references, strict=True):
-        reply_texts += _spaced_for_bleu([reply], own_references)
-        reference_texts.append(_spaced_for_bleu(own_references, own_references))
-    return _sacrebleu_score(BLEU(force=True), reply_texts, reference_texts)
+    def corpus_score(totals: np.ndarray) -> float:
+        return min(100.0, float(metric._compute_score_from_stats(totals.tolist()).score))
+
+    return Tally(by_reply.reshape(-1, samples, by_reply.shape[1]).sum(axis=1), corpus_score)
 
 
 def _spaced_for_bleu(replies: Sequence[ParsedReply], references: Sequence[ParsedReply]) -> list[str]:
@@ -205,34 +190,10 @@ def _spaced_for_bleu(replies: Sequence[ParsedReply], references: Sequence[Parsed
     return [spaced_for_bleu(as_text(reply), by_character) for reply in replies]
 
 
-def _chrf(replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]]) -> Score:
-    from sacrebleu.metrics import CHRF
-
-    reference_texts = [list(map(_text_for_chrf, own_references)) for own_references in references]
-    return _sacrebleu_score(CHRF(), list(map(_text_for_chrf, replies)), reference_texts)
-
-
 def _text_for_chrf(reply: ParsedReply) -> str:
     from lora_ops.evaluation.words import visible_text
 
     return visible_text(as_text(reply))
-
-
-def _sacrebleu_score(metric: "Metric", replies: list[str], references: list[list[str]]) -> Score:
-    """Return one of sacrebleu's corpus scores. `references` has a list of references for each reply.
-
-    The library's own bootstrap holds every resample at once, and fails on chrF with NumPy 2. So this resamples the
-    n-gram counts itself, through two private methods of the metric.
-    """
-    # The library takes one list with every reply's first reference, another with the second ones, and so on.
-    reference_streams = list(zip_longest(*references))
-    counts = np.array(metric._extract_corpus_statistics(replies, reference_streams))  # (replies, kinds of count)
-
-    def corpus_score(reply_counts: np.ndarray) -> float:
-        totals = reply_counts.sum(axis=0).tolist()
-        return min(100.0, float(metric._compute_score_from_stats(totals).score))
-
-    return _bootstrap_score(counts, corpus_score)
 
 
 def _rouge_l_of(reply: ParsedReply, references: Sequence[ParsedReply]) -> float:
@@ -243,11 +204,3 @@ def _rouge_l_of(reply: ParsedReply, references: Sequence[ParsedReply]) -> float:
     scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=rouge_words))
     best_scores = scorer.score_multi([as_text(reference) for reference in references], as_text(reply))
     return float(best_scores["rougeL"].fmeasure)
-
-
-def _bootstrap_score(per_reply: np.ndarray, statistic: Callable[[np.ndarray], Any]) -> Score:
-    """Return a statistic of an array that has a row for each reply, with an interval from resampling those rows."""
-    generator = np.random.default_rng(0)
-    resampled = [statistic(generator.choice(per_reply, len(per_reply))) for _ in range(RESAMPLES)]
-    low, high = np.percentile(resampled, (2.5, 97.5))
-    return Score(float(statistic(per_reply)), float(low), float(high))

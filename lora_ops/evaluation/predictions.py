@@ -135,7 +135,7 @@ class PredictionsFile:
         """Return whether the file holds anything but a start of the journal's lines, or is too short."""
         expected: list[bytes] = []
         while len(expected) in self.lines:
-            expected.append(_encoded(self.lines[len(expected)]))
+            expected.append(json_line(self.lines[len(expected)]))
         content = self._path.read_bytes()
         # A run that was killed may have written more than its journal says, up to the middle of a line.
         return len(content) < written_bytes or not b"".join(expected).startswith(content)
@@ -161,7 +161,7 @@ class PredictionsFile:
     def _write_ready_lines(self) -> None:
         """Append the lines that no unfinished row precedes, and note the file's size in the journal."""
         while self._written_rows in self.lines:
-            self._file.write(_encoded(self.lines[self._written_rows]))
+            self._file.write(json_line(self.lines[self._written_rows]))
             self._written_rows += 1
         self._file.flush()
         self._add_to_journal({"written_bytes": self._file.tell()})
@@ -171,5 +171,5 @@ class PredictionsFile:
         self._journal.flush()
 
 
-def _encoded(line: dict[str, Any]) -> bytes:
+def json_line(line: dict[str, Any]) -> bytes:
     return (json.dumps(line, ensure_ascii=False, default=str) + "\n").encode(errors="replace")

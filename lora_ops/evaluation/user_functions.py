@@ -1,4 +1,4 @@
-"""Calls users' reward functions, which have TRL's signature, and reports their failures.
+"""Calls users' reward and metric functions, which have TRL's signature, and reports their failures.
 
 A function gets many replies at once. If it fails, it is called again for one row after another, to find the row.
 """
@@ -14,6 +14,7 @@ from lora_ops.data.messages import Message
 from lora_ops.data.records import list_names
 from lora_ops.evaluation.function_file import FunctionFailure, FunctionFile, FunctionOutput
 from lora_ops.evaluation.function_names import FunctionName
+from lora_ops.evaluation.metrics import as_text
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from lora_ops.chat.parsing import ParsedReply
 
 OWN_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-"""A function can take these besides the data's columns."""
+"""A function can take these besides the data's columns, and `references` unless a column has that name."""
 
 
 class GeneratedReply(NamedTuple):
@@ -66,15 +67,17 @@ class UserFunctions:
 
     def use_columns_of(self, prompts: Sequence[Prompt]) -> None:
         """Learn which columns the data has, and refuse a function that needs another."""
-        if not self._functions:
+        if not self._functions or not prompts:
             return
-        columns = dict.fromkeys(name for prompt in prompts for name in prompt.row.columns)
+        columns = dict.fromkeys(
+            name for prompt in prompts for row in (prompt.row, *prompt.other_rows) for name in row.columns
+        )
         self._columns = [name for name in columns if name not in OWN_ARGUMENTS]
         if hidden := [name for name in columns if name in OWN_ARGUMENTS]:
             self._progress.warn(f"A function does not see the column {hidden[0]}, since an argument has that name.")
         for function in self._functions:
             required = self._files[function.file].required_arguments[function.name]
-            if missing := [name for name in required if name not in (*columns, *OWN_ARGUMENTS)]:
+            if missing := [name for name in required if name not in (*columns, *OWN_ARGUMENTS, "references")]:
                 message = f"{function.without_folder} needs the argument {missing[0]}, which is no column of the data."
                 hint = f"A function can take prompts, completions, completion_ids, and {list_names(self._columns)}."
                 raise BadInput("bad_function", message, hint)
@@ -100,6 +103,8 @@ class UserFunctions:
         self, function: FunctionName, replies: Sequence[GeneratedReply], state: SimpleNamespace
     ) -> FunctionOutput | FunctionFailure:
         arguments = {name: [reply.prompt.row.fields.get(name) for reply in replies] for name in self._columns}
+        if "references" not in arguments:
+            arguments["references"] = [list(map(as_text, reply.prompt.references)) for reply in replies]
         arguments["prompts"] = [_prompt_argument(reply.prompt) for reply in replies]
         arguments["completions"] = list(map(_completion_argument, replies))
         arguments["completion_ids"] = [reply.token_ids for reply in replies]
@@ -121,10 +126,7 @@ def _error(function: FunctionName, failure: FunctionFailure, replies: Sequence[G
 
 def _prompt_argument(prompt: Prompt) -> str | list[Message]:
     """Return a prompt in the form that the data gives it in: as its messages, or as a string."""
-    if not prompt.row.has_turns:
-        return prompt.text
-    chat = prompt.row.chats[0]
-    return chat.messages[:-1] if chat.ends_with_reply else chat.messages
+    return prompt.messages if prompt.row.has_turns and prompt.messages else prompt.text
 
 
 def _completion_argument(reply: GeneratedReply) -> str | list[Message]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from lora_ops.chat.parsing import ParsedReply
-from lora_ops.evaluation.metrics import score
+from tests.lora_ops.scoring import score
 
 
 def matches(reply, reference):

@@ -9,7 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from lora_ops.chat.call_syntax import Call
 from lora_ops.chat.parsing import ParsedReply
-from lora_ops.evaluation.metrics import score
+from tests.lora_ops.scoring import score
 from tests.workspace import chat, write_jsonl
 
 REPLIES = ["The cat sat on the mat today.", "It rains a lot in Bergen, they say!", "Nobody knows what it costs."]
