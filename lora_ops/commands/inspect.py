@@ -34,7 +34,7 @@ def inspect_data(request: InspectRequest, progress: Progress) -> InspectResult:
     dataset: TokenizedDataset
     if samples_replies(request.objective):
         # The rewards are not known here, so no column counts as unused.
-        dataset = load_prompts(data, replace(config, keeps_columns=True), (), tokenizer, progress)
+        dataset = load_prompts(data, replace(config, kept_columns="all"), (), tokenizer, progress)
     else:
         dataset = load_dataset(data, config, tokenizer, progress)
     lengths = [len(sequence) for sequence in sequences_of(dataset.examples)]

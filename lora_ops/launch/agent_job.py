@@ -7,9 +7,9 @@ from clearml_ops.domain.entities import PARAMETER_SECTION, SCRIPT_PARAMETER_SECT
 from clearml_ops.tracking.job import JobTask
 from clearml_ops.tracking.mirror import Adoption
 from lora_ops.launch.foreground import train_here
+from lora_ops.launch.function_flags import SCORE_SETTINGS, with_files_of_flags
 from lora_ops.launch.precedence import given_settings, merge_settings, outdated_defaults, overridden
 from lora_ops.launch.results import TrainResult
-from lora_ops.launch.function_flags import with_files_of_flags
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from mlkit_core.errors import BadInput, explain
 from mlkit_core.home import home_folder
@@ -91,8 +91,11 @@ def _request_from_task(
         settings = {name: value for name, value in settings.items() if name not in _TASK_IDENTITY}
         settings |= _prepare_job_folder(task, progress)
     merged = TrainRequest.parse(settings, lambda name: f"Args/{name}")
-    if merged.reward:
-        merged = merged.model_copy(update={"reward": with_files_of_flags(merged.reward, request.reward)})
+    for setting in SCORE_SETTINGS:
+        if scores := getattr(merged, setting):
+            merged = merged.model_copy(
+                update={setting: with_files_of_flags(setting, scores, getattr(request, setting))}
+            )
 
     for name, value in given_settings(request).items():
         if name in parameters and name not in _TASK_IDENTITY and getattr(merged, name) != value:

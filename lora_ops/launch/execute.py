@@ -14,10 +14,13 @@ from lora_ops.choices import ObjectiveName
 from lora_ops.data.digests import data_facts
 from lora_ops.evaluation.function_names import functions_in
 from lora_ops.evaluation.generation import GenerationEvaluator
+from lora_ops.evaluation.scoring import Scorer
 from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generation_config import add_stop_tokens
 from lora_ops.launch.finishing import finish
+from lora_ops.launch.function_files import function_facts, record_function_files
+from lora_ops.launch.function_flags import scores_of
 from lora_ops.launch.job import Job
 from lora_ops.launch.objective import beta_for, learning_rate_for, objective_for, require_exact_log_probs
 from lora_ops.launch.parent import copy_parent
@@ -55,8 +58,8 @@ from mlkit_core.store.recorder import RunRecorder
 def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Callable[[], None]) -> TrainResult:
     """Train a job to its end. `on_training` is called once nothing is left that could refuse the run."""
     state = job.resumed or TrainingState.new(job.task_id)
-    # A reward file is loaded first, so that a mistake in it is reported at once.
-    functions = UserFunctions(functions_in(job.settings.reward), job.settings.function_timeout, progress)
+    # A user's file is loaded first, so that a mistake in it is reported at once.
+    functions = UserFunctions(functions_in(scores_of(job.settings)), job.settings.function_timeout, progress)
     with translating_oom_errors(), sharing_cores(job.rank), functions:
         write_parent = _parent_writer(job)
         recipe = _recipe(job, state, progress)
@@ -65,6 +68,8 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         settings = _resolved_settings(job, name, recipe.hardware, data.dataset, progress)
         state.settings = settings.model_dump(mode="json")
         objective = _objective(name, settings)
+        functions.use_columns_of(data.scored_prompts)
+        record_function_files(functions, state, progress)
         rollouts = None
         if data.rollout_prompts:
             rollouts = RolloutSetup(settings, recipe, data.rollout_prompts, functions, state, progress)
@@ -88,12 +93,14 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
                 source = rollouts.source(model, schedule, recorder.log)
             else:
                 source = _fixed_source(objective, data, schedule)
-            trainer = _trainer(
-                job, settings, state, data, model, objective, source, schedule, write_parent, recorder, progress
+            generation = GenerationEvaluator(
+                data.prompts, data.reply_limit(job.pretrained.tokenizer), job.pretrained, progress
             )
+            validation = Validation(source, objective, Scorer(settings.eval_metric, functions, progress), generation)
+            trainer = _trainer(job, settings, state, model, validation, schedule, write_parent, recorder, progress)
             recorder.start_at(state.step, schedule.total_steps, state.settings)
             recorder.add_facts(
-                gather_facts() | data_facts(settings.data, state.data_fingerprint) | _reward_facts(state)
+                gather_facts() | data_facts(settings.data, state.data_fingerprint) | function_facts(state)
             )
             on_training()
 
@@ -106,12 +113,6 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
 def _objective(name: ObjectiveName, settings: TrainSettings) -> Objective:
     temperature = settings.temperature if samples_replies(name) else 1.0
     return objective_class(name)(beta=settings.beta or 0, temperature=temperature)
-
-
-def _reward_facts(state: TrainingState) -> dict[str, str]:
-    """Return the name and the hash of each reward file, as facts about the run."""
-    files = [f"{Path(file).name} sha256:{digest}" for file, digest in state.reward_files.items()]
-    return {"reward_files": ", ".join(files)} if files else {}
 
 
 def _parent_writer(job: Job) -> Callable[[Path], None] | None:
@@ -222,10 +223,8 @@ def _trainer(
     job: Job,
     settings: TrainSettings,
     state: TrainingState,
-    data: TrainingData,
     model: Model,
-    objective: Objective,
-    source: BatchSource,
+    validation: Validation,
     schedule: Schedule,
     write_parent: Callable[[Path], None] | None,
     recorder: RunRecorder,
@@ -233,6 +232,7 @@ def _trainer(
 ) -> Trainer:
     """Put the trainer together, and restore its checkpoint if the run is resumed."""
     pretrained = job.pretrained
+    source = validation.source
     optimizer = Optimizer(model.replica.module, settings.pick(OptimizerConfig), model.replica.hardware)
     checkpoints = Checkpoints(job.output, state, optimizer, source, pretrained.spec, progress.warn, write_parent)
     if job.resumed:
@@ -243,16 +243,15 @@ def _trainer(
     ranks = f", {job.rank.world_size} ranks" if job.rank.world_size > 1 else ""
     progress.note(f"{optimizer.trainable_parameters:,} trainable parameters; {how}{ranks}")
 
-    generation = GenerationEvaluator(data.prompts, data.reply_limit(pretrained.tokenizer), pretrained, progress)
     return Trainer(
         config=settings.pick(TrainerConfig, resume_hint=f"Continue with: {job.resume_command}"),
         state=state,
         model=model,
-        objective=objective,
+        objective=validation.objective,
         source=source,
         schedule=schedule,
         optimizer=optimizer,
-        validation=Validation(source, objective, settings.eval_metric, generation),
+        validation=validation,
         checkpoints=checkpoints,
         recorder=recorder,
         progress=progress,

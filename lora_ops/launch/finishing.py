@@ -92,6 +92,7 @@ def _result(
     replica = trainer.model.replica
     before = state.first_validated
     metrics = saved.metrics if saved else {}
+    reply_metrics = trainer.validation.reply_metrics
     policy = CheckpointPolicy(state.fewest_kept_layers or 0, state.offloaded)
     return TrainResult(
         task_id=state.task_id,
@@ -110,32 +111,32 @@ def _result(
         best_step=saved.step if saved else None,
         reward_accuracy=metrics.get("reward_accuracy"),
         reward_margin=metrics.get("reward_margin"),
-        metrics={name: metrics[name] for name in settings.eval_metric} if saved else {},
-        base_metrics={name: before.metrics[name] for name in settings.eval_metric} if before else {},
+        metrics={name: metrics[name] for name in reply_metrics} if saved else {},
+        base_metrics={name: before.metrics[name] for name in reply_metrics} if before else {},
         samples=_samples(data, saved, before) or _sampled_replies(state, saved),
         stopped_early=state.step < trainer.schedule.total_steps if settings.patience else None,
         memory=policy.name(replica.engine.report.layers),
+        function_files=state.function_files,
         ranks=job.rank.world_size,
         kept_layers=state.fewest_kept_layers,
         peak_bytes=state.peak_bytes,
-        **(_rollout_fields(settings, state, saved) if data.rollout_prompts else {}),
+        **(_rollout_fields(reply_metrics, state, saved) if data.rollout_prompts else {}),
         **replica.execution(),
         **data.counts() | {"warnings": job.warnings},
     )
 
 
-def _rollout_fields(settings: TrainSettings, state: TrainingState, saved: ValidationResult | None) -> dict[str, Any]:
+def _rollout_fields(reply_metrics: list[str], state: TrainingState, saved: ValidationResult | None) -> dict[str, Any]:
     """Return the fields about sampled replies, from the validations or else from the last step."""
     after = saved.metrics if saved else state.last_metrics
     before = state.first_validated.metrics if state.first_validated else {}
-    reported_apart = ("reward", "kl", *settings.eval_metric)
+    reported_apart = ("reward", "kl", *reply_metrics)
     return {
         "reward": after.get("reward"),
         "base_reward": before.get("reward"),
         "kl": after.get("kl"),
         "base_kl": before.get("kl"),
         "rollout_metrics": {name: value for name, value in after.items() if name not in reported_apart},
-        "reward_files": state.reward_files,
     }
 
 

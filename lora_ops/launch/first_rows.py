@@ -8,6 +8,7 @@ from lora_ops.chat.loader import row_reader
 from lora_ops.data.folders import data_files
 from lora_ops.data.notes import Notes
 from lora_ops.data.sources import as_list
+from lora_ops.launch.function_flags import scores_of
 from lora_ops.launch.recorded import columns_for, with_columns_for_scores
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.loading.pretrained import Pretrained
@@ -23,7 +24,8 @@ def check_first_rows(settings: TrainSettings, pretrained: Pretrained, resumed: T
     A pipe is skipped, because it can be read only once. Warnings are dropped, because the run will give them itself.
     """
     earlier_rules = resumed is not None and resumed.earlier_rules.row_reading
-    config = with_columns_for_scores(replace(columns_for(settings, pretrained), earlier_rules=earlier_rules), settings)
+    config = replace(columns_for(settings, pretrained), earlier_rules=earlier_rules)
+    config = with_columns_for_scores(config, scores_of(settings))
     notes = Notes("", settings.skip_invalid, Progress())
     for source in map(Path, as_list(settings.data) + as_list(settings.eval_data)):
         can_be_read_again = source.is_absolute() and (source.is_file() or source.is_dir())

@@ -1,5 +1,6 @@
 """Trains in this process: it records the run, waits for its turn in the queue, and mirrors the run to ClearML."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -7,11 +8,10 @@ from typing import TYPE_CHECKING
 
 from clearml_ops.domain.entities import CHECKPOINT
 from clearml_ops.tracking.launch import Tracking
-from lora_ops.evaluation.function_names import without_folder
+from lora_ops.launch.function_flags import function_flags
 from lora_ops.launch.job import Job, claim_job
 from lora_ops.launch.queue import take_slot, wait_for_slot
 from lora_ops.launch.results import TrainResult
-from lora_ops.launch.function_flags import reward_flags
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.allocator import ask_for_huge_pages
 from mlkit_core.progress import Progress
@@ -58,13 +58,15 @@ def train_here(
 
 
 def _resume_command_of_job(task_id: str, job: Job) -> str:
-    """Say how to resume an agent's job. Its reward files are part of its task, so a mended one cannot run there."""
+    """Say how to resume an agent's job. Its Python files are part of its task, so a mended one cannot run there."""
     enqueue_again = f"{command('tasks update')} {task_id} {flag('--clearml-queue', 'NAME')}"
-    flags = " ".join(reward_flags([without_folder(reward) for reward in job.settings.reward]))
+    flags = shlex.join(function_flags(job.settings, with_folders=False))
     if not flags:
         return enqueue_again
     download = f"mlkit tasks download {task_id} {CHECKPOINT} --extract --output run"
-    return f"{enqueue_again}, or for a mended reward: {download} && mlkit optimize train --resume --output run {flags}"
+    return (
+        f"{enqueue_again}, or for a mended function: {download} && mlkit optimize train --resume --output run {flags}"
+    )
 
 
 def _recording(job: Job) -> AbstractContextManager[RunRecorder]:

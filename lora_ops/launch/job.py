@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lora_ops.launch.first_rows import check_first_rows
+from lora_ops.launch.function_flags import function_flags
 from lora_ops.launch.output import Inputs, is_empty, require_writable
 from lora_ops.launch.parent import warn_if_parent_has_changed
-from lora_ops.launch.function_flags import reward_flags
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
 from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS, SETTINGS_FILE
@@ -91,7 +91,7 @@ def claim_job(request: TrainRequest, progress: Progress, agent_task_id: str | No
 
 
 def _resume_command(output: Path, settings: TrainSettings) -> str:
-    flags = [flag("--resume", True), flag("--output", _quoted(output)), *reward_flags(settings.reward)]
+    flags = [flag("--resume", True), flag("--output", _quoted(output)), *map(shlex.quote, function_flags(settings))]
     return " ".join([command("optimize train"), *flags])
 
 

@@ -15,7 +15,7 @@ from mlkit_core.units import counted
 
 _USED_ONLY_BY = {
     **dict.fromkeys(("group_size", "max_tokens", "temperature", "skip_cut_replies"), ("grpo", "distill")),
-    **dict.fromkeys(("reward_weights", "scale_rewards", "function_timeout"), ("grpo",)),
+    **dict.fromkeys(("reward_weights", "scale_rewards"), ("grpo",)),
     **dict.fromkeys(("teacher_quantize", "teacher_stream_weights"), ("distill",)),
 }
 """This gives the objectives that use each of these settings."""

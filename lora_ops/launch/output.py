@@ -8,7 +8,7 @@ from typing import Self
 
 from lora_ops.data.sources import as_list
 from lora_ops.loading.pretrained import Pretrained
-from mlkit_core.confinement import is_same_file
+from mlkit_core.confinement import is_same_file, permitted
 from mlkit_core.errors import BadInput
 from mlkit_core.files import LOCK, STAGING
 from mlkit_core.outputs.kinds import ADAPTER, MERGED_MODEL, TEMPLATES_FOLDER
@@ -87,6 +87,16 @@ def _is_model_file(path: Path) -> bool:
     """Tell the files of a model or an adapter from the predictions and exports that people keep beside them."""
     is_config = path.name.endswith(("_config.json", ".index.json"))
     return is_config or path.name in _LOADED_NAMES or path.suffix in _LOADED_SUFFIXES
+
+
+def output_file(given: str, inputs: Inputs, hint_if_no_file: str) -> Path:
+    """Return the absolute path of a file that a command will write, after checking that it is none of its inputs."""
+    output = permitted(given, writing=True).resolve()
+    if output.exists() and not output.is_file():
+        raise BadInput("bad_path", f"{output} is not a regular file.", hint_if_no_file)
+    inputs.require_outside(output)
+    inputs.require_kept([output])
+    return output
 
 
 def is_empty(folder: Path) -> bool:

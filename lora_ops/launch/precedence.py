@@ -32,13 +32,14 @@ _MAY_CHANGE_ON_RESUME = {
     "encoding",
     "chat_template",
     "reward",
+    "eval_metric",
     "function_timeout",
     "teacher_stream_weights",
 }
 """These settings do not change what is learned.
 
-The data may have moved, so its tokens are checked instead. A reward's file may have moved or been mended, so only the
-rewards' names are checked.
+The data may have moved, so its tokens are checked instead. A function's file may have moved or been mended, so only
+the names of rewards and metrics are checked.
 """
 
 _DISPLACES = {

@@ -1,5 +1,6 @@
 """Uses the settings that an adapter was trained with as the defaults of the commands that load it later."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from lora_ops.chat.template_files import read_template
 from lora_ops.choices import Quantization
 from lora_ops.evaluation.function_names import functions_in, metrics_in
 from lora_ops.evaluation.metrics import compares_with_answers
-from lora_ops.launch.settings import DataOptions, TrainSettings
+from lora_ops.launch.settings import DataOptions
 from lora_ops.loading.adapter_files import Adapter
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.operation import Request
@@ -62,12 +63,11 @@ def columns_for(options: DataOptions, pretrained: Pretrained) -> DataConfig:
     return options.pick(DataConfig, trained_columns=trained_columns)
 
 
-def with_columns_for_scores(config: DataConfig, settings: TrainSettings) -> DataConfig:
-    """Return a run's config, told which columns its rewards and its validation metrics will read."""
-    metrics = [*metrics_in(settings.reward), *settings.eval_metric]
-    return replace(
-        config, needs_answers=compares_with_answers(metrics), keeps_columns=bool(functions_in(settings.reward))
-    )
+def with_columns_for_scores(config: DataConfig, scores: Sequence[str]) -> DataConfig:
+    """Return the config, told which columns these rewards or metrics will read."""
+    has_functions = bool(functions_in(scores))
+    needs_answers = compares_with_answers(metrics_in(scores))
+    return replace(config, needs_answers=needs_answers, kept_columns="all" if has_functions else "none")
 
 
 def data_config(options: DataOptions, pretrained: Pretrained, progress: Progress) -> DataConfig:

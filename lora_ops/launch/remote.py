@@ -18,6 +18,7 @@ from lora_ops.data.folders import data_files
 from lora_ops.data.sources import STDIN, as_list
 from lora_ops.evaluation.function_names import functions_in, without_folder
 from lora_ops.evaluation.user_functions import UserFunctions
+from lora_ops.launch.function_flags import SCORE_SETTINGS, function_flags, scores_of
 from lora_ops.launch.objective import learning_rate_for, objective_for
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest, TrainSettings
@@ -44,16 +45,15 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
         settings, pretrained = settings_for(request, None, name_from_output, progress)
         # These are the settings whose values on the task differ from those that were given here.
         changes = _reachable_model(request, settings, pretrained)
-        changes["reward"] = list(map(without_folder, settings.reward))
-        code = _reward_code(settings.reward)
+        changes |= {setting: list(map(without_folder, getattr(settings, setting))) for setting in SCORE_SETTINGS}
+        code = _user_code(settings)
         if settings.teacher:
             changes["teacher"] = _reachable_teacher(settings.teacher, pretrained)
         if pretrained.spec.exact and not pretrained.adapter:
             settings.pick(LoraSpec).check_targets(pretrained.spec)
         data = load_training_data(settings, pretrained, TrainingState.new(""), progress)
-        if data.rollout_prompts:
-            with UserFunctions(functions_in(settings.reward), settings.function_timeout, progress) as functions:
-                functions.use_columns_of(data.rollout_prompts.both)
+        with UserFunctions(functions_in(scores_of(settings)), settings.function_timeout, progress) as functions:
+            functions.use_columns_of(data.scored_prompts)
         changes["objective"] = objective_for(settings.objective, data.dataset)
         changes["lr"] = learning_rate_for(settings, changes["objective"])
         changes |= _reachable_data(source, settings, progress)
@@ -146,15 +146,14 @@ def _reachable_teacher(name: str, student: Pretrained) -> str:
     return teacher.name
 
 
-def _reward_code(rewards: list[str]) -> UserCode:
-    """Return the reward files, and the flags with which a worker runs them."""
-    paths = {Path(function.file) for function in functions_in(rewards)}
+def _user_code(settings: TrainSettings) -> UserCode:
+    """Return the files of the run's functions, and the flags with which a worker runs them."""
+    paths = {Path(function.file) for function in functions_in(scores_of(settings))}
     files = {path.name: path.read_bytes() for path in sorted(paths)}
     if len(files) < len(paths):
-        message = "Two of the reward files have the same name, and a worker keeps them in one folder."
+        message = "Two of the Python files have the same name, and a worker keeps them in one folder."
         raise BadInput("invalid_argument", message, "Rename one of them.")
-    flags = [part for reward in rewards for part in ("--reward", without_folder(reward))]
-    return UserCode(files, flags if files else [])
+    return UserCode(files, function_flags(settings, with_folders=False))
 
 
 def _reachable_data(source: ServerSource, settings: TrainSettings, progress: Progress) -> dict[str, Any]:

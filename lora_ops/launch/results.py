@@ -106,8 +106,8 @@ class _TrainMetrics(RunState):
     """The KL divergence on the validation prompts before training."""
     rollout_metrics: dict[str, float] = {}
     """More about those replies, such as each reward's mean, their length, and the fraction that was cut."""
-    reward_files: dict[str, str] = {}
-    """The SHA-256 of each file that a reward came from."""
+    function_files: dict[str, str] = {}
+    """The SHA-256 of each file that a reward or a metric came from."""
     revision: str | None = None
     """The commit of the base model, if that is on the Hub."""
     log: str | None = None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from lora_ops.data.examples import count_tokens
 from lora_ops.evaluation.generation import reply_stop_ids
@@ -39,8 +38,6 @@ class RolloutSetup:
     progress: Progress
 
     def __post_init__(self) -> None:
-        self.functions.use_columns_of(self.prompts.both)
-        self._record_reward_files()
         self._teacher_recipe: Recipe | None = None
         self._teacher: LocalModel | None = None
         if self.settings.teacher:
@@ -65,7 +62,7 @@ class RolloutSetup:
             examples=[group],
             step_tokens=count_tokens([group]) * math.ceil(settings.batch_size / world_size),
             stream_weights=settings.stream_weights,
-            prompts=self.prompts.both + data.prompts,
+            prompts=data.scored_prompts,
             reply_tokens=reply_limit,
             replies_at_once=math.ceil(settings.batch_size * settings.group_size / world_size),
             teacher=teacher,
@@ -112,7 +109,6 @@ class RolloutSetup:
             schedule=schedule,
             seed=settings.seed,
             batch_size=settings.batch_size,
-            rewards_version=self.state.rewards_version,
             sampler=GroupSampler(sampling, settings.group_size, self.progress),
             judge=judge,
             monitor=monitor,
@@ -122,19 +118,3 @@ class RolloutSetup:
         """Return the most tokens in a reply to a prompt of this length, which the model's context may limit."""
         context = self.student.pretrained.spec.max_positions
         return min(self.settings.max_tokens, context - prompt_length) if context else self.settings.max_tokens
-
-    def _record_reward_files(self) -> None:
-        """Keep each reward file's hash in the state. If a resumed run finds another, forget its validations."""
-        state = self.state
-        earlier_version = state.rewards_version
-        state.reward_files = self.functions.digests
-        for file, digest in state.reward_files.items():
-            self.progress.note(f"Running the rewards in {file}, whose SHA-256 is {digest}")
-        if earlier_version in ("", state.rewards_version):
-            return
-        changed = [Path(file).name for file, digest in state.reward_files.items() if digest not in earlier_version]
-        message = f"{' and '.join(changed)} has changed, so the steps from {state.step + 1:,} on use the new version."
-        if state.last_validated:
-            message += " The earlier validations cannot be compared with the later ones, so they no longer count."
-        self.progress.warn(message)
-        state.first_validated = state.last_validated = state.best = None

@@ -4,9 +4,9 @@ The docstring of each field is its help text. `precedence.py` merges the sources
 """
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, WithJsonSchema, field_validator, model_validator
 
 from lora_ops.architectures.lora import ALL_LINEAR
 from lora_ops.choices import (
@@ -19,9 +19,25 @@ from lora_ops.choices import (
     StreamWeights,
     Thinking,
 )
-from lora_ops.evaluation.function_names import checked_score, short_name
+from lora_ops.evaluation.function_names import checked_score, rejoined_at_commas, short_name, with_distinct_names
 from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Request, Text, flag_name
 from mlkit_core.spelling import flag
+
+DEFAULT_REPLY_TOKENS = 256
+FUNCTION_HELP = "It may also be FILE.py:FUNCTION, your own function with the signature of TRL's rewards."
+_METRICS = get_args(MetricName)
+_OWN_FIGURES = {
+    *("loss", "eval_loss", "final_loss", "perplexity", "best_step", "reward_accuracy", "reward_margin"),
+    *("reward", "kl", "entropy", "reply_tokens", "cut_fraction", "equal_reward_fraction"),
+}
+"""A metric is reported beside these."""
+
+
+def _not_named_as_figures(scores: list[str]) -> list[str]:
+    for name in map(short_name, scores):
+        if name in _OWN_FIGURES:
+            raise ValueError(f"mlkit reports a figure of its own as {name}. Rename the function")
+    return scores
 
 
 def _known_encoding(name: str) -> str:
@@ -54,7 +70,6 @@ def _reads_standard_input(sources: str | list[str] | None) -> bool:
 
 
 Names = Annotated[list[str], CommaSeparated]
-MetricNames = Annotated[list[MetricName], CommaSeparated]
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Epochs = Annotated[float, Field(gt=0, le=1e6)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -64,12 +79,17 @@ Rank = Annotated[int, Field(ge=1, le=4096)]
 Beta = Annotated[float, Field(gt=0, le=1e3)] | None
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Sources = Annotated[Text | Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_unwrap_single_source)]
-ScoreName = Annotated[str, AfterValidator(checked_score)]
+# The schema lists only the metrics, because a tool's argument cannot name a function.
+_ScoreName = Annotated[str, AfterValidator(checked_score), WithJsonSchema({"type": "string", "enum": [*_METRICS]})]
+ScoreNames = Annotated[
+    list[_ScoreName], BeforeValidator(rejoined_at_commas), CommaSeparated, AfterValidator(with_distinct_names)
+]
+MetricNames = Annotated[ScoreNames, AfterValidator(_not_named_as_figures)]
+FunctionTimeout = Annotated[float, Field(gt=0, le=1e6), Flag("SECONDS", for_tools=False)]
 Size = Annotated[Annotated[ByteSize, Field(gt=0)] | None, Flag("SIZE")]
 
 
 _IMPLIED_OBJECTIVES = {"reward": "grpo", "teacher": "distill"}
-_FUNCTION_HELP = "It may also be a function in your file, with TRL's signature. Only this flag can name one."
 
 
 class ModelOptions(Request):
@@ -177,8 +197,8 @@ class StepOptions(Request):
 class RolloutOptions(ObjectiveOption):
     """The options for training on the model's own replies that `plan` and `train` share."""
 
-    reward: Annotated[list[ScoreName], OneOrMany, Flag("NAME|FILE.py:FUNCTION", command_help=_FUNCTION_HELP)] = []
-    """Train with grpo, on this reward: one of the metrics that {--eval-metric} takes, such as last_number."""
+    reward: Annotated[ScoreNames, Flag(command_help=FUNCTION_HELP)] = []
+    """Train with grpo, on this metric of the model's own replies."""
     teacher: Annotated[Text | None, Flag("ID|DIR")] = None
     """Train with distill, from this model or adapter. It needs the model's vocabulary, and may be the base model."""
     teacher_quantize: Quantization | None = None
@@ -187,7 +207,7 @@ class RolloutOptions(ObjectiveOption):
     """Read the teacher's weights a layer at a time. auto does so if they do not fit beside the student."""
     group_size: Annotated[int, Field(ge=1, le=4096)] = 8
     """The replies that grpo and distill sample for each prompt."""
-    max_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
+    max_tokens: Annotated[int, Field(ge=1, le=2**20)] = DEFAULT_REPLY_TOKENS
     """The most tokens in a sampled reply."""
 
     @model_validator(mode="before")
@@ -206,9 +226,6 @@ class RolloutOptions(ObjectiveOption):
         for name, objective in _IMPLIED_OBJECTIVES.items():
             if getattr(self, name) and self.objective != objective:
                 raise ValueError(f"{flag(flag_name(name))} is for {objective}, but the objective is {self.objective}")
-        names = [short_name(reward) for reward in self.reward]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"Two rewards are called {repeated[0]}. Give each once, under a name of its own")
         if self.objective == "grpo" and self.group_size < 2:
             raise ValueError(f"grpo compares a prompt's replies, so it needs a {flag('--group-size')} of at least 2")
         if getattr(self, "shard", False) and self.objective in _IMPLIED_OBJECTIVES.values():
@@ -247,8 +264,8 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """Divide grpo's advantages by their group's standard deviation."""
     skip_cut_replies: Switch = False
     """Leave sampled replies that reach {--max-tokens} out of the loss."""
-    function_timeout: Annotated[float, Field(gt=0, le=1e6), Flag("SECONDS", for_tools=False)] = 120.0
-    """How long a reward function may take for one step's replies."""
+    function_timeout: FunctionTimeout = 120.0
+    """How long a reward or metric function may take for one call."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate schedule after the warmup."""
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -270,7 +287,7 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """Hold out this fraction of the data for validation instead. Rows with the same prompt stay together."""
     eval_every: Count | None = None
     """Steps between validations. By default one epoch. The last step is always validated."""
-    eval_metric: MetricNames = []
+    eval_metric: Annotated[MetricNames, Flag(command_help=FUNCTION_HELP)] = []
     """Also score generated replies at each validation, from step 0. The first metric picks the adapter."""
     patience: Count | None = None
     """Stop early, after this many validations without improvement."""

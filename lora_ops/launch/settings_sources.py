@@ -10,12 +10,12 @@ from pathlib import Path
 from lora_ops.chat.template_files import locate_template
 from lora_ops.data.sources import as_list, locate
 from lora_ops.evaluation.function_names import locate_score, short_name
+from lora_ops.launch.function_flags import SCORE_SETTINGS, require_no_functions, require_same_scores
 from lora_ops.launch.objective import check_rollout_settings
 from lora_ops.launch.parent import parent_to_resume_from
 from lora_ops.launch.precedence import Settings, given_settings, merge_settings
 from lora_ops.launch.recorded import report_quantization, report_system_prompt
-from lora_ops.launch.function_flags import require_no_functions, require_same_rewards
-from lora_ops.launch.settings import TrainRequest, TrainSettings
+from lora_ops.launch.settings import RolloutOptions, TrainRequest, TrainSettings
 from lora_ops.launch.settings_files import read_config_file
 from lora_ops.loading.adapter_files import is_commit
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
@@ -43,17 +43,18 @@ def with_config_and_plan(request: TrainRequest) -> TrainRequest:
         return f"{name} in {config_path}" if is_from_file else flag(flag_name(name))
 
     completed = TrainRequest.parse(merge_settings(flags, config=config, plan=plan), label_in_errors)
-    if "reward" not in flags:
-        is_from_file = config is not None and "reward" in config.settings
-        require_no_functions(completed.reward, str(config_path) if is_from_file else "The plan")
-    elif config is not None and config.settings.get("reward"):
+    for setting in SCORE_SETTINGS:
+        is_in_file = config is not None and bool(config.settings.get(setting))
+        if setting not in flags:
+            require_no_functions(setting, getattr(completed, setting), str(config_path) if is_in_file else "The plan")
+    if "reward" in flags and config is not None and config.settings.get("reward"):
         _check_replaced_rewards(completed, config.settings, str(config_path), has_own_weights="reward_weights" in flags)
     return completed
 
 
 def _check_replaced_rewards(request: TrainRequest, in_file: Settings, file: str, has_own_weights: bool) -> None:
     """Refuse to give a file's weights to other rewards than its own, and warn of any reward that the flags drop."""
-    saved_names = [short_name(str(reward)) for reward in as_list(in_file["reward"])]
+    saved_names = list(map(short_name, RolloutOptions.parse({"reward": in_file["reward"]}).reward))
     names = list(map(short_name, request.reward))
     if names != saved_names and request.reward_weights and not has_own_weights:
         message = f"The weights in {file} are for {', '.join(saved_names)}, but the flags give {', '.join(names)}."
@@ -79,8 +80,7 @@ def settings_for(
     flags = given_settings(request)
     if checkpoint is not None:
         flags = _without_pinned_settings(flags, checkpoint, progress)
-        if "reward" in flags:
-            require_same_rewards(flags["reward"], as_list(checkpoint.get("reward")))
+        flags = _with_scores_of(checkpoint, flags)
     flags = _with_absolute_paths(flags)
 
     to_load = merge_settings(flags, checkpoint=checkpoint)
@@ -94,8 +94,9 @@ def settings_for(
         report_system_prompt(flags.get("system"), pretrained.adapter, progress)
     located = {"model": pretrained.name, "data": locate(settings.get("data"))}
     parsed = TrainSettings.parse(settings | located)
-    if "reward" not in flags:
-        require_no_functions(parsed.reward, "The checkpoint")
+    for setting in SCORE_SETTINGS:
+        if setting not in flags:
+            require_no_functions(setting, getattr(parsed, setting), "The checkpoint")
     check_rollout_settings(parsed, progress)
     return parsed, pretrained
 
@@ -118,6 +119,18 @@ def _without_pinned_settings(flags: Settings, checkpoint: Settings, progress: Pr
     return flags
 
 
+def _with_scores_of(checkpoint: Settings, flags: Settings) -> Settings:
+    """Check that the flags name the checkpoint's rewards and metrics. The metrics may be repeated in any order."""
+    flags = dict(flags)
+    if "eval_metric" in flags:
+        order = {short_name(score): index for index, score in enumerate(as_list(checkpoint.get("eval_metric")))}
+        flags["eval_metric"] = sorted(flags["eval_metric"], key=lambda score: order.get(short_name(score), -1))
+    for setting in SCORE_SETTINGS:
+        if setting in flags:
+            require_same_scores(setting, flags[setting], as_list(checkpoint.get(setting)))
+    return flags
+
+
 def _with_absolute_paths(flags: Settings) -> Settings:
     """Make every path absolute, so that the run can be resumed or repeated from any folder. Null values are dropped."""
     located = {name: value for name, value in flags.items() if value is not None}
@@ -126,8 +139,8 @@ def _with_absolute_paths(flags: Settings) -> Settings:
             located[name] = locate(located[name])
     if "chat_template" in located:
         located["chat_template"] = locate_template(located["chat_template"])
-    if "reward" in located:
-        located["reward"] = list(map(locate_score, located["reward"]))
+    for setting in located.keys() & SCORE_SETTINGS:
+        located[setting] = list(map(locate_score, located[setting]))
     if "teacher" in located:
         located["teacher"] = locate_teacher(located["teacher"])
     if "model" in located or "adapter" in located:

@@ -11,11 +11,12 @@ from lora_ops.data.examples import Example, count_supervised, count_tokens, fing
 from lora_ops.data.rows import Row
 from lora_ops.evaluation.function_names import metrics_in
 from lora_ops.evaluation.metrics import as_text, metric_warnings
+from lora_ops.launch.function_flags import scores_of
 from lora_ops.launch.objective import objective_for
 from lora_ops.launch.recorded import data_config, tokenizer_for, with_columns_for_scores
 from lora_ops.launch.rollout_data import PromptDataset, RolloutPrompts, load_prompts
 from lora_ops.launch.scored_prompts import prompts_for_metrics
-from lora_ops.launch.settings import TrainSettings
+from lora_ops.launch.settings import DEFAULT_REPLY_TOKENS, TrainSettings
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.objectives import samples_replies
 from lora_ops.training.older_checkpoints import TOKENS_CHANGED_WARNING, split_by_row
@@ -44,11 +45,19 @@ class TrainingData(NamedTuple):
     def reply_limit(self, tokenizer: "PreTrainedTokenizerBase") -> int:
         """Return the token limit for validation replies: twice the longest reference, plus 32.
 
-        Without a limit, a model that has yet to learn to stop would make each validation very slow.
+        Without references, as for valid_json or a function, it is 256. Without any limit, a model that has yet to learn
+        to stop would make each validation very slow.
         """
         texts = [each.reasoning + as_text(each) for prompt in self.prompts for each in prompt.references]
+        if self.prompts and not texts:
+            return DEFAULT_REPLY_TOKENS
         longest = max(map(len, tokenize(tokenizer, texts)), default=0)
         return 2 * longest + 32
+
+    @property
+    def scored_prompts(self) -> list[Prompt]:
+        """Return all the prompts whose replies a reward or a metric will score."""
+        return self.prompts + (self.rollout_prompts.both if self.rollout_prompts else [])
 
     def counts(self) -> dict[str, Any]:
         """Return the fields of a result that describe the data."""
@@ -95,8 +104,9 @@ def load_training_data(
         _warn_of_unused_validation_settings(settings, progress)
     elif settings.eval_metric:
         rows = _rows_of(validation, validation_dataset)
-        prompts = prompts_for_metrics(settings.eval_metric, validation_dataset, rows, config, tokenizer)
-        progress.warn_all(metric_warnings(settings.eval_metric, prompts))
+        metrics = metrics_in(settings.eval_metric)
+        prompts = prompts_for_metrics(metrics, validation_dataset, rows, config, tokenizer)
+        progress.warn_all(metric_warnings(metrics, prompts))
     dataset.rows.clear()  # Their text is no longer needed, and may be large.
     return TrainingData(dataset, train, validation, prompts, overlap, rollout_prompts)
 
@@ -104,7 +114,7 @@ def load_training_data(
 def _training_config(
     settings: TrainSettings, pretrained: Pretrained, state: TrainingState, progress: Progress
 ) -> DataConfig:
-    config = with_columns_for_scores(data_config(settings, pretrained, progress), settings)
+    config = with_columns_for_scores(data_config(settings, pretrained, progress), scores_of(settings))
     config = replace(config, now=state.started)
     if state.earlier_rules.row_reading:
         config = replace(config, earlier_rules=True)

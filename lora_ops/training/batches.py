@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from lora_ops.data.examples import Example
-from lora_ops.evaluation.loss import evaluate_loss
+from lora_ops.evaluation.loss import mean_loss
 from lora_ops.evaluation.reference import reference_log_probs, with_reference
 from lora_ops.model.interface import Model
 from lora_ops.objectives.interface import Metrics, Objective
@@ -53,7 +53,8 @@ class _FixedValidation:
         return bool(self.validation_examples)
 
     def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
-        return ValidationResult(step=step, metrics=evaluate_loss(model, objective, self.validation_examples))
+        examples = self.validation_examples
+        return ValidationResult(step=step, metrics=mean_loss(objective, examples, model.log_probs(examples)))
 
 
 class ShuffledExamples(_FixedValidation):

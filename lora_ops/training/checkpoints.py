@@ -76,7 +76,7 @@ class Checkpoints:
         self._optimizer.scaler.load_state_dict(self._state.loss_scaler)
         # The best weights may be newer than the checkpoint. They stand, since the resumed run would reach them again.
         best = self._read_best(if_lost="The best of the later steps is saved instead")
-        is_comparable = best is not None and best.validation.rewards_version == self._state.rewards_version
+        is_comparable = best is not None and best.validation.functions_version == self._state.functions_version
         self._state.best = best.validation if best and is_comparable else None
 
     def keep_as_best(self, validation: ValidationResult) -> None:

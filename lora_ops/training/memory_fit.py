@@ -60,6 +60,8 @@ class Workload:
     prompts: Sequence[Prompt] = ()
     """Replies are generated to these, with up to `reply_tokens` tokens each."""
     reply_tokens: int = 0
+    samples: int = 1
+    """Each prompt gets this many replies."""
     replies_at_once: int = 0
     """If each step samples its own replies, one rank generates this many."""
     teacher: TeacherWork | None = None
@@ -216,7 +218,7 @@ def _generation_needs(setup: Setup, work: Workload, is_fused: bool) -> Generatio
     if not work.prompts:
         return NO_GENERATION
     longest = max(len(prompt.token_ids) for prompt in work.prompts) + work.reply_tokens
-    return generation_needs(setup, longest, work.replies_at_once or len(work.prompts), is_fused)
+    return generation_needs(setup, longest, work.replies_at_once or len(work.prompts) * work.samples, is_fused)
 
 
 def _budget(memory_limit: int | None, device: torch.device, rank: RankInfo) -> Budget:

@@ -38,8 +38,8 @@ class ValidationResult(BaseModel):
     replies: list[str] = []
     """These are the replies to the first few prompts."""
     rollouts: list[RolloutSample] = []
-    rewards_version: str = ""
-    """Two validations can be compared only if they have the same version of the reward files."""
+    functions_version: str = ""
+    """Two validations can be compared only if they have the same version of the user's functions."""
 
     def as_metadata(self) -> dict[str, str]:
         """Return the metadata for the file of the weights that were validated."""
@@ -63,8 +63,8 @@ class TrainingState(BaseModel):
     model_fingerprint: str = ""
     teacher_fingerprint: str = ""
     teacher_revision: str | None = None
-    reward_files: dict[str, str] = {}
-    """This has the SHA-256 of each file that the rewards came from."""
+    function_files: dict[str, str] = {}
+    """This has the SHA-256 of each file that a reward or a metric came from."""
     micro_batch_tokens: int = 0
     """This is saved because the split into micro-batches decides the order of additions, and so the last bits."""
     step: int = 0
@@ -89,9 +89,9 @@ class TrainingState(BaseModel):
     earlier_rules: EarlierRules = EarlierRules()
 
     @property
-    def rewards_version(self) -> str:
-        """Return a text that changes when any reward file's content does."""
-        return " ".join(sorted(self.reward_files.values()))
+    def functions_version(self) -> str:
+        """Return a text that changes when the content of any of those files does."""
+        return " ".join(sorted(self.function_files.values()))
 
     @classmethod
     def new(cls, task_id: str) -> "TrainingState":

@@ -171,6 +171,7 @@ class Trainer:
             result = self.validation.measure(self.model, state.step)
         except Interrupted:
             self._stop()
+        result.functions_version = state.functions_version
         self.recorder.report(state.step, _as_series(result.metrics, "val"))
         name = self.objective.main_metric
         self._require_finite(math.isfinite(result.metrics[name]), f"The validation {name}")

@@ -1,11 +1,11 @@
 """Measures a model on a run's validation data, and says which of two results is the better."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lora_ops.choices import MetricName
+from lora_ops.evaluation.function_names import short_name
 from lora_ops.evaluation.generation import GenerationEvaluator
 from lora_ops.evaluation.metrics import as_text
+from lora_ops.evaluation.scoring import Scorer
 from lora_ops.model.interface import Model
 from lora_ops.objectives.interface import Objective
 from lora_ops.training.batches import BatchSource
@@ -18,9 +18,14 @@ KEPT_REPLIES = 3
 class Validation:
     source: BatchSource
     objective: Objective
-    reply_metrics: Sequence[MetricName]
-    """These score generated replies. With none, only the objective is measured."""
+    scorer: Scorer
+    """This scores generated replies. If it has no scores, only the objective is measured."""
     generation: GenerationEvaluator
+
+    @property
+    def reply_metrics(self) -> list[str]:
+        """Return the names under which the scores are reported."""
+        return list(map(short_name, self.scorer.names))
 
     @property
     def has_examples(self) -> bool:
@@ -39,8 +44,8 @@ class Validation:
         result = self.source.validate(model, self.objective, step)
         if self.reply_metrics:
             answers = self.generation.all_answers(model, shows_progress=False)
-            scores = self.generation.scores(self.reply_metrics, answers)
-            result.metrics |= {name: score.value for name, score in scores.items()}
+            scores = self.scorer.score(self.generation.prompts, answers, step)
+            result.metrics |= {name: tally.score().value for name, tally in scores.tallies.items()}
             result.cut_replies = sum(answer.is_cut for answer in answers)
             result.replies = [as_text(answer.reply) for answer in answers[:KEPT_REPLIES]]
         return result

@@ -221,7 +221,7 @@ def test_a_reward_file_travels_in_the_script_and_a_clone_keeps_it(team, enqueue,
 
     assert run_script(clone) == 0
     task = team.tasks[clone]
-    assert task["runtime"]["reward_files"] == f"rewards.py sha256:{hashlib.sha256(source).hexdigest()}"
+    assert task["runtime"]["function_files"] == f"rewards.py sha256:{hashlib.sha256(source).hexdigest()}"
     assert {"reward", "rewards.by_ids", "entropy"} <= {event.get("metric") for event in team.events[clone]}
     assert "reward" in team.events[clone][-1]["plot_str"]
 
@@ -241,7 +241,7 @@ def test_a_job_whose_function_fails_can_be_resumed_from_its_checkpoint(team, enq
     with worker(task_id):
         hint = mlkit("optimize train", reward="rewards.py:f").error(1)["hint"]
     write_rewards("def f(level):\n    return level")
-    download, resume = hint.partition("mended reward: mlkit ")[2].split(" && mlkit ")
+    download, resume = hint.partition("mended function: mlkit ")[2].split(" && mlkit ")
     assert mlkit(download).code == 0
     resumed = mlkit(resume, no_track=True)
     assert "Resuming after step 1" in resumed.err

@@ -41,7 +41,6 @@ class Rollouts:
     sampler: GroupSampler
     judge: Judge
     monitor: Monitor
-    rewards_version: str
 
     @property
     def has_validation(self) -> bool:
@@ -68,7 +67,7 @@ class Rollouts:
             message = "Every reward function returned None for every reply to the validation prompts."
             raise Failed("function_failed", message, "Mend the functions, or validate on rows that they can score.")
         samples = self.monitor.samples_of(groups)
-        return ValidationResult(step=step, metrics=metrics, rollouts=samples, rewards_version=self.rewards_version)
+        return ValidationResult(step=step, metrics=metrics, rollouts=samples)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return nothing, since the replies follow from the seed, the step and the weights."""

@@ -171,7 +171,7 @@ def test_a_stopped_run_resumes_to_the_bit(sample_and_train, mlkit, monkeypatch, 
     resumed = mlkit(resume_command).result
     whole = sample_and_train(*BY_IDS, output="whole", **options).result
     assert weights_of(resumed) == weights_of(whole)
-    for key in ("reward", "base_reward", "rollout_metrics", "samples", "tokens", "reward_files"):
+    for key in ("reward", "base_reward", "rollout_metrics", "samples", "tokens", "function_files"):
         assert resumed[key] == whole[key], key
     assert series(resumed) == series(whole)
 
@@ -241,7 +241,7 @@ def test_a_metric_finds_the_answer(sample_and_train, row):
     [
         (
             {"prompt": "2 + 2?", "response": "7", "ground_truth": "4"},
-            "only reward functions see its column ground_truth",
+            "only your functions see its column ground_truth",
         ),
         ({"question": "2 + 2?", "context": "A secret", "answer": "4"}, "the column context is added to each prompt"),
         ({"prompt": chat("2 + 2?", "It is")["messages"], "answer": "4"}, "left out of the prompt"),

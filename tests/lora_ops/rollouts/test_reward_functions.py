@@ -112,7 +112,7 @@ def test_a_mended_function_resumes_the_run_only_with_the_flag(sample_and_train, 
 
     resumed = mlkit("", *shlex.split(hint.partition("mlkit ")[2])).result
     assert any("rewards.py has changed" in warning for warning in resumed["warnings"])
-    assert resumed["reward_files"] == {f"{Path.cwd()}/rewards.py": hashlib.sha256(REWARDS.encode()).hexdigest()}
+    assert resumed["function_files"] == {f"{Path.cwd()}/rewards.py": hashlib.sha256(REWARDS.encode()).hexdigest()}
     whole = sample_and_train(reward="rewards.py:by_ids", max_steps=4, output="whole").result
     assert resumed["final_loss"] == whole["final_loss"]
 

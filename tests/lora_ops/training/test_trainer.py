@@ -78,7 +78,7 @@ def make_trainer(model, steps, *, validates=False, dtype=torch.float32, source=N
         source=source,
         schedule=schedule,
         optimizer=Optimizer(model.replica.module, OptimizerConfig(weight_decay=0, max_grad_norm=0), hardware),
-        validation=Validation(source, Sft(), reply_metrics=(), generation=None),
+        validation=Validation(source, Sft(), SimpleNamespace(names=()), generation=None),
         checkpoints=checkpoints,
         recorder=Mock(),
         progress=Progress(),
