@@ -10,12 +10,15 @@ from pydantic import AfterValidator, Field, model_validator
 from lora_ops.architectures.presets import PresetName
 from lora_ops.choices import CONVERTER_TYPES, DType, FixedDataObjective, GgufType, Quantization
 from lora_ops.launch.settings import (
+    DEFAULT_REPLY_TOKENS,
+    FUNCTION_HELP,
     Beta,
     Count,
     DataOptions,
     DeviceOptions,
     Epochs,
     Fraction,
+    FunctionTimeout,
     HardwareOptions,
     MetricNames,
     ModelOptions,
@@ -101,8 +104,25 @@ class InspectRequest(RemoteCodeOption, SampledDataOptions):
 class _GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
     """The options that `optimize predict` and `optimize eval` share."""
 
-    max_tokens: Count = 256
+    max_tokens: Count = DEFAULT_REPLY_TOKENS
     """The most tokens in a generated reply."""
+    samples: Annotated[int, Field(ge=1, le=4096)] = 1
+    """The replies to generate for each prompt. More than one needs {--temperature}."""
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.0
+    """0 always takes the likeliest token; higher is more random."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Draw only from the likeliest tokens that together have this probability."""
+    seed: Seed = 0
+    """The random seed for max_rows and for sampling."""
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        for name, is_given in (("--samples", self.samples > 1), ("--top-p", self.top_p < 1)):
+            if is_given and not self.temperature:
+                raise ValueError(
+                    f"{flag(name)} needs a {flag('--temperature')} above 0, or every reply is the likeliest"
+                )
+        return self
 
 
 class PredictRequest(Repeatable, _GenerationOptions):
@@ -118,6 +138,8 @@ class PredictRequest(Repeatable, _GenerationOptions):
     """The JSONL file for the predictions. An interrupted run into it is continued."""
     overwrite: bool = False
     """Replace the file if it exists."""
+    format: Literal["predictions", "messages"] = "predictions"
+    """messages writes whole chats that {optimize train} reads, in which a reply that was cut is not trained on."""
 
 
 class EvalRequest(_GenerationOptions):
@@ -125,14 +147,28 @@ class EvalRequest(_GenerationOptions):
 
     objective: Literal["auto", FixedDataObjective] = "auto"
     """The loss. auto means the adapter's if that suits the data, or else dpo for pairs and sft for other rows."""
-    metrics: Annotated[MetricNames, Flag(name="--metric")] = []
+    metrics: Annotated[MetricNames, Flag(name="--metric", command_help=FUNCTION_HELP)] = []
     """Also generate replies, and score them against the references."""
     compare: bool = False
     """Also measure the base model, and show replies that differ."""
+    compare_with: Annotated[Text | None, Flag("DIR|ID")] = None
+    """Also measure this other adapter, in place of the base model."""
     check: Annotated[list[Text], OneOrMany, Flag("CONDITION")] = []
     """A condition such as "bleu>=50", or with compare "loss<baseline"."""
     beta: Beta = None
     """For preference pairs: the scale of the rewards. By default the adapter's, or 0.1."""
+    output: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
+    """Write each row's loss, replies and scores to this JSONL file."""
+    overwrite: Annotated[bool, Flag(for_tools=False)] = False
+    """Replace that file if it exists."""
+    function_timeout: FunctionTimeout = 120.0
+    """How long a metric function may take for one call, which has up to 32 replies."""
+
+    @model_validator(mode="after")
+    def _check_comparison(self) -> Self:
+        if self.compare and self.compare_with:
+            raise ValueError(f"{flag('--compare')} and {flag('--compare-with')} exclude each other. Give one of them")
+        return self
 
 
 class MergeRequest(Repeatable, RemoteCodeOption, ModelOptions):
