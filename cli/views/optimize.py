@@ -9,8 +9,10 @@ from lora_ops.commands.results import (
     EvalResult,
     ExportResult,
     InspectResult,
+    OtherAdapterScores,
     PlanResult,
     Sample,
+    WorstRow,
 )
 from lora_ops.launch.results import SampleReply, TrainResult
 from mlkit_core.text import printable, shortened
@@ -24,7 +26,16 @@ BAR_WIDTH = 40
 NOTES_SHOWN = 10
 CONTEXT_SHOWN = 600
 """This many characters are shown of a long stretch that is not supervised."""
-_IN_THE_SCORE_TABLE = ("loss", "metrics", "intervals", "replies", "cut_replies")
+_IN_THE_SCORE_TABLE = (
+    "loss",
+    "metrics",
+    "intervals",
+    "replies",
+    "cut_replies",
+    "pass_at_k",
+    "compared_with",
+    "differences",
+)
 
 
 @render.register
@@ -67,46 +78,64 @@ def _sample(sample: Sample) -> str:
 
 @render.register
 def _evaluation(result: EvalResult) -> str:
-    has_scores = bool(result.metrics) or result.base_metrics is not None
+    worst = _worst_rows(result.worst_rows)
+    has_scores = bool(result.metrics) or result.base_metrics is not None or result.compared_with is not None
     if not has_scores:
-        return join_sections(field_table(result), verdicts(result.checks))
+        return join_sections(field_table(result), worst, verdicts(result.checks))
     in_score_table = {name: None for name, _ in result if name.removeprefix("base_") in _IN_THE_SCORE_TABLE}
     other_fields = field_table(result.model_copy(update=in_score_table))
-    samples = [_sample_reply(sample) for sample in result.samples]
-    return join_sections(other_fields, _score_table(result), *samples, verdicts(result.checks))
+    base_label = "other adapter" if result.compared_with else "base model"
+    samples = [_sample_reply(sample, base_label) for sample in result.samples]
+    return join_sections(other_fields, _score_table(result), *samples, worst, verdicts(result.checks))
 
 
 def _score_table(result: EvalResult) -> str:
-    """Return the loss and the metrics, with a column for the base model if it was evaluated too."""
+    """Return the loss and the metrics, with columns for a model that was compared and for the difference."""
 
-    def column(
-        loss: float | None, metrics: dict[str, float], intervals: dict[str, list[float]], cut_replies: int | None
-    ) -> list[str]:
-        cells = [cell(loss)]
-        for name, value in metrics.items():
-            low, high = intervals[name]
-            cells.append(f"{value:.4g} ({low:.3g} to {high:.3g})")
-        if metrics:
-            cells.append(f"{cut_replies:,} of {result.replies:,}")
+    def with_interval(value: float, interval: list[float]) -> str:
+        low, high = interval
+        return f"{value:.4g} ({low:.3g} to {high:.3g})"
+
+    def column(figures: EvalResult | OtherAdapterScores, prefix: str = "") -> dict[str, str]:
+        """Return one model's cells by their labels, from the fields that have this prefix."""
+        fields = {name.removeprefix(prefix): value for name, value in figures if name.startswith(prefix)}
+        cells = {"loss": cell(fields["loss"])}
+        for name, value in fields["metrics"].items():
+            cells[f"{name} (95% interval)"] = with_interval(value, fields["intervals"][name])
+            cells |= {f"  {name}@{k}": f"{chance:.4g}" for k, chance in fields["pass_at_k"].get(name, {}).items()}
+        if fields["metrics"]:
+            cells["cut at the token limit"] = f"{fields['cut_replies']:,} of {result.replies:,}"
         return cells
 
     columns = {}
     if result.base_metrics is not None:
-        base_intervals = result.base_intervals or {}
-        columns["base model"] = column(result.base_loss, result.base_metrics, base_intervals, result.base_cut_replies)
-    heading = "adapter" if result.adapter else "model"
-    columns[heading] = column(result.loss, result.metrics, result.intervals, result.cut_replies)
+        columns["base model"] = column(result, "base_")
+    if result.compared_with:
+        columns["other adapter"] = column(result.compared_with)
+    own = columns["adapter" if result.adapter else "model"] = column(result)
+    if result.differences:
+        columns["difference"] = {
+            name if name == "loss" else f"{name} (95% interval)": with_interval(each.value, each.interval)
+            for name, each in result.differences.items()
+        }
+    return table(([label, *(cells.get(label, "") for cells in columns.values())] for label in own), ("", *columns))
 
-    labels = ["loss"]
-    if result.metrics:
-        labels += [f"{name} (95% interval)" for name in result.metrics]
-        labels.append("cut at the token limit")
-    return table(zip(labels, *columns.values(), strict=False), ("", *columns))
+
+def _worst_rows(rows: list[WorstRow]) -> str:
+    """Return a line for each of the worst rows, with the start of its texts."""
+    if not rows:
+        return ""
+    text_names = [name for name in ("prompt", "reference", "reply") if any(getattr(row, name) for row in rows)]
+    lines = []
+    for row in rows:
+        texts = [shortened(" ".join((getattr(row, name) or "").split()), 40) for name in text_names]
+        lines.append((row.row, row.loss, *(row.scores.get(name) for name in rows[0].scores), *texts))
+    return table(lines, ("worst rows", "loss", *rows[0].scores, *text_names))
 
 
 @render.register
 def _training(result: TrainResult) -> str:
-    in_other_tables = dict.fromkeys(["metrics", "base_metrics", "rollout_metrics", "reward_files"])
+    in_other_tables = dict.fromkeys(["metrics", "base_metrics", "rollout_metrics", "function_files"])
     sections = [field_table(result.model_copy(update=in_other_tables))]
     if result.rollout_metrics:
         heading = "the last step's replies" if result.best_step is None else "the validation replies"

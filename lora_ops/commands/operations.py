@@ -73,7 +73,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Chat template": "system thinking chat_template",
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
             "Objective": "objective beta",
-            "Rewards": "reward reward_weights function_timeout scale_rewards",
+            "Rewards": "reward reward_weights scale_rewards function_timeout",
             "Distillation": "teacher teacher_quantize teacher_stream_weights",
             "Sampling, for rewards and distillation": "group_size max_tokens temperature skip_cut_replies",
             "Optimization": "batch_size epochs max_steps lr schedule warmup weight_decay max_grad_norm seed",
@@ -124,12 +124,14 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         examples=(
             "--adapter my-adapter --data validation.jsonl",
             '--adapter my-adapter --data validation.jsonl --metric bleu --compare --check "bleu>=50"',
+            "--adapter a --compare-with b --data test.jsonl --metric scores.py:is_correct --output rows.jsonl",
+            "--adapter my-adapter --data sums.jsonl --metric last_number --samples 8 --temperature 0.8",
         ),
     ),
     Operation(
         command="optimize predict",
         tool="generate_predictions",
-        description="Answer every row of a file. Writes greedy replies as JSONL, in the input's order.",
+        description="Answer every row of a file. Writes the replies as JSONL, in the input's order.",
         guidance="Answer every row of data with a model or adapter, into the JSONL file output[; {optimize eval} "
         "scores replies]. Can take minutes. Returns the file and its row count.",
         request=requests.PredictRequest,
@@ -138,7 +140,10 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         handler="lora_ops.commands.predict:predict",
         needs_torch=always,
         tool_requires=("data",),
-        examples=("--adapter my-adapter --data prompts.csv --output predictions.jsonl",),
+        examples=(
+            "--adapter my-adapter --data prompts.csv --output predictions.jsonl",
+            "--model teacher --data prompts.csv --samples 4 --temperature 0.8 --format messages --output chats.jsonl",
+        ),
     ),
     Operation(
         command="optimize merge",

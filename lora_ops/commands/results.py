@@ -52,6 +52,49 @@ class _EvalLoss(Result):
     """The adapter's folder."""
 
 
+class WorstRow(Result):
+    """One of the rows on which the model does worst. Its texts are shortened."""
+
+    row: str
+    """Where the row is in the data."""
+    loss: float | None
+    """The row's own loss."""
+    scores: dict[str, float | None]
+    """The scores of its worst reply."""
+    prompt: str
+    """The prompt's last message."""
+    reference: str | None
+    """The reply that the data gives."""
+    reply: str | None
+    """The model's worst reply, if any was generated."""
+
+
+class OtherAdapterScores(Result):
+    """What was measured of the adapter that {--compare-with} names."""
+
+    adapter: str
+    """Its folder."""
+    loss: float | None
+    """Its loss."""
+    metrics: dict[str, float]
+    """Its scores."""
+    intervals: dict[str, list[float]]
+    """Their 95% confidence intervals."""
+    pass_at_k: dict[str, dict[str, float]]
+    """Its pass@k."""
+    cut_replies: int | None
+    """Its replies that reached the token limit."""
+
+
+class Difference(Result):
+    """The adapter's figure less the other model's, on the same rows."""
+
+    value: float
+    """The difference."""
+    interval: list[float]
+    """Its 95% confidence interval, from resampling the rows in pairs."""
+
+
 class _EvalScores(Result):
     """The scores of generated replies, the comparison with the base model, and the outcome of the checks."""
 
@@ -59,8 +102,10 @@ class _EvalScores(Result):
     """Each metric's score: bleu and chrf from 0 to 100, the others from 0 to 1."""
     intervals: dict[str, list[float]]
     """Each score's 95% confidence interval."""
+    pass_at_k: dict[str, dict[str, float]] = {}
+    """With {--samples}, for each metric that finds a reply right or wrong: by k, the chance that one of k is right."""
     replies: int | None
-    """The replies that were generated: one for each distinct prompt."""
+    """The replies that were generated: one for each distinct prompt and sample."""
     cut_replies: int | None
     """The replies that reached the token limit."""
     base_loss: float | None = None
@@ -71,8 +116,18 @@ class _EvalScores(Result):
     """The confidence intervals of the base model's scores."""
     base_cut_replies: int | None = None
     """The base model's replies that reached the token limit."""
+    base_pass_at_k: dict[str, dict[str, float]] | None = None
+    """The base model's pass@k."""
+    compared_with: OtherAdapterScores | None = None
+    """The other adapter's figures, if {--compare-with} was given."""
+    differences: dict[str, Difference] = {}
+    """The paired difference in the loss and in each metric, from the base model or from the other adapter."""
     samples: list[SampleReply]
-    """The first few replies. With {--compare}, these are the first that differ from the base model's."""
+    """The first few replies. In a comparison, these are the first that differ from the other model's."""
+    worst_rows: list[WorstRow] = []
+    """The rows with the lowest score on the first metric, or else with the highest loss."""
+    output: str | None = None
+    """The file with each row's loss, replies and scores."""
     passed: bool | None
     """Whether every check holds. The exit code is 6 if not."""
     checks: list[Verdict]
@@ -91,8 +146,8 @@ class PredictResult(Result):
     """A summary of the predictions that were written."""
 
     output: str
-    """The file of predictions. Each line has row, prompt, prediction and finish_reason, and any id, reference,
-    tool_calls and reasoning."""
+    """The file of predictions. Each line has row, prompt, prediction, finish_reason, sample and references, and any
+    id, reference, tool_calls, reasoning and columns."""
     rows: int
     """The number of lines in the file."""
     cut_replies: int

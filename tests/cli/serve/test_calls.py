@@ -256,6 +256,11 @@ def test_a_tool_can_name_a_metric_as_its_reward_but_no_function(connect, model, 
     Path("rewards.py").write_text("open('ran', 'w')")
     arguments = {"model": str(model), "data": str(data), "max_steps": 1, "max_tokens": 2}
     assert agent.error("start_lora_training", reward=["rewards.py:f"], **arguments)["code"] == "function_needs_flag"
+    assert (
+        agent.error("start_lora_training", eval_metric=["rewards.py:f"], **arguments)["code"] == "function_needs_flag"
+    )
+    evaluation = {"model": str(model), "data": str(data), "metrics": ["rewards.py:f"]}
+    assert agent.error("evaluate_lora_adapter", **evaluation)["code"] == "function_needs_flag"
     task_id = agent.call("start_lora_training", reward=["chrf"], **arguments)["task_id"]
     assert agent.call("wait_for_task", task_id=task_id)["status"] == "completed"
     assert not Path("ran").exists()
