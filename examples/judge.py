@@ -37,7 +37,9 @@ def agrees(
 
 
 def _last_text(chat: Chat | str) -> str:
-    return chat if isinstance(chat, str) else chat[-1]["content"]
+    """Return the text of the last message, without any reasoning before it."""
+    text = chat if isinstance(chat, str) else chat[-1]["content"]
+    return text.rpartition("</think>")[2].strip()
 
 
 def _ask_judge(case: str) -> str:

@@ -37,8 +37,13 @@ class Prompt:
     """The data gives these replies to the prompt."""
     messages: list[Message] | None = None
     """These are the prompt's messages, or None if it does not go through the chat template."""
-    other_rows: list[Row] = field(default_factory=list)
-    """If equal prompts were merged, these rows have the prompt too."""
+    merged: list["Prompt"] = field(default_factory=list)
+    """If this stands for the equal prompts of one or more rows, these are those, each with its own reference."""
+
+    @property
+    def originals(self) -> list["Prompt"]:
+        """Return the prompt of each row that this stands for."""
+        return self.merged or [self]
 
 
 def prompts_to_answer(
@@ -93,10 +98,10 @@ def prompts_to_score(
                 if len(prompt.token_ids) >= dataset.max_length:
                     too_long_count += 1
                 elif is_scorable(prompt):
-                    first = prompt_by_tokens.setdefault(tuple(prompt.token_ids), prompt)
-                    if first is not prompt:
-                        first.references.extend(prompt.references)
-                        first.other_rows.append(row)
+                    empty = replace(prompt, references=[], merged=[])
+                    joint = prompt_by_tokens.setdefault(tuple(prompt.token_ids), empty)
+                    joint.references.extend(prompt.references)
+                    joint.merged.append(prompt)
         except InvalidRow as problem:
             notes.report_invalid(row.where, row.place, str(problem), [])
     if too_long_count:

@@ -5,20 +5,21 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lora_ops.chat.parsing import ParsedReply
 from lora_ops.commands.results import WorstRow
+from lora_ops.data.examples import row_place
 from lora_ops.data.pairs import Continuation
 from lora_ops.data.rows import Row
 from lora_ops.evaluation.metrics import as_text
+from lora_ops.evaluation.predictions import Line
 from mlkit_core.text import shortened
 
 if TYPE_CHECKING:
     from lora_ops.commands.measuring import Measurements
     from lora_ops.evaluation.scoring import ScoredReply
 
-Line = dict[str, Any]
 WORST_ROWS = 5
 SHOWN_CHARACTERS = 300
 
@@ -27,21 +28,32 @@ def row_lines(rows: Sequence[Row], measured: "Measurements") -> Iterator[Line]:
     """Yield a line for each generated reply of each row, and one for a row that has only a loss."""
     losses_by_row = defaultdict(list)
     for loss in measured.row_losses:
-        losses_by_row[loss.place.partition(" (part ")[0]].append(loss)  # A text that was split has several.
+        losses_by_row[row_place(loss.place)].append(loss)
     replies_by_row = defaultdict(list)
     for reply in measured.scores.replies:
         replies_by_row[reply.row.place].append(reply)
 
     for row in {row.place: row for row in rows}.values():
+        identity: Line = {"row": row.place} if row.id is None else {"row": row.place, "id": row.id}
         losses = losses_by_row[row.place]
-        line: Line = {"row": row.place} if row.id is None else {"row": row.place, "id": row.id}
-        weight = sum(loss.weight for loss in losses)
-        line["loss"] = sum(loss.value * loss.weight for loss in losses) / weight if weight else None
-        for reply in replies_by_row[row.place]:
-            yield line | _reply_fields(reply)
-        if losses and not replies_by_row[row.place]:
-            prompt, reference = _last_exchange(row)
-            yield line | {"prompt": prompt, "references": [reference], "scores": {}}
+        if replies := replies_by_row[row.place]:
+            yield from (
+                identity | {"loss": losses[0].value if losses else None} | _reply_fields(each) for each in replies
+            )
+            continue
+        prompt, reference = _last_exchange(row) if losses else ("", "")
+        for loss in losses:  # A text that was split has a loss for each part. Only the first begins as the text does.
+            texts = {"prompt": prompt, "reference": reference if loss is losses[0] else None}
+            yield identity | {"row": loss.place, "loss": loss.value} | texts | {"scores": {}}
+
+
+def with_baseline(lines: Sequence[Line], rows: Sequence[Row], baseline: "Measurements") -> list[Line]:
+    """Return the lines, each with the loss, the reply and the scores of the model that was compared."""
+    kept_keys = ("loss", "reply", "finish_reason", "scores", "extras")
+    return [
+        line | {"baseline": {key: others[key] for key in kept_keys if key in others}}
+        for line, others in zip(lines, row_lines(rows, baseline), strict=True)
+    ]
 
 
 def worst_rows(lines: Sequence[Line], deciding_score: str | None) -> list[WorstRow]:
@@ -65,7 +77,7 @@ def worst_rows(lines: Sequence[Line], deciding_score: str | None) -> list[WorstR
             loss=line["loss"],
             scores=line["scores"],
             prompt=shortened(line["prompt"], SHOWN_CHARACTERS),
-            reference=shortened(line["references"][0], SHOWN_CHARACTERS) if line["references"] else None,
+            reference=shortened(line["reference"], SHOWN_CHARACTERS) if line["reference"] else None,
             reply=shortened(line["reply"], SHOWN_CHARACTERS) if "reply" in line else None,
         )
         for line in worst_lines
@@ -76,10 +88,11 @@ def _reply_fields(scored: "ScoredReply") -> Line:
     reply = scored.answer.reply
     fields: Line = {
         "prompt": scored.prompt.text,
+        "reference": as_text(scored.reference) if scored.reference else None,
         "references": list(map(as_text, scored.prompt.references)),
         "sample": scored.sample,
         "reply": as_text(reply),
-        "finish_reason": "length" if scored.answer.is_cut else "stop",
+        "finish_reason": scored.answer.finish_reason,
         "scores": scored.scores,
     }
     if reply.reasoning:

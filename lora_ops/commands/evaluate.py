@@ -2,38 +2,36 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from clearml_ops.domain.conditions import Condition, Verdict
 from lora_ops.chat.dataset import TokenizedDataset
-from lora_ops.chat.loader import read_dataset, tokenize_dataset
 from lora_ops.chat.prompts import Prompt
 from lora_ops.chat.template_files import locate_template
 from lora_ops.choices import MetricName, ObjectiveName
-from lora_ops.commands.eval_rows import row_lines, worst_rows
+from lora_ops.commands.eval_data import Subject, have_same_tokens, load_subject, require_same_rows
+from lora_ops.commands.eval_rows import row_lines, with_baseline, worst_rows
 from lora_ops.commands.requests import EvalRequest
 from lora_ops.commands.results import Difference, EvalResult, OtherAdapterScores
-from lora_ops.data.examples import count_supervised, sequences_of
+from lora_ops.data.examples import count_supervised
 from lora_ops.data.sources import STDIN, as_list, locate
-from lora_ops.evaluation.function_names import functions_in, locate_score, metrics_in, short_name
-from lora_ops.evaluation.metrics import as_text, metric_warnings
+from lora_ops.evaluation.function_names import functions_in, locate_score, short_name
+from lora_ops.evaluation.intervals import reported_ks
+from lora_ops.evaluation.metrics import GRADED_METRICS, as_text
 from lora_ops.evaluation.predictions import json_line
 from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.failures import translating_oom_errors
 from lora_ops.launch.function_flags import refuse_functions_from_tools
 from lora_ops.launch.objective import beta_for, objective_for, recorded_objective
 from lora_ops.launch.output import Inputs, output_file, require_writable
-from lora_ops.launch.recorded import data_config, quantization_for, tokenizer_for, with_columns_for_scores
 from lora_ops.launch.results import SampleReply
 from lora_ops.launch.samples import sample_of
-from lora_ops.launch.scored_prompts import prompts_for_metrics
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
-from lora_ops.objectives import samples_replies
+from lora_ops.objectives import objective_class, samples_replies
 from mlkit_core.errors import BadInput
 from mlkit_core.files import sole_writer, staged
-from mlkit_core.operation import flag_name
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 
@@ -44,13 +42,12 @@ SHOWN_SAMPLES = 3
 _LOSS_METRICS = ("loss", "perplexity", "reward_accuracy", "reward_margin")
 
 
-class _Subject(NamedTuple):
-    """Holds a model with the data as that model reads it, in its own chat template and with its own system prompt."""
+class _Baseline(NamedTuple):
+    """Holds what was measured of the model that the evaluation compares with."""
 
-    request: EvalRequest
-    pretrained: Pretrained
-    dataset: TokenizedDataset
-    prompts: list[Prompt]
+    measured: "Measurements"
+    has_like_loss: bool = True
+    """This is false if its loss is over other tokens, and so says nothing beside the first model's."""
 
 
 def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
@@ -63,59 +60,31 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
         message = f"{flag('--compare')} needs {flag('--adapter')}."
         raise BadInput("invalid_argument", message, "Give the adapter to compare with its base model.")
     scores = list(map(locate_score, _scores(request, conditions)))
-    output = _output_file(request, data, scores, [pretrained, other_adapter or pretrained])
+    output = _output_file(request, data, scores, pretrained, other_adapter)
 
     functions = UserFunctions(functions_in(scores), request.function_timeout, progress)
     with translating_oom_errors(), progress.collecting_warnings() as warnings, functions:
-        subject = _load_data(request, data, pretrained, scores, progress)
+        subject = load_subject(request, data, pretrained, scores, progress)
         functions.use_columns_of(subject.prompts)
+        other = load_subject(request, data, other_adapter, scores, progress) if other_adapter else None
+        if other:
+            require_same_rows(subject, other)
         objective = _objective(request, subject.dataset, pretrained, progress)
-        beta = _beta(request, objective, pretrained, progress)
-        other = None
-        if other_adapter:
-            other = _load_data(request, data, other_adapter, scores, progress)
-            _require_same_rows(subject, other)
+        own, baseline = _measure(subject, other, objective, scores, functions, progress)
 
-        # These import torch, so bad data is refused before them.
-        from lora_ops.commands.measuring import Measurer
-        from lora_ops.evaluation.scoring import Scorer
-
-        def measurer_of(each: _Subject) -> Measurer:
-            scorer = Scorer(scores, functions, progress)
-            return Measurer(each.request, each.pretrained, objective, beta, scorer, each.prompts, progress)
-
-        measurer = measurer_of(subject)
-        examples = measurer.with_loss_inputs(subject.dataset.examples)
-        own = measurer.measure(pretrained, examples, "the adapter's" if pretrained.adapter else "the model's")
-        lines = list(row_lines(subject.dataset.rows, own))
-        if output:
-            _write_lines(output, lines)
-
-        fields = {"loss": None, "perplexity": None} | own.execution | own.loss_metrics | own.reply_fields()
-        baseline = None
-        if request.compare:
-            baseline = measurer.measure(replace(pretrained, adapter=None), examples, "the base model's")
-            fields |= baseline.reply_fields("base_") | {"base_loss": baseline.loss_metrics.get("loss")}
-        elif other:
-            measurer = measurer_of(other)
-            other_examples = measurer.with_loss_inputs(other.dataset.examples)
-            baseline = measurer.measure(other.pretrained, other_examples, "the other adapter's")
-            fields["compared_with"] = OtherAdapterScores(
-                adapter=str(other.pretrained.adapter_folder), loss=baseline.value("loss"), **baseline.reply_fields()
-            )
-        if baseline:
-            differences = own.differences_from(baseline, compares_loss=_have_like_losses(subject, other, progress))
-            fields["differences"] = {
-                name: Difference(value=each.value, interval=[each.low, each.high]) for name, each in differences.items()
-            }
-
+    lines = list(row_lines(subject.dataset.rows, own))
+    if output:
+        _write_lines(output, with_baseline(lines, subject.dataset.rows, baseline.measured) if baseline else lines)
+    fields = {"loss": None, "perplexity": None} | own.execution | own.loss_metrics | own.reply_fields()
+    if baseline:
+        fields |= _comparison_fields(own, baseline, other)
     checks = [_verdict(condition, own, baseline) for condition in conditions]
     return EvalResult(
         **fields | subject.dataset.counts() | {"warnings": warnings},
-        supervised_tokens=count_supervised(examples),
-        rows=len(examples or subject.dataset.rows),
+        supervised_tokens=count_supervised(subject.dataset.examples),
+        rows=len(subject.dataset.examples or subject.dataset.rows),
         replies=len(own.answers) or None,
-        samples=list(islice(_samples(subject.prompts, own, baseline), SHOWN_SAMPLES)),
+        samples=list(islice(_samples(subject.prompts, own, baseline.measured if baseline else None), SHOWN_SAMPLES)),
         worst_rows=worst_rows(lines, deciding_score=short_name(scores[0]) if scores else None),
         output=str(output) if output else None,
         checks=checks,
@@ -124,6 +93,61 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
         adapter=pretrained.adapter_folder,
         objective=objective,
     )
+
+
+def _measure(
+    subject: Subject,
+    other: Subject | None,
+    objective: ObjectiveName,
+    scores: list[str],
+    functions: UserFunctions,
+    progress: Progress,
+) -> tuple["Measurements", _Baseline | None]:
+    """Measure the model, and then the one that it is compared with, under the same objective."""
+    # These import torch, so bad data is refused before them.
+    from lora_ops.commands.measuring import Measurer
+    from lora_ops.evaluation.scoring import Scorer
+
+    pretrained = subject.pretrained
+    beta = _beta(subject.request, objective, pretrained, progress)
+    scorer = Scorer(scores, functions, progress)
+    measurer = Measurer(subject, objective, beta, scorer, progress)
+    examples = measurer.with_loss_inputs(subject.dataset.examples)
+    own = measurer.measure(pretrained, examples, "the adapter's" if pretrained.adapter else "the model's")
+    if subject.request.compare:
+        return own, _Baseline(measurer.measure(replace(pretrained, adapter=None), examples, "the base model's"))
+    if other is None:
+        return own, None
+
+    others_measurer = Measurer(other, objective, beta, scorer, progress)
+    needs_reference = objective_class(objective).needs_reference
+    has_like_loss = have_same_tokens(subject, other, with_prompts=needs_reference)
+    if not has_like_loss:
+        progress.warn("The two adapters' losses are over different tokens, so they cannot be compared.")
+    # Two DPO losses can be compared only if they are measured from the same reference model.
+    uses_first_reference = needs_reference and has_like_loss
+    others_examples = examples if uses_first_reference else others_measurer.with_loss_inputs(other.dataset.examples)
+    measured = others_measurer.measure(other.pretrained, others_examples, "the other adapter's")
+    return own, _Baseline(measured, has_like_loss)
+
+
+def _comparison_fields(own: "Measurements", baseline: _Baseline, other: Subject | None) -> dict[str, Any]:
+    """Return the result's fields for the base model or the other adapter, and for the differences from it."""
+    measured = baseline.measured
+    differences = {
+        name: Difference(value=difference.value, interval=[difference.low, difference.high])
+        for name, difference in own.differences_from(measured, compares_loss=baseline.has_like_loss).items()
+    }
+    if other is None:
+        return measured.reply_fields("base_") | {"base_loss": measured.value("loss"), "differences": differences}
+    compared_with = OtherAdapterScores(
+        adapter=str(other.pretrained.adapter_folder),
+        model=other.pretrained.name,
+        quantize=measured.execution["quantize"],
+        loss=measured.value("loss"),
+        **measured.reply_fields(),
+    )
+    return {"compared_with": compared_with, "differences": differences}
 
 
 def _other_adapter(request: EvalRequest) -> Pretrained | None:
@@ -139,8 +163,9 @@ def _other_adapter(request: EvalRequest) -> Pretrained | None:
 
 
 def _output_file(
-    request: EvalRequest, data: str | list[str], scores: list[str], models: list[Pretrained]
+    request: EvalRequest, data: str | list[str], scores: list[str], pretrained: Pretrained, other: Pretrained | None
 ) -> Path | None:
+    """Return the file for the rows, if the request names one, after checking that it may be written."""
     if not request.output:
         return None
     hint = f"Give {flag('--output')} a file."
@@ -148,8 +173,9 @@ def _output_file(
         raise BadInput("bad_path", "Standard output is for the report, so the rows cannot go there.", hint)
     template = locate_template(request.chat_template) if request.chat_template else None
     function_files = [function.file for function in functions_in(scores)]
-    for model in models:
-        output = output_file(request.output, Inputs.of(model, data, template, function_files), hint)
+    output = output_file(request.output, Inputs.of(pretrained, data, template, function_files), hint)
+    if other:
+        Inputs.of(other).require_kept([output])
     if output.exists() and not request.overwrite:
         hint = f"Choose another {flag('--output')}, or pass {flag('--overwrite')}."
         raise BadInput("output_exists", f"{output} exists.", hint)
@@ -167,55 +193,6 @@ def _scores(request: EvalRequest, conditions: list[Condition]) -> list[str]:
     named = list(map(short_name, request.metrics))
     checked = (condition.figure.name.partition("@")[0] for condition in conditions)
     return [*request.metrics, *dict.fromkeys(name for name in checked if name not in (*named, *_LOSS_METRICS))]
-
-
-def _load_data(
-    request: EvalRequest, data: str | list[str], pretrained: Pretrained, scores: list[str], progress: Progress
-) -> _Subject:
-    """Read the examples whose loss is measured, and the prompts whose replies are scored."""
-    request = request.model_copy(update={"quantize": quantization_for(request, pretrained.adapter, progress)})
-    tokenizer = tokenizer_for(request, pretrained)
-    config = with_columns_for_scores(data_config(request, pretrained, progress), scores)
-    config = replace(config, prompts_suffice=bool(scores))
-    dataset = read_dataset(data, config, progress)
-    if not scores:
-        tokenize_dataset(dataset, config, tokenizer)
-        for name in sorted(request.model_fields_set & {"max_tokens", "samples", "temperature", "top_p"}):
-            progress.warn(f"{flag(flag_name(name))} was not used, because no {flag('--metric')} generates replies.")
-        return _Subject(request, pretrained, dataset, prompts=[])
-
-    # Prompts alone have no loss, but a metric such as valid_json can still score their replies.
-    if any(row.has_reply for row in dataset.rows):
-        tokenize_dataset(dataset, config, tokenizer)
-    prompts = prompts_for_metrics(metrics_in(scores), dataset, dataset.rows, config, tokenizer)
-    progress.warn_all(metric_warnings(metrics_in(scores), prompts))
-    return _Subject(request, pretrained, dataset, prompts)
-
-
-def _require_same_rows(first: _Subject, second: _Subject) -> None:
-    """Refuse to compare two adapters that do not see the same rows, as when a row is too long for only one."""
-    ours, theirs = (
-        [example.place for example in each.dataset.examples] + [prompt.row.place for prompt in each.prompts]
-        for each in (first, second)
-    )
-    if ours != theirs:
-        place = next(own or other for own, other in zip_longest(ours, theirs) if own != other)
-        message = f"The two adapters do not use the same rows, from {place} on, so their scores cannot be paired."
-        hint = f"Raise {flag('--max-length')}, or remove the rows that one of them cannot use."
-        raise BadInput("invalid_argument", message, hint)
-
-
-def _have_like_losses(subject: _Subject, other: _Subject | None, progress: Progress) -> bool:
-    """Return whether two models' losses are over the same tokens, and warn if they are not."""
-    if other is None:
-        return True
-    ours, theirs = (
-        [sequence.token_ids[sequence.supervised].tobytes() for sequence in sequences_of(each.dataset.examples)]
-        for each in (subject, other)
-    )
-    if ours != theirs:
-        progress.warn("The two adapters' losses are over different tokens, so they cannot be compared.")
-    return ours == theirs
 
 
 def _beta(request: EvalRequest, objective: ObjectiveName, pretrained: Pretrained, progress: Progress) -> float | None:
@@ -247,7 +224,9 @@ def _conditions(request: EvalRequest) -> list[Condition]:
     for condition in conditions:
         name, _, k = str(condition.figure).partition("@")
         is_pass_at_k = name in score_names and k.isdecimal()
-        if str(condition.figure) not in known and not is_pass_at_k:
+        if is_pass_at_k:
+            _require_pass_at_k(condition, request)
+        elif str(condition.figure) not in known:
             hint = f"Choose from {', '.join(known)}."
             raise BadInput("bad_condition", f"eval gives no figure {condition.figure}.", hint)
         if condition.number is None and not (request.compare or request.compare_with):
@@ -256,14 +235,34 @@ def _conditions(request: EvalRequest) -> list[Condition]:
     return conditions
 
 
-def _verdict(condition: Condition, own: "Measurements", base: "Measurements | None") -> Verdict:
+def _require_pass_at_k(condition: Condition, request: EvalRequest) -> None:
+    """Refuse a condition on a pass@k that this evaluation will not give."""
+    name, _, k = condition.figure.name.partition("@")
+    is_function = name in [function.name for function in functions_in(request.metrics)]
+    if name in GRADED_METRICS and not is_function:
+        message = f"{name} gives partial credit, so it has no pass@k."
+        raise BadInput("bad_condition", message, "Choose a metric that finds a reply either right or wrong.")
+    if request.samples == 1:
+        raise BadInput("bad_condition", f"{name}@{k} needs several replies.", f"Add {flag('--samples')}.")
+    ks = list(map(str, reported_ks(request.samples)))
+    if k not in ks:
+        message = f"With {flag('--samples', request.samples)}, eval gives no {name}@{k}."
+        raise BadInput("bad_condition", message, f"Choose k from {', '.join(ks)}.")
+
+
+def _verdict(condition: Condition, own: "Measurements", baseline: _Baseline | None) -> Verdict:
     name = condition.figure.name
     value = own.value(name)
     bound = condition.number
-    baseline = base.value(name) if base else None
-    if bound is None and baseline is not None:
-        bound = condition.bound_from(baseline)
-    reason = f"this data gives no {name}" if value is None or bound is None else None
+    reason = None
+    if bound is None and baseline:
+        others_value = baseline.measured.value(name)
+        if name in _LOSS_METRICS and not baseline.has_like_loss:
+            reason = "the two losses are over different tokens"
+        elif others_value is not None:
+            bound = condition.bound_from(others_value)
+    if reason is None and (value is None or bound is None):
+        reason = f"this data gives no {name}"
     passed = condition.holds(value, bound)
     return Verdict(condition=condition.text, passed=passed, value=value, bound=bound, reason=reason)
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lora_ops.chat.prompts import Prompt
 from lora_ops.choices import ObjectiveName
+from lora_ops.commands.eval_data import Subject
 from lora_ops.commands.frozen_model import load_frozen_model
-from lora_ops.commands.requests import EvalRequest
 from lora_ops.data.examples import Example
 from lora_ops.evaluation.generation import Answer, Drawing, GenerationEvaluator
 from lora_ops.evaluation.intervals import Score, Tally
@@ -85,15 +84,9 @@ class Measurer:
     """Loads one model at a time. Each is given the same examples and prompts, in the adapter's chat template."""
 
     def __init__(
-        self,
-        request: EvalRequest,
-        pretrained: Pretrained,
-        objective: ObjectiveName,
-        beta: float | None,
-        scorer: Scorer,
-        prompts: list[Prompt],
-        progress: Progress,
+        self, subject: Subject, objective: ObjectiveName, beta: float | None, scorer: Scorer, progress: Progress
     ) -> None:
+        request, pretrained, _, prompts = subject
         self._objective_name = objective
         self._objective = objective_class(objective)(beta=beta or 0)
         self._hardware = choose_hardware(request.pick(HardwareConfig), pretrained.spec, pretrained.lora)

@@ -128,10 +128,12 @@ def _describe_work(
     model = (pretrained.name, model_version)
     rows = [(prompt.row.place, prompt.row.id, prompt.token_ids, prompt.references) for prompt in prompts]
     # Widening the weights changes no value, so the dtype that they are held in does not count.
-    work = [model, adapter_digest, hardware.upcast().described(), request.max_tokens, rows]
-    # Plain greedy work is described as the releases described it, so that their interrupted files can be continued.
+    work: list[Any] = [model, adapter_digest, hardware.upcast().described(), request.max_tokens, rows]
+    # The plainest work is described as the releases described it, so that their interrupted files can be continued.
     if request.temperature or request.format != "predictions":
         work.append(request.model_dump(include={"samples", "temperature", "top_p", "seed", "format"}))
+    if any(prompt.row.fields for prompt in prompts):
+        work.append([dict(prompt.row.fields) for prompt in prompts])
     return json.dumps(work, default=str)
 
 

@@ -1,18 +1,19 @@
 """Gives the lines that `optimize predict` writes, in either of its formats."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from pydantic_core import to_jsonable_python
 
 from lora_ops.chat.prompts import Prompt
 from lora_ops.data.messages import Message
 from lora_ops.evaluation.metrics import as_text
+from lora_ops.evaluation.predictions import Line
 from mlkit_core.errors import BadInput
 from mlkit_core.spelling import flag
 
 if TYPE_CHECKING:
     from lora_ops.evaluation.generation import Answer
-
-Line = dict[str, Any]
 
 
 def prediction_line(prompt: Prompt, sample: int, answer: "Answer", references: Sequence[str]) -> Line:
@@ -27,11 +28,13 @@ def prediction_line(prompt: Prompt, sample: int, answer: "Answer", references: S
         line["reasoning"] = reply.reasoning
     if prompt.references:
         line["reference"] = as_text(prompt.references[0])
-    line["finish_reason"] = "length" if answer.is_cut else "stop"
+    line["finish_reason"] = answer.finish_reason
     line["sample"] = sample
     line["references"] = list(references)
     if prompt.row.fields:
-        line["columns"] = dict(prompt.row.fields)
+        line["columns"] = to_jsonable_python(
+            dict(prompt.row.fields), inf_nan_mode="null", bytes_mode="base64", fallback=str
+        )
     return line
 
 

@@ -113,7 +113,7 @@ class _GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Draw only from the likeliest tokens that together have this probability."""
     seed: Seed = 0
-    """The random seed for max_rows and for sampling."""
+    """The random seed for {--max-rows} and for drawing replies."""
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -162,12 +162,14 @@ class EvalRequest(_GenerationOptions):
     overwrite: Annotated[bool, Flag(for_tools=False)] = False
     """Replace that file if it exists."""
     function_timeout: FunctionTimeout = 120.0
-    """How long a metric function may take for one call, which has up to 32 replies."""
+    """How long a metric function may take for one call."""
 
     @model_validator(mode="after")
-    def _check_comparison(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.compare and self.compare_with:
             raise ValueError(f"{flag('--compare')} and {flag('--compare-with')} exclude each other. Give one of them")
+        if self.overwrite and not self.output:
+            raise ValueError(f"{flag('--overwrite')} needs {flag('--output')}")
         return self
 
 

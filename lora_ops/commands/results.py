@@ -74,6 +74,10 @@ class OtherAdapterScores(Result):
 
     adapter: str
     """Its folder."""
+    model: str
+    """The base model that it was measured on."""
+    quantize: Quantization
+    """Whether that model's weights were held in 4 bits."""
     loss: float | None
     """Its loss."""
     metrics: dict[str, float]
@@ -87,7 +91,7 @@ class OtherAdapterScores(Result):
 
 
 class Difference(Result):
-    """The adapter's figure less the other model's, on the same rows."""
+    """The adapter's figure minus the other model's, on the same rows."""
 
     value: float
     """The difference."""
@@ -146,8 +150,8 @@ class PredictResult(Result):
     """A summary of the predictions that were written."""
 
     output: str
-    """The file of predictions. Each line has row, prompt, prediction, finish_reason, sample and references, and any
-    id, reference, tool_calls, reasoning and columns."""
+    """The file. A line is a chat with {--format messages}. Otherwise it has row, prompt, prediction, finish_reason,
+    sample and references, and any id, reference, tool_calls, reasoning and columns."""
     rows: int
     """The number of lines in the file."""
     cut_replies: int

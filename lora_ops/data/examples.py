@@ -84,6 +84,11 @@ class Example:
         return sum(sequence.supervised_tokens for sequence in self.sequences)
 
 
+def row_place(example_place: str) -> str:
+    """Return the place of an example's row. The parts of a text that was split have places like "line 3 (part 2)"."""
+    return example_place.partition(" (part ")[0]
+
+
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
     return [sequence for example in examples for sequence in example.sequences]
 

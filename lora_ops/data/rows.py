@@ -183,7 +183,8 @@ class RowReader:
 
     def _take_answer(self, content: Content, unused: dict[str, Any]) -> str:
         """Return the right answer to a chat that has no reply, if that is wanted, and count its column as used."""
-        if not (self._finder.needs_answers and isinstance(content, Conversation)):
+        is_wanted = self._finder.needs_answers or self._is_for_functions
+        if not (is_wanted and isinstance(content, Conversation)):
             return ""
         # An evaluation scores a chat's earlier replies if it has any, and not the question at its end.
         has_reply = content.learned[-1] if self._finder.is_for_sampling else any(content.learned)
@@ -191,6 +192,8 @@ class RowReader:
             return ""
         name_of_key = {column_key(name): name for name in unused}
         for name in (name_of_key[key] for key in ANSWER_KEYS if key in name_of_key):
+            if not self._finder.needs_answers and isinstance(unused[name], list | dict | bytes):
+                continue  # A function may have its own use for such a value, and gets it as a column.
             if answer := as_text(unused.pop(name), name).strip():
                 return answer
         return ""

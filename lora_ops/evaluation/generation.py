@@ -24,6 +24,10 @@ class Answer(NamedTuple):
     text: str
     """This is all of the reply but its special tokens, with any reasoning."""
 
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.is_cut else "stop"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Drawing:

@@ -45,7 +45,7 @@ class Tally(NamedTuple):
         return cls(np.array(counts, np.float64), is_binary=is_binary)
 
     def score(self) -> Score:
-        counts = self.counts[self._counted_rows]
+        counts = self.counts[self._counted_rows] if self._counted_rows.any() else self.counts
         if self.is_binary:
             return _wilson_score(correct=float(counts[:, 0].sum()), count=len(counts))
         return _bootstrap_score(len(counts), lambda rows: self.statistic(counts[rows].sum(axis=0)))
@@ -65,13 +65,18 @@ class Tally(NamedTuple):
 
     @property
     def _counted_rows(self) -> NDArray[np.bool_]:
-        is_mean = self.statistic is _ratio
-        return self.counts[:, 1] > 0 if is_mean else np.ones(len(self.counts), np.bool_)
+        """Mark the rows that have any count. A row that was not scored has none."""
+        return np.asarray(self.counts.any(axis=1))
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """Return the unbiased estimate of the chance that any of k replies is right, from a larger sample of replies."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def reported_ks(samples: int) -> list[int]:
+    """Return the values of k for which pass@k is reported: the powers of 2 below the samples' number, and that."""
+    return sorted({samples, *(2**exponent for exponent in range(samples.bit_length()))})
 
 
 def _wilson_score(correct: float, count: int) -> Score:

@@ -157,7 +157,7 @@ def _is_json(text: str) -> bool:
 def corpus_tally(
     name: MetricName, replies: Sequence[ParsedReply], references: Sequence[Sequence[ParsedReply]], samples: int
 ) -> Tally:
-    """Return the n-gram counts for bleu or chrf. So many consecutive replies are samples for one prompt.
+    """Return the n-gram counts for bleu or chrf. Each prompt has `samples` consecutive replies.
 
     sacrebleu's own bootstrap holds every resample at once, and fails on chrF with NumPy 2. So the counts are taken
     through two private methods of its metric.

@@ -26,6 +26,9 @@ from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from mlkit_core.text import digest_of
 
+Line = dict[str, Any]
+"""This is the JSON object on one line of a file."""
+
 _JOURNAL_HEADER = re.compile(rb"[0-9a-f]{32}")
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from types import SimpleNamespace
 
+from lora_ops.chat.parsing import ParsedReply
 from lora_ops.chat.prompts import Prompt
 from lora_ops.choices import MetricName
 from lora_ops.data.rows import Row
 from lora_ops.evaluation.function_names import FunctionName, function_of, metrics_in, short_name
 from lora_ops.evaluation.generation import Answer
-from lora_ops.evaluation.intervals import Tally, pass_at_k
+from lora_ops.evaluation.intervals import Tally, pass_at_k, reported_ks
 from lora_ops.evaluation.metrics import CORPUS_METRICS, GRADED_METRICS, corpus_tally, reply_score
 from lora_ops.evaluation.user_functions import GeneratedReply, UserFunctions
 from mlkit_core.errors import Failed
@@ -26,7 +27,9 @@ class ScoredReply:
 
     prompt_index: int
     prompt: Prompt
-    """Its `row` is the row that this counts for."""
+    """Its `row` is the row that this counts for, and its references are those of all the rows with the prompt."""
+    reference: ParsedReply | None
+    """This is the row's own reply."""
     sample: int
     answer: Answer
     scores: dict[str, float | None] = field(default_factory=dict)
@@ -61,9 +64,15 @@ class Scorer:
         samples = len(answers) // max(1, len(prompts))
         scores = Scores(
             replies=[
-                ScoredReply(index, replace(prompt, row=row), sample, answers[index * samples + sample])
+                ScoredReply(
+                    prompt_index=index,
+                    prompt=replace(original, references=prompt.references),
+                    reference=next(iter(original.references), None),
+                    sample=sample,
+                    answer=answers[index * samples + sample],
+                )
                 for index, prompt in enumerate(prompts)
-                for row in (prompt.row, *prompt.other_rows)
+                for original in prompt.originals
                 for sample in range(samples)
             ]
         )
@@ -144,8 +153,3 @@ def _pass_at_each_k(name: str, replies: Sequence[ScoredReply], samples: int) -> 
         str(k): fmean(fmean(pass_at_k(samples, correct, k) for correct in rows) for rows in correct_by_prompt.values())
         for k in reported_ks(samples)
     }
-
-
-def reported_ks(samples: int) -> list[int]:
-    """Return the values of k for which pass@k is reported: the powers of 2 below the samples' number, and that."""
-    return sorted({samples, *(2**exponent for exponent in range(samples.bit_length()))})

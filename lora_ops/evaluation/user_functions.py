@@ -69,9 +69,7 @@ class UserFunctions:
         """Learn which columns the data has, and refuse a function that needs another."""
         if not self._functions or not prompts:
             return
-        columns = dict.fromkeys(
-            name for prompt in prompts for row in (prompt.row, *prompt.other_rows) for name in row.columns
-        )
+        columns = dict.fromkeys(name for prompt in prompts for each in prompt.originals for name in each.row.columns)
         self._columns = [name for name in columns if name not in OWN_ARGUMENTS]
         if hidden := [name for name in columns if name in OWN_ARGUMENTS]:
             self._progress.warn(f"A function does not see the column {hidden[0]}, since an argument has that name.")

@@ -75,7 +75,7 @@ class SampleReply(Result):
     reply: str
     """The model's reply, with its adapter."""
     base_reply: str | None = None
-    """The reply without the adapter, or before training."""
+    """The reply without the adapter, before training, or of the adapter that is compared."""
     reward: float | None = None
     """The reply's reward, if grpo sampled it."""
 

@@ -24,7 +24,7 @@ from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Repeatable, Re
 from mlkit_core.spelling import flag
 
 DEFAULT_REPLY_TOKENS = 256
-FUNCTION_HELP = "It may also be FILE.py:FUNCTION, your own function with the signature of TRL's rewards."
+FUNCTION_HELP = "For your own function, with the signature of TRL's rewards, give FILE.py:FUNCTION in place of a name."
 _METRICS = get_args(MetricName)
 _OWN_FIGURES = {
     *("loss", "eval_loss", "final_loss", "perplexity", "best_step", "reward_accuracy", "reward_margin"),

@@ -7,7 +7,7 @@ from lora_ops.chat.dataset import DataConfig, TokenizedDataset
 from lora_ops.chat.encoder import tokenize
 from lora_ops.chat.loader import load_dataset
 from lora_ops.chat.prompts import Prompt
-from lora_ops.data.examples import Example, count_supervised, count_tokens, fingerprint
+from lora_ops.data.examples import Example, count_supervised, count_tokens, fingerprint, row_place
 from lora_ops.data.rows import Row
 from lora_ops.evaluation.function_names import metrics_in
 from lora_ops.evaluation.metrics import as_text, metric_warnings
@@ -158,8 +158,8 @@ def _warn_of_overlap(train: list[Example], validation: list[Example], progress: 
 
 
 def _rows_of(examples: list[Example], dataset: TokenizedDataset) -> list[Row]:
-    """Return the rows from which the examples came. A text that was split has places such as "line 3 (part 2)"."""
-    places = {example.place.partition(" (part ")[0] for example in examples}
+    """Return the rows from which the examples came."""
+    places = {row_place(example.place) for example in examples}
     return [row for row in dataset.rows if row.place in places]
 
 

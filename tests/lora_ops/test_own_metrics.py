@@ -1,6 +1,7 @@
 """`eval` scores with a user's function, row by row, with several samples, and beside another adapter."""
 
 import json
+import math
 import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -77,14 +78,47 @@ def test_each_rows_loss_is_what_it_has_alone_and_the_worst_come_first(evaluate, 
     assert lines[3]["loss"] == pytest.approx(evaluate(adapter=adapter, data="one.jsonl").result["loss"], rel=1e-5)
     by_loss = sorted(lines, key=lambda line: -line["loss"])
     assert [row["row"] for row in result["worst_rows"]] == [line["row"] for line in by_loss[:5]]
-    assert result["worst_rows"][0]["reference"] == by_loss[0]["references"][0]
+    assert result["worst_rows"][0]["reference"] == by_loss[0]["reference"]
 
 
 def test_the_report_shows_the_rows_with_the_lowest_score(evaluate):
+    write_jsonl(Path("rows.jsonl"), [{"prompt": f"Say {n}", "level": n} for n in (5, 1, 4, 0)])
     report = evaluate(metric="s.py:level_of", max_tokens=1, json=False).out
     _, first, second, *_ = report[report.index("worst rows") :].splitlines()
-    assert first.startswith("line 1")
+    assert first.startswith("line 4")
     assert second.startswith("line 2")
+
+
+def test_rows_with_one_prompt_keep_their_own_labels(evaluate):
+    write_jsonl(Path("rows.jsonl"), [{"prompt": "2+2", "ground_truth": label} for label in ("4", "wrong")])
+    assert evaluate(metric="s.py:turns", max_tokens=1, output="out.jsonl").result["metrics"] == {"turns": 3.01}
+    assert [line["reference"] for line in lines_of("out.jsonl")] == ["4", "wrong"]
+
+
+@pytest.mark.parametrize(("figure", "samples"), [("chrf@4", 4), ("exact_match@8", 4), ("exact_match@1", 1)])
+def test_a_pass_at_k_that_will_not_be_given_is_refused_at_once(evaluate, figure, samples):
+    assert evaluate(check=f"{figure}>0", samples=samples, temperature=1).error(2)["code"] == "bad_condition"
+
+
+def test_two_dpo_losses_are_measured_from_one_reference(evaluate, train):
+    sft = train(max_steps=2, output="sft").result["adapter"]
+    write_jsonl(Path("rows.jsonl"), [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "ha"} for n in range(4)])
+    dpo = train(adapter=sft, data="rows.jsonl", max_steps=2).result["adapter"]
+    result = evaluate(adapter=dpo, compare_with=sft, output="out.jsonl").result
+    assert result["compared_with"]["loss"] == pytest.approx(math.log(2))  # That adapter is the reference.
+    assert result["differences"]["loss"]["interval"][1] < 0
+    assert lines_of("out.jsonl")[0]["baseline"]["loss"] == pytest.approx(math.log(2))
+
+
+def test_adapters_that_read_other_columns_are_not_compared(evaluate, train):
+    Path("c.csv").write_text("q1,a1,q2,a2\nHi,Hello,Bye,Later\n")
+    for n in (1, 2):
+        assert train(data="c.csv", prompt_column=f"q{n}", response_column=f"a{n}", output=f"a{n}").code == 0
+    options = {"adapter": "a1", "compare_with": "a2", "data": "c.csv"}
+    assert "cannot be paired" in evaluate(metric="chrf", **options).error(2)["message"]
+    outcome = evaluate(check="loss<baseline+99", **options)
+    assert outcome.code == 6
+    assert json.loads(outcome.out)["differences"] == {}
 
 
 def test_the_output_replaces_no_file_unasked(evaluate):

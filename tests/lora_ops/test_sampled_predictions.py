@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lora_ops.evaluation.predictions import PredictionsFile
@@ -31,6 +33,12 @@ def test_a_line_has_its_rows_other_columns_and_all_of_its_prompts_references(pre
     assert (first["sample"], first["columns"]) == (0, {"sample": "mine"})
     assert "columns" not in second
     assert (second["reference"], second["references"]) == ("Hey", ["Hello", "Hey"])
+
+
+def test_columns_that_json_has_no_form_for_are_still_json(predict):
+    pq.write_table(pa.table({"prompt": ["Hi"], "score": [float("nan")], "blob": [b"ab"]}), "rows.parquet")
+    assert predict(data="rows.parquet").code == 0
+    assert lines_of("out.jsonl")[0]["columns"] == {"score": None, "blob": "YWI="}
 
 
 def test_interrupted_sampling_goes_on_to_the_same_file(predict, monkeypatch):
