@@ -252,7 +252,7 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """Also train this token's rows of the embeddings and the head, as a base model's unused chat tokens need."""
 
     lr: Annotated[float, Field(gt=0, le=1e6)] = 2e-4
-    """AdamW's peak learning rate. With dpo, orpo or simpo the default is 2e-5, and with grpo 1e-4."""
+    """AdamW's peak learning rate. With dpo, orpo or simpo the default is 2e-5."""
     beta: Annotated[float, Field(ge=0, le=1e3)] | None = None
     """For dpo and simpo the scale of the rewards, and for orpo the weight of the odds ratio, by default 0.1. For grpo
     the weight of the KL divergence from the model before training, by default 0."""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Grpo(Objective):
     data_kind = "prompts"
-    default_lr = 1e-4
+    default_lr = 2e-4
     default_beta = 0.0
     main_metric = "reward"
     higher_is_better = True
