@@ -1,4 +1,4 @@
-"""Defines the `Generator`, through which `predict`, `eval`, validation and sessions all generate.
+"""Defines the `Generator`, through which `predict`, `eval`, validation, sessions and the endpoint all generate.
 
 generator = Generator({None: loaded_model}, warn)
 request = generator.add(prompt, Sampling(max_tokens=64, stop_ids=[2]))
@@ -13,10 +13,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
+from itertools import accumulate, count, islice
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lora_ops.engine.budget import free_bytes
 from lora_ops.engine.meter import PeakMeter
@@ -27,6 +28,7 @@ from lora_ops.inference.prefix_cache import PrefixCache
 from lora_ops.inference.runner import AdapterName, CacheSpoiled, Chunk
 from lora_ops.inference.sampling import Choice, Sampler, Sampling, broken_logits_error, choose_tokens
 from lora_ops.inference.scheduler import GrowingSequence, Scheduler
+from lora_ops.inference.token_scores import TokenScore, score_tokens
 from lora_ops.loading.assembly import LoadedModel
 from lora_ops.memory.generation import GenerationFootprint, GenerationLimits
 from lora_ops.memory.planner import USABLE_SHARE
@@ -54,6 +56,10 @@ class Token(NamedTuple):
     """This many of the prompt's tokens were found in the KV cache."""
     entropy: float | None = None
     """This is the entropy of the distribution that the token was drawn from, if the request is a rollout."""
+    score: TokenScore | None = None
+    """This is None unless the request sets `top_log_probs`."""
+    prompt_scores: Sequence[TokenScore] = ()
+    """If the request asks for them, its first token has the scores of all the prompt's tokens but the first."""
 
 
 class Failure(NamedTuple):
@@ -77,6 +83,17 @@ class Completion:
 class _Request(NamedTuple):
     id: RequestId
     sampler: Sampler
+    prompt_scores: list[TokenScore]
+    """These are collected until the first token is returned."""
+
+
+class _Output(NamedTuple):
+    """Holds what a step has found for one sequence."""
+
+    prompt_scores: list[TokenScore]
+    choice: Choice | None
+    """This is None if the step has not got to the end of the prompt."""
+    score: TokenScore | None
 
 
 class Generator:
@@ -135,8 +152,9 @@ class Generator:
             raise BadInput("bad_prompt", message, "Give a prompt that is neither empty nor as long as the context.")
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, context_length - len(prompt)))
         sampler = Sampler(sampling, self._configs[adapter], prompt, self._device)
-        sequence = GrowingSequence(list(prompt), len(prompt), adapter)
-        request = _Request(next(self._request_ids), sampler)
+        logits_from = 0 if sampling.scores_prompt else len(prompt) - 1
+        sequence = GrowingSequence(list(prompt), len(prompt), adapter, logits_from)
+        request = _Request(next(self._request_ids), sampler, prompt_scores=[])
         self._requests[sequence] = request
         self._scheduler.waiting.append(sequence)
         return request.id
@@ -156,17 +174,17 @@ class Generator:
             scheduled = self._scheduler.schedule()
             if not scheduled:
                 return [] if self._enlarge_cache() else [self._refuse_oldest()]
-            choices = self._compute(scheduled)
+            outputs = self._compute(scheduled)
         except BaseException as error:
             self._scheduler.restart()
             if isinstance(error, CacheSpoiled) or (is_out_of_memory(error) and self._use_less_memory()):
                 return []
             raise
 
-        for sequence, _ in scheduled:
+        for sequence, output in outputs.items():
             self._scheduler.note_computed(sequence)
-        ready = [sequence for sequence, chunk in scheduled if chunk.needs_logits]
-        return [self._append(sequence, choice) for sequence, choice in zip(ready, choices, strict=True)]
+            self._requests[sequence].prompt_scores.extend(output.prompt_scores)
+        return [self._append(sequence, each.choice, each.score) for sequence, each in outputs.items() if each.choice]
 
     def complete(
         self, requests: Iterable[tuple[Sequence[int], Sampling]], before_step: Callable[[], None] = lambda: None
@@ -193,29 +211,60 @@ class Generator:
                     completion.finish_reason = result.finish_reason
                     yield unfinished.pop(result.request)
 
-    def _compute(self, scheduled: list[tuple[GrowingSequence, Chunk]]) -> list[Choice]:
-        """Run the chunks, and choose a token after each that ends its sequence."""
+    def _compute(self, scheduled: list[tuple[GrowingSequence, Chunk]]) -> dict[GrowingSequence, _Output]:
+        """Run the chunks, choose a token after each that ends its sequence, and score the tokens that need it."""
         chunks = [chunk for _, chunk in scheduled]
-        ready = [sequence for sequence, chunk in scheduled if chunk.needs_logits]
+        logit_counts = [chunk.logit_count for chunk in chunks]
         cache = self._scheduler.cache
         self._runner.resize(cache.slot_count, cache.capacity)
         self._allocated_slots = cache.slot_count
         watching: AbstractContextManager[None] = nullcontext()
         if self._meter:
-            size = self._footprint.step_bytes(sum(len(chunk.token_ids) for chunk in chunks), len(ready))
+            size = self._footprint.step_bytes(sum(len(chunk.token_ids) for chunk in chunks), sum(logit_counts))
             watching = self._meter.watching_generation(size, self._held_bytes())
         # Triton launches its kernels on the current GPU. An index of -1 changes nothing.
         with watching, torch.cuda.device(self._device if self._device.type == "cuda" else -1):
             logits = self._runner.forward(chunks)
-            if not ready:
-                return []
-            samplers = [self._requests[sequence].sampler for sequence in ready]
-            return choose_tokens(logits, samplers, [sequence.token_ids for sequence in ready])
+            sequences = [sequence for sequence, _ in scheduled]
+            choices = self._choose(sequences, logits, logit_counts)
+            return {
+                sequence: self._output(sequence, own_logits, choices.get(sequence))
+                for sequence, own_logits in zip(sequences, logits.split(logit_counts), strict=True)
+            }
 
-    def _append(self, sequence: GrowingSequence, choice: Choice) -> Token | Failure:
+    def _choose(
+        self, sequences: list[GrowingSequence], logits: Tensor, logit_counts: list[int]
+    ) -> dict[GrowingSequence, Choice]:
+        """Choose the next token of each sequence that has been computed to its end, from the last of its logits."""
+        ends = zip(sequences, accumulate(logit_counts), strict=True)
+        last_rows = {sequence: end - 1 for sequence, end in ends if not sequence.remaining}
+        if not last_rows:
+            return {}
+        if len(last_rows) < len(logits):
+            logits = logits[list(last_rows.values())]
+        samplers = [self._requests[sequence].sampler for sequence in last_rows]
+        choices = choose_tokens(logits, samplers, [sequence.token_ids for sequence in last_rows])
+        return dict(zip(last_rows, choices, strict=True))
+
+    def _output(self, sequence: GrowingSequence, logits: Tensor, choice: Choice | None) -> _Output:
+        """Score the tokens that follow a chunk's logits, (tokens, vocabulary), as far as the request asks for it."""
+        sampling = self._requests[sequence].sampler.sampling
+        top_count = sampling.top_log_probs
+        # The logits after one token score the next.
+        first = len(sequence.path) - len(logits) + 1
+        prompt_ids = sequence.token_ids[first : first + len(logits)]
+        prompt_scores = score_tokens(logits[: len(prompt_ids)], prompt_ids, top_count or 0) if prompt_ids else []
+        if choice is None or top_count is None:
+            return _Output(prompt_scores, choice, score=None)
+        (score,) = score_tokens(logits[-1:], [choice.token_id], top_count)
+        return _Output(prompt_scores, choice, score)
+
+    def _append(self, sequence: GrowingSequence, choice: Choice, score: TokenScore | None) -> Token | Failure:
         """Add the chosen token to its sequence, and end the request if that was its last."""
         request = self._requests[sequence]
-        if math.isnan(choice.log_prob):
+        prompt_scores = request.prompt_scores.copy()
+        request.prompt_scores.clear()
+        if math.isnan(choice.log_prob) or any(math.isnan(each.log_prob) for each in prompt_scores):
             self._remove(sequence)
             return Failure(request.id, broken_logits_error(self._dtype))
         sequence.token_ids.append(choice.token_id)
@@ -227,8 +276,16 @@ class Generator:
             finish_reason = "length"
         if finish_reason:
             self._remove(sequence)
-        entropy = choice.entropy if sampling.is_rollout else None
-        return Token(request.id, choice.token_id, choice.log_prob, finish_reason, sequence.cached_tokens, entropy)
+        return Token(
+            request=request.id,
+            token_id=choice.token_id,
+            log_prob=choice.log_prob,
+            finish_reason=finish_reason,
+            cached_tokens=sequence.cached_tokens,
+            entropy=choice.entropy if sampling.is_rollout else None,
+            score=score,
+            prompt_scores=prompt_scores,
+        )
 
     def _remove(self, sequence: GrowingSequence) -> None:
         del self._requests[sequence]

@@ -26,8 +26,8 @@ class Chunk:
     """The runner updates this in place."""
     rope_length: int
     """RoPE takes the frequencies for a sequence of this length, or for each token's own position if that is higher."""
-    needs_logits: bool
-    """This is true if the chunk reaches the end of its sequence, so that a token is chosen after it."""
+    logit_count: int
+    """Logits are wanted after this many of the chunk's last tokens. It is at most 1, unless a prompt is scored."""
 
     @property
     def start(self) -> int:
@@ -61,7 +61,7 @@ class Runner(Protocol):
         """Give the KV cache at least this many slots, and keep what they hold. The budget has room for `capacity`."""
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Compute the chunks, and return logits of shape (chunks that need them, vocabulary), in at least float32.
+        """Compute the chunks, and return the logits that they want, (rows, vocabulary), in at least float32.
 
         No chunk reads a slot that only another chunk of the same step fills.
         """

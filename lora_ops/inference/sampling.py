@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -38,6 +38,13 @@ MIN_TEMPERATURE = 1e-4
 GROUP_TOKENS = 256
 
 
+class Constraint(Protocol):
+    """Limits one reply to the tokens that keep it valid."""
+
+    def allowed_after(self, reply: Sequence[int]) -> NDArray[np.bool_]:
+        """Return for each token of the vocabulary whether it may come next. From call to call, a reply only grows."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Says how a reply's tokens are chosen, and when it ends."""
@@ -53,6 +60,11 @@ class Sampling:
     is_rollout: bool = False
     """A rollout is trained on, so it must come from the model's own distribution. The penalties and filters of the
     model's generation config are not applied to it, and its tokens report their entropy."""
+    constraint: Constraint | None = None
+    top_log_probs: int | None = None
+    """If this is set, each token comes with its score, which lists this many of the likeliest tokens."""
+    scores_prompt: bool = False
+    """If this is set, the reply's first token also comes with the scores of the prompt's tokens."""
 
     @property
     def is_greedy(self) -> bool:
@@ -66,6 +78,7 @@ class Sampler:
         self, sampling: Sampling, config: "GenerationConfig", prompt: Sequence[int], device: torch.device
     ) -> None:
         self.sampling = sampling
+        self.prompt_length = len(prompt)
         if sampling.is_rollout:
             config = _neutral_config()
         bounds = ReplyBounds(prompt, sampling.max_tokens, sampling.stop_ids)
@@ -109,6 +122,7 @@ def choose_tokens(logits: Tensor, samplers: Sequence[Sampler], histories: Sequen
     scores = _processed(logits, [sampler.first_processors for sampler in samplers], histories)
     scores = _with_repetition_penalty(scores, samplers, histories)
     scores = _processed(scores, [sampler.later_processors for sampler in samplers], histories)
+    scores = _constrained(scores, samplers, histories)
     # The maximum of anything and NaN is NaN. Some -inf is fine, since that is how a processor forbids a token.
     best_scores, token_ids = scores.max(dim=1)
 
@@ -130,7 +144,7 @@ def choose_tokens(logits: Tensor, samplers: Sequence[Sampler], histories: Sequen
 
 
 def _to_host(values: Tensor) -> list[list[float]]:
-    """Read a matrix. This is the one point in a step at which the host waits for a GPU."""
+    """Read a matrix. Unless tokens are scored, this is the one point in a step at which the host waits for a GPU."""
     return values.tolist()
 
 
@@ -145,6 +159,18 @@ def _with_repetition_penalty(scores: Tensor, samplers: Sequence[Sampler], histor
     factors = upload(torch.tensor(penalties, dtype=scores.dtype), scores.device)
     repeated = scores.take(indices)
     return scores.put(indices, torch.where(repeated < 0, repeated * factors, repeated / factors))
+
+
+def _constrained(scores: Tensor, samplers: Sequence[Sampler], histories: Sequence[list[int]]) -> Tensor:
+    """Forbid the tokens that each row's constraint does not allow."""
+    if not any(sampler.sampling.constraint for sampler in samplers):
+        return scores
+    allowed = np.ones(scores.shape, np.bool_)
+    for row, (sampler, history) in enumerate(zip(samplers, histories, strict=True)):
+        if constraint := sampler.sampling.constraint:
+            # A tokenizer may have more tokens than the model has logits.
+            allowed[row] = constraint.allowed_after(history[sampler.prompt_length :])[: scores.shape[1]]
+    return scores.where(upload(allowed, scores.device), -torch.inf)
 
 
 def _processed(

@@ -30,6 +30,8 @@ class GrowingSequence:
     """These are the prompt and then the reply so far."""
     prompt_length: int
     adapter: AdapterName
+    logits_from: int
+    """Logits are still wanted after the tokens from this position on. That is the last, unless the prompt is scored."""
     root: Node | None = None
     path: list[Node] = field(default_factory=list)
     """There is a node for each token that has been computed. A sequence is waiting as long as it has none."""
@@ -69,7 +71,7 @@ class Scheduler:
         for sequence in list(self.running):
             if tokens_left > 0 and sequence in self.running and (chunk := self._continue(sequence, tokens_left)):
                 scheduled.append((sequence, chunk))
-                tokens_left -= len(chunk.token_ids)
+                tokens_left -= self._cost(chunk)
 
         max_rows = 1 if self._takes_one_sequence else self.limits.max_rows
         index = 0
@@ -84,11 +86,12 @@ class Scheduler:
             self._start(index, cached)
             chunk = self._next_chunk(sequence, tokens_left)
             scheduled.append((sequence, chunk))
-            tokens_left -= len(chunk.token_ids)
+            tokens_left -= self._cost(chunk)
         return scheduled
 
     def note_computed(self, sequence: GrowingSequence) -> None:
-        """Save a sequence's recurrent state if its latest chunk ended where another sequence leaves it."""
+        """Note that a sequence's latest chunk is done. Save its recurrent state if another sequence leaves there."""
+        sequence.logits_from = max(sequence.logits_from, len(sequence.path))
         if len(sequence.path) in sequence.branch_points:
             self.cache.save_state(sequence.path[-1], sequence.state)
 
@@ -124,8 +127,8 @@ class Scheduler:
         """Return the cached start of a waiting sequence, or None if it should wait for what this step computes."""
         if self._takes_one_sequence:
             return []
-        # The last token is always computed, since it gives the logits.
-        cached = self.cache.match(self._root_for(sequence), sequence.token_ids[:-1])
+        # The cache holds no logits, so the tokens that must give some are always computed.
+        cached = self.cache.match(self._root_for(sequence), sequence.token_ids[: sequence.logits_from])
         return cached if self._computing.isdisjoint(cached) else None
 
     def _has_room_to_start(self, sequence: GrowingSequence, cached: list[Node]) -> bool:
@@ -156,8 +159,10 @@ class Scheduler:
     def _next_chunk(self, sequence: GrowingSequence, tokens_left: int) -> Chunk:
         start = len(sequence.path)
         stop = len(sequence.token_ids)
+        logits_start = max(start, sequence.logits_from)
         if not self._takes_one_sequence:
             stop = min(stop, start + tokens_left, *(point for point in sequence.branch_points if point > start))
+            stop = min(stop, logits_start + max(1, tokens_left // self._tokens_per_row))
         self._computing.update(self._hold_next(sequence, stop - start))
         return Chunk(
             adapter=sequence.adapter,
@@ -165,8 +170,17 @@ class Scheduler:
             slots=sequence.slots[:stop],
             state=sequence.state,
             rope_length=self._rope_length(sequence),
-            needs_logits=not sequence.remaining,
+            logit_count=max(0, stop - logits_start),
         )
+
+    def _cost(self, chunk: Chunk) -> int:
+        """Return how many of a step's tokens a chunk uses up. A scored token counts as a whole row, for its logits."""
+        further_logits = max(0, chunk.logit_count - 1)
+        return len(chunk.token_ids) + further_logits * self._tokens_per_row
+
+    @property
+    def _tokens_per_row(self) -> int:
+        return max(1, self.limits.step_tokens // self.limits.max_rows)
 
     def _hold_next(self, sequence: GrowingSequence, count: int) -> list[Node]:
         """Extend a sequence's path by its next `count` tokens, and return their nodes."""

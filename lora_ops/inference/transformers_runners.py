@@ -85,11 +85,10 @@ class BatchedRunner:
                 indices = joinable[start : start + batch_size]
                 logits = self._run_batch([chunks[index] for index in indices])
                 logits_by_chunk.update(zip(indices, logits, strict=True))
-        wanted = [logits_by_chunk[index] for index, chunk in enumerate(chunks) if chunk.needs_logits]
-        return torch.stack(wanted) if wanted else logits[:0]
+        return torch.cat([logits_by_chunk[index][: chunk.logit_count] for index, chunk in enumerate(chunks)])
 
     def _run_batch(self, chunks: list[Chunk]) -> Tensor:
-        """Compute chunks of one length and adapter, and return the logits after each, (chunks, vocabulary)."""
+        """Compute chunks of one length and adapter, and return their last logits, (chunks, tokens, vocabulary)."""
         new_count = len(chunks[0].token_ids)
         width = max(len(chunk.slots) for chunk in chunks)
         table = np.full((len(chunks), width), PADDING_SLOT, np.int32)
@@ -108,7 +107,8 @@ class BatchedRunner:
         if self._can_pad:
             inputs["position_ids"] = upload(mask.cumsum(axis=1)[:, -new_count:] - 1, self._device)
         model = self._models[chunks[0].adapter]
-        logits, _ = _call(model, [chunk.token_ids for chunk in chunks], cache, **inputs)
+        logit_count = max(1, chunks[0].logit_count)
+        logits, _ = _call(model, [chunk.token_ids for chunk in chunks], cache, logit_count, **inputs)
         for (keys, values), layer in zip(self._slots.layers, cache.layers, strict=True):
             keys[new_slots] = layer.keys[:, :, -new_count:].transpose(1, 2)
             values[new_slots] = layer.values[:, :, -new_count:].transpose(1, 2)
@@ -150,15 +150,15 @@ class OneSequenceRunner:
         if not _adapter_is_in_layers(loaded):
             whole = upload(np.array([self._token_ids]), model.device)
             with efficient_sdpa():
-                return upcast(loaded.module(input_ids=whole, use_cache=False).logits[:, -1])
+                return upcast(loaded.module(input_ids=whole, use_cache=False).logits[0, -chunk.logit_count :])
 
         switches_to_long_rope = chunk.start == spec.long_rope_from and not spec.dynamic_rope
         if chunk.start == 0 or switches_to_long_rope:
             self._cache = None
             forget_earlier_lengths(model)
         token_ids = self._token_ids if self._cache is None else chunk.token_ids
-        logits, self._cache = _call(model, [token_ids], self._cache)
-        return logits
+        logits, self._cache = _call(model, [token_ids], self._cache, chunk.logit_count)
+        return logits[0]
 
 
 def _adapter_is_in_layers(loaded: LoadedModel) -> bool:
@@ -173,7 +173,7 @@ def _cache_after_two_tokens(model: "PreTrainedModel") -> DynamicCache | None:
     """Return a cache that the model has filled with two tokens' keys and values, or None if it does not do that."""
     cache = DynamicCache()
     try:
-        _, returned = _call(model, [[0, 0]], cache)
+        _, returned = _call(model, [[0, 0]], cache, logit_count=1)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError):
         return None  # The model has asked the cache for something that only its own kind has.
     is_used = returned is cache
@@ -183,15 +183,15 @@ def _cache_after_two_tokens(model: "PreTrainedModel") -> DynamicCache | None:
 
 
 def _call(
-    model: "PreTrainedModel", token_ids: list[list[int]], cache: ModelCache, **inputs: Any
+    model: "PreTrainedModel", token_ids: list[list[int]], cache: ModelCache, logit_count: int, **inputs: Any
 ) -> tuple[Tensor, ModelCache]:
-    """Run the model on rows of new tokens. Return the logits after each row, (rows, vocabulary), and the cache."""
+    """Run the model on rows of new tokens. Return their last logits, (rows, logit_count, vocabulary), and the cache."""
     parameters = inspect.signature(type(model).forward).parameters
     cache_name = next((name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values")
     if "logits_to_keep" in parameters:
-        inputs["logits_to_keep"] = 1
+        inputs["logits_to_keep"] = logit_count
     with efficient_sdpa():
         output = model(
             input_ids=upload(np.array(token_ids), model.device), use_cache=True, **{cache_name: cache}, **inputs
         )
-    return upcast(output.logits[:, -1]), output.get(cache_name)
+    return upcast(output.logits[:, -logit_count:]), output.get(cache_name)

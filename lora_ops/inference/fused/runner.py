@@ -84,7 +84,7 @@ class FusedRunner:
                 hidden = self._run_layers(layout, self._inputs(layout, longest))
             if layout.logit_tokens != list(range(len(hidden))):
                 hidden = hidden[upload(np.array(layout.logit_tokens, np.int64), self._device)]
-            return self._logits(hidden, [chunk.adapter for chunk in chunks if chunk.needs_logits])
+            return self._logits(hidden, [chunk.adapter for chunk in chunks for _ in range(chunk.logit_count)])
 
     def _replayer_for(self, chunks: Sequence[Chunk]) -> Replayer | None:
         """Return the replayer if this step only decodes, for one adapter and few enough rows to gain by it."""
@@ -100,7 +100,7 @@ class FusedRunner:
         if self._device.type == "cpu":
             return []
         padded_count = min(_next_power_of_two(len(chunks)), round_up(len(chunks), 32))
-        row = replace(chunks[0], slots=np.array([PADDING_SLOT], np.int32), needs_logits=False)
+        row = replace(chunks[0], slots=np.array([PADDING_SLOT], np.int32), logit_count=0)
         return [row] * (padded_count - len(chunks))
 
     def _inputs(self, layout: Layout, table_width: int) -> StepInputs:

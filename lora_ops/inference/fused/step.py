@@ -41,8 +41,11 @@ class Layout:
             start = self.spans[-1].stop if self.spans else 0
             self.spans.append(slice(start, start + len(chunk.token_ids)))
         span_by_index = dict(zip(order, self.spans, strict=True))
-        self.logit_tokens = [span_by_index[index].stop - 1 for index, chunk in enumerate(chunks) if chunk.needs_logits]
+        self.logit_tokens: list[int] = []
         """Logits are wanted after these tokens, which are in the order in which the chunks were given."""
+        for index, chunk in enumerate(chunks):
+            stop = span_by_index[index].stop
+            self.logit_tokens += range(stop - chunk.logit_count, stop)
 
     @property
     def prompts(self) -> list[tuple[Chunk, slice]]:
