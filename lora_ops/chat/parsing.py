@@ -76,7 +76,7 @@ class ReplyParser:
 
     def stream(self, prompt: list[int], tools: Tools) -> ReplyStream:
         """Return a stream that takes the tokens after `prompt` one by one, and gives the start of `parse`'s text."""
-        opening, closing = self._reasoning_tags
+        opening, closing = self.reasoning_tags
         held_back = [opening, *self._reply_markup]
         call_opening = None
         if tools is not None and (syntax := self._call_syntax):
@@ -86,7 +86,12 @@ class ReplyParser:
                 syntax.opening.strip().replace("probe_call_1", name) for name in schemas_by_name(tools) or [""]
             ]
         markup = StreamedMarkup(opening, closing, call_opening, held_back, self._without_markup)
-        return ReplyStream(self._tokenizer, markup, is_reasoning=self._end_of(prompt).rstrip().endswith(opening))
+        return ReplyStream(self._tokenizer, markup, is_reasoning=self.opens_reasoning(prompt))
+
+    def opens_reasoning(self, prompt: list[int]) -> bool:
+        """Return whether a prompt ends within a reasoning block, which the reply then has to close."""
+        opening, _ = self.reasoning_tags
+        return self._end_of(prompt).rstrip().endswith(opening)
 
     def reference(self, message: Message, tools: Tools) -> ParsedReply:
         """Parse a reply in the data. Some data has its calls in the text, written as the template would write them."""
@@ -122,7 +127,7 @@ class ReplyParser:
 
     def _split_reasoning(self, prompt: str, reply: str) -> tuple[str, str]:
         """Return a reply's reasoning and the rest of it. Either the prompt or the reply may open the reasoning."""
-        opening, closing = self._reasoning_tags
+        opening, closing = self.reasoning_tags
         if not prompt.rstrip().endswith(opening) and not reply.lstrip().startswith(opening):
             return "", reply
         reasoning, _, rest = reply.lstrip().removeprefix(opening).partition(closing)
@@ -137,7 +142,7 @@ class ReplyParser:
         return self._reply_renderer.special_token_pattern.sub("", text)
 
     @cached_property
-    def _reasoning_tags(self) -> tuple[str, str]:
+    def reasoning_tags(self) -> tuple[str, str]:
         """Return the markup that opens the reasoning and the tag that closes it."""
         turn = self._render_probe(REASONED_REPLY)
         before, _, after = turn.reply.partition("probe_thought")

@@ -17,9 +17,10 @@ _RECENT_CHARACTERS = 200
 class IncrementalDecoder:
     """Decodes only the latest few tokens. A token's text depends on those before it, as in whether it has a space."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", after: Sequence[int] = ()) -> None:
+        """Start a text of its own, or one that continues the tokens `after`."""
         self._tokenizer = tokenizer
-        self._context: list[int] = []
+        self._context = list(after[-_MAX_CHARACTER_TOKENS:])
         """These are the tokens whose text was given out last."""
         self._unread: list[int] = []
 
@@ -41,6 +42,11 @@ class IncrementalDecoder:
         self._context = self._unread[:count]
         self._unread = self._unread[count:]
         return str(text[known_length:])
+
+    def finish(self) -> str:
+        """Return the text of the tokens that still wait for the rest of their character."""
+        known_length = len(self._tokenizer.decode(self._context))
+        return str(self._tokenizer.decode(self._context + self._unread)[known_length:])
 
 
 class StreamedMarkup(NamedTuple):
@@ -66,30 +72,51 @@ class ReplyStream:
         self._phase = "reasoning" if is_reasoning else "start"
         self._pending = ""
         self._recent = ""
+        self._new_reasoning = ""
+        self._has_reasoned = False
 
     def add(self, token_id: int) -> str:
         """Take the next token, and return the text that has become final with it."""
         if self._phase == "calls":
             return ""
         self._pending += self._decoder.add(token_id)
-        self._skip_reasoning()
+        self._read_reasoning()
         return self._take_text() if self._phase == "text" else ""
 
-    def _skip_reasoning(self) -> None:
+    def take_reasoning(self) -> str:
+        """Return the reasoning that has become final since the last call."""
+        reasoning = self._new_reasoning
+        self._new_reasoning = ""
+        return reasoning
+
+    def _read_reasoning(self) -> None:
         """Move on through the phases that come before the text, as far as the pending characters decide them."""
         opening = self._markup.reasoning_opening
         closing = self._markup.reasoning_closing
         if self._phase == "start" and not opening.startswith(self._pending.lstrip()):
             self._phase = "reasoning" if self._pending.lstrip().startswith(opening) else "text"
         if self._phase == "reasoning":
-            _, is_closed, rest = self._pending.partition(closing)
-            self._pending = rest if is_closed else self._pending[-len(closing) :]
+            reasoning, is_closed, rest = self._pending.partition(closing)
             if is_closed:
+                self._add_reasoning(reasoning.rstrip())
+                self._pending = rest
                 self._phase = "after reasoning"
+            elif self._has_reasoned or not opening.startswith(reasoning.lstrip()):
+                final = reasoning[: len(reasoning) - _overlap(reasoning, closing)].rstrip()
+                if self._add_reasoning(final):
+                    self._pending = reasoning[len(final) :]
         if self._phase == "after reasoning":
             self._pending = self._pending.lstrip()
             if self._pending:
                 self._phase = "text"
+
+    def _add_reasoning(self, text: str) -> bool:
+        """Add to the reasoning, which begins after its opening and any white space. Return whether it has begun."""
+        if not self._has_reasoned:
+            text = text.lstrip().removeprefix(self._markup.reasoning_opening).lstrip()
+            self._has_reasoned = bool(text)
+        self._new_reasoning += text
+        return self._has_reasoned
 
     def _take_text(self) -> str:
         markup = self._markup

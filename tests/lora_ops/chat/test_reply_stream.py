@@ -12,6 +12,7 @@ from session_ops.backends.interface import ReplyText
 from tests.tokenizer import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
+PARSER = ReplyParser(TOKENIZER)
 
 
 def encode(text):
@@ -60,3 +61,18 @@ def test_text_is_cut_at_a_stop_string_wherever_its_pieces_end(pieces, stops):
     assert text.text == (whole.partition(stops[0])[0] if stops else whole)
     assert "".join(streamed) == text.text
     assert text.stopped == any(stop in whole for stop in stops)
+
+
+@given(st.lists(st.sampled_from(["<think>", "</think>", "</th", "<", " ", "\n", "a", "ü"]), max_size=10), st.booleans())
+def test_streamed_reasoning_is_the_start_of_the_parsed_reasoning(pieces, prompt_opens):
+    prompt = encode("<think>" if prompt_opens else "Hi")
+    token_ids = encode("".join(pieces))
+    stream = PARSER.stream(prompt, tools=None)
+    streamed = ""
+    for token_id in token_ids:
+        stream.add(token_id)
+        streamed += stream.take_reasoning()
+    parsed = PARSER.parse(prompt, token_ids, tools=None)
+    assert parsed.reasoning.startswith(streamed)
+    if "</think>" in pieces:
+        assert streamed == parsed.reasoning
