@@ -1,4 +1,4 @@
-"""Serves MCP over streamable HTTP, behind a bearer token, a rate limit and checks of the Host and Origin headers."""
+"""Runs an HTTP server behind a bearer token, limits on the rate and the body, and checks of Host and Origin."""
 
 import hmac
 import ipaddress
@@ -6,37 +6,45 @@ import math
 import os
 import socket
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import uvicorn
-from mcp.server import Server
-from mcp.server.transport_security import TransportSecuritySettings
+from mcp.server.transport_security import (
+    RequestBodyLimitMiddleware,
+    TransportSecurityMiddleware,
+    TransportSecuritySettings,
+)
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlkit_core.errors import BadInput, Misconfigured, MlkitError, Unavailable
-from mlkit_core.progress import Progress
-
-from .operations import ServeRequest
+from mlkit_core.http_options import HttpOptions
+from mlkit_core.units import format_bytes
 
 TOKEN_VARIABLE = "MLKIT_SERVE_TOKEN"
 SHORTEST_TOKEN = 16
 MAX_BODY_BYTES = 2**20
 
+DescribeError = Callable[[MlkitError], dict[str, Any]]
+"""This returns an error in the form that the server's clients expect under the key "error"."""
 
-def serve_http(server: Server[Any], options: ServeRequest, progress: Progress) -> None:
-    """Serve MCP over HTTP until the process is interrupted."""
-    token = _take_token(options.host)
-    security = _host_and_origin_checks(options)
-    app = server.streamable_http_app(transport_security=security, max_request_body_size=MAX_BODY_BYTES)
-    listener = _listen(options.host, options.port)
-    port = listener.getsockname()[1]
-    progress.note(f"Serving MCP at http://{_bracketed(options.host)}:{port}/mcp")
-    config = uvicorn.Config(Guard(app, token, options.rate_limit), log_level="warning", timeout_graceful_shutdown=2)
-    with suppress(KeyboardInterrupt):  # That is how a server is meant to end.
-        uvicorn.Server(config).run([listener])
+
+class GuardedPort:
+    """Holds a listening socket and its token. Making one early shows a mistake before anything slow is done."""
+
+    def __init__(self, options: HttpOptions) -> None:
+        self._options = options
+        self._token = _take_token(options.host)
+        self.socket = _listen(options.host, options.port)
+        self.url = f"http://{_bracketed(options.host)}:{self.socket.getsockname()[1]}"
+
+    def server_for(self, app: ASGIApp, describe: DescribeError = MlkitError.document) -> uvicorn.Server:
+        """Return a server that has the application behind the guards. Run it on `socket`."""
+        guard = _Guard(app, self._token, self._options, describe)
+        return uvicorn.Server(uvicorn.Config(guard, log_level="warning", timeout_graceful_shutdown=2))
 
 
 def _take_token(host: str) -> str:
@@ -64,32 +72,48 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class Guard:
-    """Requires the bearer token if there is one, and limits the rate with a bucket that holds a minute's requests."""
+class _Refusal(NamedTuple):
+    status: int
+    error: MlkitError
+    headers: dict[str, str] | None = None
 
-    def __init__(self, app: ASGIApp, token: str, per_minute: int) -> None:
-        self._app = app
+
+class _Guard:
+    """Lets a request through only if it passes every check. The rate is limited by a bucket of a minute's requests."""
+
+    def __init__(self, app: ASGIApp, token: str, options: HttpOptions, describe: DescribeError) -> None:
+        # The middleware also stops a body that does not declare its length.
+        self._app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
         self._token = token.encode()
-        self._per_minute = per_minute
-        self._allowance = float(per_minute)
+        self._names = TransportSecurityMiddleware(_allowed_names(options))
+        self._describe = describe
+        self._per_minute = options.rate_limit
+        self._allowance = float(options.rate_limit)
         self._counted_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
-        responder = refusal or self._app
+        responder: ASGIApp = self._app
+        if scope["type"] == "http" and (refusal := await self._refusal(Request(scope))):
+            responder = JSONResponse({"error": self._describe(refusal.error)}, refusal.status, refusal.headers)
         await responder(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> JSONResponse | None:
-        """Return the response that refuses a request, or None if it may go on."""
+    async def _refusal(self, request: Request) -> _Refusal | None:
+        """Return why a request is refused, or None if it may go on."""
         error: MlkitError
-        if not self._is_authorized(headers):
+        if not self._is_authorized(request.headers):
             error = Misconfigured("bad_credentials", "The token is missing or wrong.", "Send it as a bearer token.")
-            return JSONResponse({"error": error.document()}, 401, {"WWW-Authenticate": "Bearer"})
+            return _Refusal(401, error, {"WWW-Authenticate": "Bearer"})
         if not self._take_from_bucket():
             message = f"The limit is {self._per_minute:,} requests a minute."
             error = Unavailable("rate_limited", message, "Wait, and try again.")
-            wait_seconds = math.ceil(60 / self._per_minute)
-            return JSONResponse({"error": error.document()}, 429, {"Retry-After": str(wait_seconds)})
+            return _Refusal(429, error, {"Retry-After": str(math.ceil(60 / self._per_minute))})
+        if response := await self._names.validate_request(request):
+            message = "The request's Host or Origin is not a name of this server."
+            error = Misconfigured("unknown_host", message, "Start the server with that name as --allow-host.")
+            return _Refusal(response.status_code, error)
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            message = f"The request's body is larger than {format_bytes(MAX_BODY_BYTES)}."
+            return _Refusal(413, BadInput("body_too_large", message, "Send less in one request."))
         return None
 
     def _is_authorized(self, headers: Headers) -> bool:
@@ -110,11 +134,8 @@ class Guard:
         return True
 
 
-def _host_and_origin_checks(options: ServeRequest) -> TransportSecuritySettings:
-    """Return the names that clients may reach the server by.
-
-    They are given explicitly, because the SDK turns these checks off for any address but loopback.
-    """
+def _allowed_names(options: HttpOptions) -> TransportSecuritySettings:
+    """Return the names that clients may reach the server by."""
     listens_everywhere = options.host in ("0.0.0.0", "::")
     own_name = socket.gethostname() if listens_everywhere else _bracketed(options.host)
     names = ["127.0.0.1", "localhost", "[::1]", own_name, *options.allow_host]

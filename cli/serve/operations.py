@@ -4,25 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from mlkit_core.operation import CommaSeparated, Flag, Operation, Request, Safety, Silence, Text
+from mlkit_core.http_options import HttpOptions
+from mlkit_core.operation import CommaSeparated, Flag, Operation, Safety, Silence, Text
 
 Toolset = Literal["optimize", "tasks", "models", "session", "manage"]
 _DEFAULT_TOOLSETS: list[Toolset] = ["optimize", "tasks", "models", "session"]
 
 
-class ServeRequest(Request):
+class ServeRequest(HttpOptions):
     """The options of the MCP server."""
 
     http: bool = False
     """Serve streamable HTTP at /mcp, in place of standard input and output."""
-    host: Annotated[Text, Flag("ADDRESS")] = "127.0.0.1"
-    """The address to listen on. Any but loopback needs a bearer token in MLKIT_SERVE_TOKEN."""
-    port: Annotated[int, Field(ge=0, le=65535)] = 8765
-    """The port to listen on. With 0, a free one is chosen."""
-    allow_host: Annotated[list[Text], CommaSeparated, Flag("NAME")] = []
-    """Another name that clients reach this server by, for the Host and Origin checks."""
-    rate_limit: Annotated[int, Field(ge=1)] = 12_000
-    """Allow this many HTTP requests a minute, from all clients together."""
     toolsets: Annotated[list[Toolset], CommaSeparated, Field(min_length=1), Flag("NAMES")] = _DEFAULT_TOOLSETS
     """The groups of tools to offer. Only with manage can a tool update, clone or enqueue a task."""
     read_only: bool = False
