@@ -15,7 +15,7 @@ from mlkit_core.confinement import confine_to
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.home import move_to
 from mlkit_core.http_options import HttpOptions
-from mlkit_cli.serve.http import GuardedPort
+from mlkit_core.http_server import GuardedPort
 from mlkit_core.operation import Silence, flag_name
 from mlkit_core.progress import Progress
 
