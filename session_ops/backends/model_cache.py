@@ -7,25 +7,21 @@ import gc
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, TypeVar
 
 from lora_ops.chat.parsing import ReplyParser
 from lora_ops.inference.generation_config import stop_token_ids
 from lora_ops.inference.generator import Generator
-from lora_ops.loading.adapter_files import file_stamps, renamed
-from lora_ops.loading.assembly import copy_with_adapter
+from lora_ops.loading.adapter_files import file_stamps
 from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_device, choose_hardware
-from lora_ops.loading.narrowing import gains_by_narrowing, narrow_matrices
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
-from lora_ops.loading.weights import drop_other_modalities, is_language_model, load_base
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 from session_ops.backends.interface import LocalModelConfig
+from session_ops.backends.shared_base import BaseForm, load_shared_base, load_variant
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -60,14 +56,6 @@ class _Base:
     """There is a copy for each adapter, from the least to the most recently used."""
 
 
-class _BaseForm(NamedTuple):
-    """Says how a base model is held. Adapters that need different forms cannot share one."""
-
-    weight_dtype: torch.dtype
-    is_narrowed: bool
-    has_towers: bool
-
-
 _bases: OrderedDict[Hashable, _Base] = OrderedDict()
 
 
@@ -78,7 +66,7 @@ def load(wanted: LocalModelConfig, with_adapter: bool, progress: Progress) -> Ch
     """
     pretrained = find_pretrained(wanted.name, wanted.adapter, wanted.trust_remote_code)
     hardware = _choose_hardware(pretrained, wanted)
-    form = _BaseForm(hardware.weight_dtype, gains_by_narrowing(pretrained, hardware), _needs_towers(pretrained))
+    form = BaseForm.for_all([pretrained], hardware)
     base_options = wanted.model_copy(update={"adapter": None})
     base_files = (pretrained.revision, file_stamps(Path(wanted.name), "*"))
     base_key = (base_options, base_files, form)
@@ -88,19 +76,6 @@ def load(wanted: LocalModelConfig, with_adapter: bool, progress: Progress) -> Ch
     return _get_or_load(
         base.variants, variant_key, MAX_ADAPTERS, lambda: _load_variant(base.model, pretrained, hardware, with_adapter)
     )
-
-
-def _needs_towers(pretrained: Pretrained) -> bool:
-    """Return whether loading the adapter reads a vision or audio tower's weights, as DoRA on that tower does."""
-    adapter = pretrained.adapter
-    if adapter is None:
-        return False
-    in_towers = [
-        name for name in adapter.shapes if not is_language_model(renamed(name, pretrained.spec), pretrained.spec)
-    ]
-    if adapter.initializes_from_base_weights:
-        return bool(in_towers)
-    return any(not name.endswith(("lora_A.weight", "lora_B.weight")) for name in in_towers)
 
 
 def _get_or_load(
@@ -116,22 +91,17 @@ def _get_or_load(
     return entries[key]
 
 
-def _load_base(pretrained: Pretrained, hardware: Hardware, form: _BaseForm, progress: Progress) -> _Base:
+def _load_base(pretrained: Pretrained, hardware: Hardware, form: BaseForm, progress: Progress) -> _Base:
     progress.note(f"Loading {pretrained.name}")
-    without_adapter = replace(pretrained, adapter=None)
     try:
-        model = load_base(without_adapter, hardware)
+        model = load_shared_base(pretrained, hardware, form)
     except Failed:
         if not _bases:
             raise
         # The model may fit once the other base models are freed.
         _bases.clear()
         gc.collect()
-        model = load_base(without_adapter, hardware)
-    if not form.has_towers:
-        drop_other_modalities(model, pretrained.spec)
-    if form.is_narrowed:
-        narrow_matrices(model, pretrained.spec)
+        model = load_shared_base(pretrained, hardware, form)
     return _Base(model, OrderedDict())
 
 
@@ -147,12 +117,10 @@ def _choose_hardware(pretrained: Pretrained, wanted: LocalModelConfig) -> Hardwa
 
 def _load_variant(base: "PreTrainedModel", pretrained: Pretrained, hardware: Hardware, with_adapter: bool) -> ChatModel:
     """Return a copy of `base` with the adapter's tokenizer and stop tokens, and its weights if `with_adapter`."""
-    loaded = copy_with_adapter(base, pretrained if with_adapter else replace(pretrained, adapter=None), hardware)
-    model = loaded.engine.model
-    model.generation_config = pretrained.generation_config(model.generation_config)
+    loaded = load_variant(base, pretrained, hardware, with_adapter)
     tokenizer = pretrained.tokenizer
     parser = ReplyParser(tokenizer)
-    stop_ids = stop_token_ids(model.generation_config, tokenizer) + parser.stop_ids
+    stop_ids = stop_token_ids(loaded.engine.model.generation_config, tokenizer) + parser.stop_ids
     # The generator outlives this reply's `Progress`. A Python warning goes to whichever reply is under way.
     generator = Generator({None: loaded}, warnings.warn, kept_tokens=KEPT_TOKENS)
     return ChatModel(generator, loaded.hardware, tokenizer, parser, pretrained.spec.max_positions, stop_ids)
