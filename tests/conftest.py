@@ -13,7 +13,7 @@ torch.backends.cudnn.allow_tf32 = False  # the gradient tests' bounds are those 
 # bitsandbytes would have its CPU quantizer compiled, which takes longer than all the tests that use it.
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
-pytest_plugins = ["tests.workspace"]
+pytest_plugins = ["tests.workspace", "tests.endpoints"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

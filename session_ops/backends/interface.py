@@ -181,6 +181,13 @@ class ReplyText:
         self.stopped = False
         self.add(text[self._streamed_length :])
 
+    def start_again(self) -> None:
+        """Forget the text so far, which has turned out to be no part of the reply. The stream gets a blank line."""
+        self._streamed = []
+        self._streamed_length = 0
+        self._held_back = ""
+        self._on_text("\n\n")
+
     def finish(self) -> dict[str, float]:
         """Stream what was held back, and return the fields of `Reply` that hold its times."""
         self._stream(len(self._held_back))

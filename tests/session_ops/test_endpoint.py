@@ -1,50 +1,8 @@
 """A conversation can use an OpenAI-compatible endpoint, which a local server with scripted answers stands in for."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 
-
-def stream(*pieces, finish="stop"):
-    """Return the status, type and body of a response that streams some text. Without `finish`, it breaks off."""
-    events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
-    if finish:
-        usage = {"prompt_tokens": 9, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}
-        events += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"choices": [], "usage": usage}]
-    lines = [f"data: {json.dumps(event, ensure_ascii=False)}\n\n" for event in events]
-    if finish:
-        lines.append("data: [DONE]\n\n")
-    return 200, "text/event-stream", ": comment\n\n" + "".join(lines)
-
-
-@pytest.fixture
-def endpoint(mlkit, monkeypatch):
-    """Yield a server that is registered as `remote`. It records its `calls`, and responds with `answer(body)`."""
-
-    class Backend(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.calls.append((self.path, self.headers["Authorization"], body))
-            status, kind, text = server.answer(body)
-            self.send_response(status)
-            self.send_header("Content-Type", kind)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Backend) as server:
-        server.calls = []
-        server.answer = lambda body: stream("Gr", "üß", "e. END more", finish="length")
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("TEST_KEY", "sk-secret")
-        url = f"http://127.0.0.1:{server.server_port}/v1/"
-        mlkit("models register", "remote", url=url, model="big", api_key_env="TEST_KEY")
-        yield server
-        server.shutdown()
+from tests.endpoints import events, refusal, stream
 
 
 def test_a_conversation_with_an_endpoint(endpoint, create, say, home):
@@ -89,6 +47,7 @@ def test_overflow_drops_turns_until_the_endpoint_accepts(endpoint, create, say):
         ((401, "text/plain", "bad key sk-secret"), 4),
         ((404, "text/plain", "no model for sk-secret"), 3),
         ((503, "text/plain", "loading"), 5),
+        (refusal("insufficient_quota", 429), 4),
         ((200, "text/html", "<html>"), 4),
         ((200, "text/event-stream", 'data: {"error": "it broke"}\n\n'), 5),
         (stream("half", finish=None), 5),
@@ -110,13 +69,6 @@ def test_what_an_endpoint_cannot_do(endpoint, mlkit, create, say, train, monkeyp
     mlkit("models unregister", "remote")
     assert say(session, "Hi").error(3)["code"] == "model_not_found"
     assert endpoint.calls == []
-
-
-def events(*deltas, finish="stop"):
-    """Return the status, type and body of a response that streams the given deltas."""
-    chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
-    chunks.append({"choices": [{"finish_reason": finish}]})
-    return 200, "text/event-stream", "".join(f"data: {json.dumps(each)}\n\n" for each in chunks)
 
 
 def test_tool_calls_and_reasoning(endpoint, mlkit, create, say):
@@ -157,8 +109,9 @@ def test_a_filter_a_refusal_and_the_newer_limit(endpoint, create, say, tmp_path,
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password other")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     answers = iter([events({"content": "Ha"}, finish="content_filter"), events({"refusal": "I cannot."})])
-    refusal = 400, "application/json", '{"error": "Use max_completion_tokens instead."}'
-    endpoint.answer = lambda body: refusal if "max_tokens" in body else next(answers)
+    endpoint.answer = lambda body: (
+        refusal("Use max_completion_tokens instead.") if "max_tokens" in body else next(answers)
+    )
     filtered = say(create(model="remote"), "Hi").result
     refused = say(create(model="remote"), "Hi").result
     assert filtered["finish_reason"] == "content_filter"
@@ -167,3 +120,59 @@ def test_a_filter_a_refusal_and_the_newer_limit(endpoint, create, say, tmp_path,
     _, authorization, body = endpoint.calls[-1]
     assert authorization == "Bearer sk-secret"
     assert body["max_completion_tokens"] == 12
+
+
+def test_a_model_that_takes_no_temperature(endpoint, create, say):
+    def answer(body):
+        unsupported = sorted(body.keys() & {"temperature", "top_p"})
+        return refusal(f"Unsupported value: '{unsupported[0]}'") if unsupported else stream("ok")
+
+    endpoint.answer = answer
+    result = say(create(model="remote"), "Hi").result
+    assert result["text"] == "ok"
+    assert result["warnings"] == [
+        "remote refuses a temperature of 0, so it replies at its own default, which is random."
+    ]
+    assert "temperature" in say(create(model="remote"), "Hi", temperature=0.5).error(1)["message"]
+
+
+def test_reasoning_that_the_template_has_opened(endpoint, create, say):
+    endpoint.answer = lambda body: stream("Let me ", "see.</thi", "nk>\n\n", "Yes")
+    session = create(model="remote")
+    result = say(session, "Hi").result
+    assert result["reasoning"] == "Let me see."
+    assert result["text"] == "Yes"
+    assert "does not mark where its reasoning begins" in result["warnings"][0]
+    assert say(session, "Again", json=False).out == "Yes\n"
+    assert say(create(model="remote", thinking="on"), "Hi", stop="see", json=False).out == "Yes\n"
+
+
+@pytest.mark.parametrize("wants_reasoning", [True, False], ids=["DeepSeek", "a server that refuses it"])
+def test_reasoning_goes_back_in_a_tool_round(endpoint, mlkit, create, say, wants_reasoning):
+    call = {"id": "x1", "function": {"name": "weather", "arguments": "{}"}}
+    endpoint.answer = lambda body: events({"reasoning_content": "Hm."}, {"tool_calls": [call]})
+    session = create(model="remote", tools='{"name": "weather"}')
+    say(session, "Hi")
+
+    def answer(body):
+        has_reasoning = body["messages"][1].get("reasoning_content") == "Hm."
+        return stream("Mild.") if has_reasoning == wants_reasoning else refusal("Bad reasoning_content")
+
+    endpoint.answer = answer
+    assert mlkit("session generate", session, tool_result="12 C").result["text"] == "Mild."
+
+
+def test_thinking_is_switched_off_in_each_servers_way(endpoint, create, say):
+    def like_ollama(body):
+        return stream("Yes") if body.get("reasoning_effort") == "none" else events({"reasoning": "Hm."})
+
+    def like_an_older_vllm(body):
+        assert body["chat_template_kwargs"] == {"enable_thinking": False}
+        return refusal("reasoning_effort must be low, medium or high") if "reasoning_effort" in body else stream("Yes")
+
+    for endpoint.answer in (like_ollama, like_an_older_vllm):
+        assert say(create(model="remote", thinking="off"), "Hi").result["warnings"] == []
+    endpoint.answer = lambda body: events({"reasoning": "Hm."}, {"content": "Yes"})
+    assert say(create(model="remote", thinking="off"), "Hi").result["warnings"] == [
+        "remote reasons in spite of --thinking off."
+    ]
