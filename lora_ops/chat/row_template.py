@@ -19,7 +19,7 @@ from mlkit_core.spelling import flag
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_RESERVED_ARGUMENTS = {
+RESERVED_ARGUMENTS = {
     "messages",
     "conversation",
     "chat_template",
@@ -163,7 +163,7 @@ class RowTemplate:
         """
         values = {}
         for name, value in chat.arguments.values.items():
-            if name in self.template.variables and name not in _RESERVED_ARGUMENTS:
+            if name in self.template.variables and name not in RESERVED_ARGUMENTS:
                 values[name] = value
             elif value in ("", [], {}):
                 continue

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlkit_core.operation import Operation, Request, Safety
+from mlkit_core.operation import Operation, Request, Safety, Silence, always
 from mlkit_core.page import PageRequest
 from session_ops.commands import requests, results
 
@@ -114,6 +114,17 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         safety=_REMOVES,
         handler="session_ops.commands.conversations:unload",
         examples=("",),
+    ),
+    Operation(
+        command="session serve",
+        tool=None,
+        description="Serve a model and its adapters through OpenAI's API. All requests share one batch.",
+        request=requests.ServeModelsRequest,
+        result=Silence,
+        safety=Safety(read_only=True, destructive=False, idempotent=True, open_world=True),
+        handler="session_ops.commands.serve:serve",
+        needs_torch=always,
+        examples=("--adapter support=my-adapter", "--adapter a=run-1 --adapter b=run-2 --port 8001"),
     ),
     Operation(
         command="models register",

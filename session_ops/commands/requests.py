@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from lora_ops.choices import DType, Quantization, Thinking
 from lora_ops.launch.settings import Device, RemoteCodeOption
+from mlkit_core.http_options import HttpOptions
 from mlkit_core.operation import Flag, OneOrMany, Repeatable, Request, Text
 from mlkit_core.page import PageRequest
 from mlkit_core.spelling import flag
@@ -102,6 +103,30 @@ class ChatRequest(_ReplyOptions, _ConversationOptions):
         if self.session_id and self.model_fields_set & _ConversationOptions.model_fields.keys():
             raise ValueError("A conversation that is continued keeps its model and its settings")
         return self
+
+
+class _ServedModels(Request):
+    """The options that say what a server offers."""
+
+    model: Annotated[Text | None, Flag("NAME|ID|DIR")] = None
+    """The base model: a registered name, a Hub id or a folder. By default the adapters' own."""
+    adapter: Annotated[list[Text], OneOrMany, Flag("NAME=DIR|ID")] = []
+    """An adapter's folder or its run's id, after the name that clients give as their model."""
+    device: Device = "auto"
+    """Where the model computes. auto takes a GPU if there is one."""
+    dtype: DType = "auto"
+    """The compute dtype. auto is float32 on a CPU, and 16 bits on a GPU unless the model would overflow."""
+    quantize: Quantization = "none"
+    """nf4 holds the layers in 4 bits. By default as the adapters were trained."""
+
+
+class ServeModelsRequest(RemoteCodeOption, HttpOptions, _ServedModels):
+    """The arguments of `session serve`."""
+
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on. With 0, a free one is chosen."""
+    max_pending: Annotated[int, Field(ge=1)] = 256
+    """The most replies that may be under way or waiting. A request for more is refused with 429."""
 
 
 class UnregisterRequest(Request):

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
+import requests
 import torch
 from peft import PeftModel
 
@@ -15,7 +16,8 @@ from tests.crossing import reference
 from tests.crossing.checkpoints import UNKNOWN_FAMILY, save_checkpoint
 from tests.crossing.table import Case
 from tests.rollouts import record_groups, write_rewards
-from tests.workspace import Outcome, write_jsonl
+from tests.session_ops.endpoint.conftest import serving
+from tests.workspace import Outcome, chat, write_jsonl
 
 FLAGS = {
     "plan": ["quantize", "objective", "stream_weights"],
@@ -197,6 +199,23 @@ def check_session(run: Run) -> None:
 
 
 @torch.no_grad()
+def check_endpoint(run: Run) -> None:
+    """Check the served adapter's greedy replies, and how it and its base model score a prompt."""
+    ids = reference.prompt_ids(reference.ROWS[-1]["prompt"])
+    with serving(model="model", adapter=f"tuned={run.adapter}", **HARDWARE) as server:
+        for row, expected in zip(reference.ROWS, run.expected_replies, strict=True):
+            options = {"temperature": 0, "max_tokens": reference.REPLY_TOKENS} | chat(row["prompt"])
+            assert (
+                server.client.chat.completions.create(model="tuned", **options).choices[0].message.content == expected
+            )
+        for name, model in (("tuned", run.second_model), ("model", run.base_model)):
+            body = {"model": name, "prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}
+            (choice,) = requests.post(f"{server.url}/completions", json=body).json()["choices"]
+            log_probs = reference.logits(model, ids).log_softmax(1)[range(len(ids) - 1), ids[1:]]
+            assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(log_probs.tolist(), abs=10 * TOLERANCE)
+
+
+@torch.no_grad()
 def check_merge(run: Run) -> None:
     """Check the logits of the merged model, as plain transformers loads it."""
     folder = run.mlkit("optimize merge", adapter=run.adapter, output="merged").result["output"]
@@ -214,5 +233,6 @@ STAGES = [
     check_eval,
     check_predict,
     check_session,
+    check_endpoint,
     check_merge,
 ]

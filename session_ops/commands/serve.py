@@ -1,0 +1,128 @@
+"""Handles `session serve`: it works out which models are meant, loads them, and serves them until it is stopped."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from threading import Thread
+
+from lora_ops.choices import Quantization
+from lora_ops.failures import translating_oom_errors
+from lora_ops.launch.recorded import quantization_for
+from lora_ops.loading.pretrained import Pretrained, find_pretrained
+from mlkit_core.errors import BadInput, Failed
+from mlkit_core.http_server import GuardedPort
+from mlkit_core.operation import Silence
+from mlkit_core.progress import Progress
+from mlkit_core.spelling import flag
+from session_ops.commands.catalog import find_local
+from session_ops.commands.requests import ServeModelsRequest
+
+_NAMED_ADAPTER = re.compile(r"(?P<name>[^=]*)=(?P<adapter>.*)")
+
+
+def serve(request: ServeModelsRequest, progress: Progress) -> Silence:
+    """Serve an OpenAI-compatible API until the process is interrupted."""
+    wanted = _wanted_models(request)
+    quantize = _common_quantization(request, wanted, progress)
+    port = GuardedPort(request)
+    with port.socket:
+        _load_and_serve(request, wanted, quantize, port, progress)
+    return Silence()
+
+
+def _load_and_serve(
+    request: ServeModelsRequest,
+    wanted: Mapping[str, Pretrained],
+    quantize: Quantization,
+    port: GuardedPort,
+    progress: Progress,
+) -> None:
+    # These import torch, so bad arguments are refused before them.
+    from lora_ops.loading.hardware import HardwareConfig
+    from session_ops.endpoint.app import build_app
+    from session_ops.endpoint.batch import Batch
+    from session_ops.endpoint.errors import describe_error
+    from session_ops.endpoint.loading import load_offer
+
+    config = request.pick(HardwareConfig, quantize=quantize, float32_on_cpu=True)
+    with translating_oom_errors():
+        offer = load_offer(wanted, config, progress)
+    batch = Batch(offer.generator, request.max_pending, progress)
+    server = port.server_for(build_app(offer.models, batch), describe_error)
+
+    def answer_http() -> None:
+        try:
+            server.run([port.socket])
+        finally:
+            batch.close()
+
+    # The generator keeps the main thread, since a second pool of OpenMP threads would slow every kernel.
+    http_thread = Thread(target=answer_http, daemon=True)
+    http_thread.start()
+    try:
+        progress.note("Running on {device}, in {dtype}".format(**offer.hardware.described()))
+        progress.note(f"Serving {', '.join(offer.models)} at {port.url}/v1")
+        batch.run()
+    except KeyboardInterrupt:  # That is how a server is meant to end.
+        return
+    finally:
+        server.should_exit = True
+        batch.fail_all(Failed("server_stopped", "The server was stopped.", "Start it again."))
+        http_thread.join()
+    raise Failed("server_failed", "The HTTP server has ended by itself.", "See its messages above.")
+
+
+def _wanted_models(request: ServeModelsRequest) -> dict[str, Pretrained]:
+    """Return the base model and then each adapter, by the names that clients use. All have the same base."""
+    adapters = [_name_and_adapter(given) for given in request.adapter]
+    # A registered name or a run's id may stand for an adapter, which is then served under that name.
+    if request.model and (own_adapter := find_local(request.model, None).adapter_folder):
+        adapters.insert(0, (request.model, own_adapter))
+        first = find_local(request.model, None)
+        base_name = first.name
+    else:
+        first = find_local(request.model, adapters[0][1] if adapters else None)
+        base_name = request.model or first.name
+    base = replace(first, adapter=None, trust_remote_code=request.trust_remote_code)
+
+    wanted = {base_name: base}
+    for name, given in adapters:
+        if name in wanted:
+            hint = f"Give each a name of its own, as in {flag('--adapter', 'NAME=DIR')}."
+            raise BadInput("invalid_argument", f"Two models would be served as {name}.", hint)
+        found = find_pretrained(request.model and base.name, given)
+        if found.name.lower() != base.name.lower():
+            message = f"The adapter {name} was trained on {found.name}, and {adapters[0][0]} on {base.name}."
+            hint = f"Serve the adapters of one base model, or name the one to use with {flag('--model')}."
+            raise BadInput("invalid_argument", message, hint)
+        wanted[name] = replace(base, adapter=found.adapter)
+    return wanted
+
+
+def _name_and_adapter(given: str) -> tuple[str, str]:
+    """Split NAME=DIR. An adapter that is given without a name is called by its folder's name, or by its id."""
+    named = _NAMED_ADAPTER.fullmatch(given)
+    if named is None or Path(given).is_dir():
+        return Path(given).resolve().name, given
+    if not (named["name"] and named["adapter"]):
+        message = f"{flag('--adapter', given)} lacks its name or its adapter."
+        raise BadInput("invalid_argument", message, f"Write {flag('--adapter', 'NAME=DIR')}.")
+    return named["name"], named["adapter"]
+
+
+def _common_quantization(
+    request: ServeModelsRequest, wanted: Mapping[str, Pretrained], progress: Progress
+) -> Quantization:
+    """Return the quantization that the request sets, or else the one that all the adapters were trained with."""
+    names_by_quantization = {
+        quantization_for(request, each.adapter, progress): name for name, each in wanted.items() if each.adapter
+    }
+    if len(names_by_quantization) > 1:
+        message = (
+            f"The adapter {names_by_quantization['nf4']} was trained with {flag('--quantize', 'nf4')} and "
+            f"{names_by_quantization['none']} without it, but they would share their base model's weights."
+        )
+        hint = f"Give each of them a server of its own, or choose for both with {flag('--quantize')}."
+        raise BadInput("invalid_argument", message, hint)
+    return next(iter(names_by_quantization), request.quantize)

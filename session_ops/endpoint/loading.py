@@ -1,0 +1,59 @@
+"""Loads a base model and its adapters onto one generator."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from lora_ops.inference.generator import Generator
+from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_hardware
+from lora_ops.loading.pretrained import Pretrained
+from mlkit_core.errors import BadInput
+from mlkit_core.progress import Progress
+from session_ops.backends.model_cache import KEPT_TOKENS
+from session_ops.backends.shared_base import BaseForm, load_shared_base, load_variant
+from session_ops.endpoint.served_model import ServedModel
+
+
+class Offer(NamedTuple):
+    """Holds the models that a server offers, by name, and the generator that runs them all."""
+
+    models: dict[str, ServedModel]
+    generator: Generator
+    hardware: Hardware
+
+
+def load_offer(wanted: Mapping[str, Pretrained], config: HardwareConfig, progress: Progress) -> Offer:
+    """Load one base model, which is the first of `wanted`, and a variant that shares its weights for each name."""
+    base, *_ = wanted.values()
+    hardware = _hardware_for_all(list(wanted.values()), config)
+    progress.note(f"Loading {base.name}")
+    shared = load_shared_base(base, hardware, BaseForm.for_all(list(wanted.values()), hardware))
+    variants = {name: load_variant(shared, pretrained, hardware) for name, pretrained in wanted.items()}
+
+    warn_once = cache(progress.warn)
+    models = {name: ServedModel(name, wanted[name], each.engine.model, warn_once) for name, each in variants.items()}
+    models = _with_one_vocabulary_size(models, progress)
+    generator = Generator({name: variants[name] for name in models}, warn_once, kept_tokens=KEPT_TOKENS)
+    return Offer(models, generator, hardware)
+
+
+def _hardware_for_all(wanted: Sequence[Pretrained], config: HardwareConfig) -> Hardware:
+    """Return the hardware with the widest weights that any of the adapters needs."""
+    choices = [choose_hardware(config, pretrained.spec, pretrained.lora) for pretrained in wanted]
+    return max(choices, key=lambda hardware: (hardware.weight_dtype.itemsize, hardware.execution.path != "fused"))
+
+
+def _with_one_vocabulary_size(models: dict[str, ServedModel], progress: Progress) -> dict[str, ServedModel]:
+    """Return the models that can share a batch, which those with logits of different widths cannot."""
+    base, *adapters = models.values()
+    for adapter in adapters[1:]:
+        if adapter.vocabulary_size != adapters[0].vocabulary_size:
+            message = (
+                f"The adapter {adapters[0].name} has {adapters[0].vocabulary_size:,} tokens and {adapter.name} has "
+                f"{adapter.vocabulary_size:,}, so they cannot share a batch."
+            )
+            raise BadInput("invalid_argument", message, "Give each of them a server of its own.")
+    if adapters and adapters[0].vocabulary_size != base.vocabulary_size:
+        progress.warn("The base model itself is not served, because the adapters have resized its vocabulary.")
+        return {adapter.name: adapter for adapter in adapters}
+    return models
