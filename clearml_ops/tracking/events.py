@@ -43,6 +43,10 @@ class EventSender:
         points = [MetricPoint(*series, step, value, time.time()) for series, value in values.items()]
         self._client.add_events([self._point_event(point) for point in points])
 
+    def send_message(self, text: str) -> None:
+        """Send a log entry that the local store does not keep."""
+        self._client.add_events([self._event("log", time.time(), level="info", msg=text)])
+
     def send_outcome(self, run: Run) -> None:
         """Send a completed run's speed, peak memory and sample replies."""
         result = run.result or {}

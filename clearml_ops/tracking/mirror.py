@@ -26,6 +26,7 @@ from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.locks import named_lock
 from mlkit_core.spelling import command
 from mlkit_core.store import mirrors
+from mlkit_core.store.evaluations import METHODS_FACT
 from mlkit_core.store.mirrors import Link
 from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE
 from mlkit_core.store.runs import ALIVE, Run, find_run, is_run_id, request_stop
@@ -110,6 +111,17 @@ class Mirror:
             action = "aborted" if task["status"] in ("stopped", "in_progress") else f"marked as {task['status']}"
             self._intervention = f"Someone {action} the ClearML task {task['id']}."
         return self._intervention
+
+    def send_additions(self) -> None:
+        """Send the points and log entries that a run has gained since it ended, and change nothing else of its task."""
+        with named_lock(f"mirror {self.run_id}"):
+            run = find_run(self.run_id)
+            _, task = self._linked_task(run)
+            if task["status"] in FROZEN:
+                raise _task_changed(task["id"], f"is {task['status']}", "Its record in the local store is whole.")
+            events = EventSender(self.client, task["id"])
+            events.send_points(run.id)
+            events.send_log(run.id)
 
     def _linked_task(self, run: Run) -> tuple[Link, Document]:
         """Return the run's link and its task, first linking the run to a task if it has no usable one."""
@@ -283,7 +295,7 @@ class Mirror:
     def _write_runtime(self, run: Run, task: Document) -> None:
         """Write the run's facts, its progress and mlkit's marks into the task's runtime properties."""
         runtime = dict(task.get("runtime") or {})
-        runtime |= {name: value for name, value in run.facts.items() if name != "request"}
+        runtime |= {name: value for name, value in run.facts.items() if name not in ("request", METHODS_FACT)}
         runtime["total_steps"] = run.total_steps
         runtime["progress"] = 100 * run.step // (run.total_steps or 1)
         runtime |= speed_fields(run)

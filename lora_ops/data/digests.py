@@ -18,12 +18,13 @@ def files_digest(files: Sequence[str]) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def data_facts(data: str | Sequence[str] | None, fingerprint: str) -> dict[str, str | None]:
-    """Return the hash of a run's data files and the hash of its tokens, which `fingerprint` begins with.
-
-    The first is None for data that came through a pipe or from the Hub.
-    """
+def data_digest(data: str | Sequence[str] | None) -> str | None:
+    """Return the hash of the data's files, or None for data that came through a pipe or from the Hub."""
     files = data_files(as_list(data), lambda warning: None, Progress())
     are_files = all(Path(file).is_absolute() and Path(file).is_file() for file in files)
-    data_sha256 = files_digest(files) if are_files else None
-    return {"data_sha256": data_sha256, "tokens_sha256": fingerprint[:64]}
+    return files_digest(files) if are_files else None
+
+
+def data_facts(data: str | Sequence[str] | None, fingerprint: str) -> dict[str, str | None]:
+    """Return the hash of a run's data files and the hash of its tokens, which `fingerprint` begins with."""
+    return {"data_sha256": data_digest(data), "tokens_sha256": fingerprint[:64]}
