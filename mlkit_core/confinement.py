@@ -10,7 +10,18 @@ from mlkit_core.home import home_folder
 from mlkit_core.links import CONFINEMENT_VARIABLE
 from mlkit_core.store.registry import all_registered
 
-_STATE_FOLDERS = ("fetched", "jobs", "kernel-checks", "locks", "logs", "records", "scratch", "weights", "worker")
+_STATE_FOLDERS = (
+    "answers",
+    "fetched",
+    "jobs",
+    "kernel-checks",
+    "locks",
+    "logs",
+    "records",
+    "scratch",
+    "weights",
+    "worker",
+)
 _DATABASE_FILES = ("mlkit.db", "mlkit.db-wal", "mlkit.db-shm", "mlkit.db-journal")
 
 

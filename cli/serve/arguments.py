@@ -24,12 +24,14 @@ def parse_arguments(operation: Operation[Any, Any], arguments: dict[str, Any], o
             _rename_argument(given, first, second)
     _refuse_unknown(operation, given, known)
 
-    # Only the operator decides these two, so they are not among a tool's arguments.
+    # Only the operator decides these, so they are not among a tool's arguments.
     fields = operation.request.model_fields
     if "queue" in fields and "clearml_queue" not in given:
         given["queue"] = options.max_runs
     if "may_change_clearml" in fields:
         given["may_change_clearml"] = "manage" in options.toolsets
+    if "store" in fields:
+        given["store"] = not options.read_only
     request: Request = operation.request.parse({**operation.tool_defaults, **given}, label=str)
     return request
 

@@ -56,6 +56,10 @@ class _ToolHandlers:
         self._in_toolsets = tools_in(options.toolsets)
         self.offered = [name for name in self._in_toolsets if TOOLS[name].safety.read_only or not options.read_only]
         self._entries = {name: describe_as_offered(name, self.offered, options.toolsets) for name in self.offered}
+        for name, entry in self._entries.items():
+            # Such a tool stores its result with a run, except on a read-only server.
+            if "store" in TOOLS[name].request.model_fields and not options.read_only:
+                entry["annotations"] = entry["annotations"] | {"readOnlyHint": False}
         tools = [types.Tool.model_validate(entry) for entry in self._entries.values()]
         self._listing = types.ListToolsResult(tools=tools)
         self._runner = ToolRunner()

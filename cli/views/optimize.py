@@ -84,9 +84,13 @@ def _evaluation(result: EvalResult) -> str:
         return join_sections(field_table(result), worst, verdicts(result.checks))
     in_score_table = {name: None for name, _ in result if name.removeprefix("base_") in _IN_THE_SCORE_TABLE}
     other_fields = field_table(result.model_copy(update=in_score_table))
-    base_label = "other adapter" if result.compared_with else "base model"
+    base_label = _label_of(result.compared_with) if result.compared_with else "base model"
     samples = [_sample_reply(sample, base_label) for sample in result.samples]
     return join_sections(other_fields, _score_table(result), *samples, worst, verdicts(result.checks))
+
+
+def _label_of(other: OtherAdapterScores) -> str:
+    return "other adapter" if other.adapter else f"endpoint {other.model}"
 
 
 def _score_table(result: EvalResult) -> str:
@@ -111,7 +115,7 @@ def _score_table(result: EvalResult) -> str:
     if result.base_metrics is not None:
         columns["base model"] = column(result, "base_")
     if result.compared_with:
-        columns["other adapter"] = column(result.compared_with)
+        columns[_label_of(result.compared_with)] = column(result.compared_with)
     own = columns["adapter" if result.adapter else "model"] = column(result)
     if result.differences:
         columns["difference"] = {

@@ -1,5 +1,7 @@
 """Turns rows into prompts for generation, each with the replies that the data gives for it."""
 
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +18,7 @@ from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation
 from lora_ops.data.records import InvalidRow, require_valid_unicode
 from lora_ops.data.rows import Row
+from lora_ops.data.template_arguments import NO_ARGUMENTS, TemplateArguments
 from mlkit_core.errors import BadInput
 from mlkit_core.spelling import flag
 
@@ -31,6 +34,7 @@ class Prompt:
     text: str
     """This is the text of the prompt's last message, or all of a prompt that is no chat."""
     token_ids: list[int]
+    """A prompt for an endpoint has none, since that is sent the messages."""
     tools: Tools
     """The reply may call these tools. None means that no call is looked for, unlike an empty list."""
     references: list[ParsedReply]
@@ -39,6 +43,16 @@ class Prompt:
     """These are the prompt's messages, or None if it does not go through the chat template."""
     merged: list["Prompt"] = field(default_factory=list)
     """If this stands for the equal prompts of one or more rows, these are those, each with its own reference."""
+    arguments: TemplateArguments = NO_ARGUMENTS
+    """An endpoint is sent these for its chat template. For a local model, the tokens show them already."""
+
+    @property
+    def identity(self) -> tuple[int, ...] | str:
+        """Return a value that is equal for two prompts if the model cannot tell them apart."""
+        if self.token_ids:
+            return tuple(self.token_ids)
+        sent = [self.messages, self.tools or None, dict(self.arguments.values), self.arguments.thinking]
+        return json.dumps(sent, default=str)
 
     @property
     def originals(self) -> list["Prompt"]:
@@ -49,13 +63,16 @@ class Prompt:
 def prompts_to_answer(
     dataset: TokenizedDataset,
     config: DataConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: "PreTrainedTokenizerBase | None",
     is_wanted: Callable[[Prompt], bool] = lambda prompt: True,
 ) -> list[Prompt]:
-    """Return one prompt for each row: all of it up to its last reply, if it ends with one."""
+    """Return one prompt for each row: all of it up to its last reply, if it ends with one.
+
+    Without a tokenizer, the prompts are for an endpoint.
+    """
     notes = dataset.notes
     limit = config.max_length or config.max_positions
-    builder = _PromptBuilder(dataset, config, tokenizer)
+    builder = _builder_for(dataset, config, tokenizer)
     prompts = []
     for row in _with_documents_split(dataset.rows):
         try:
@@ -78,7 +95,7 @@ def prompts_to_score(
     dataset: TokenizedDataset,
     rows: Sequence[Row],
     config: DataConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: "PreTrainedTokenizerBase | None",
     is_scorable: Callable[[Prompt], bool],
 ) -> list[Prompt]:
     """Return a prompt for each reply in `rows` that training would learn, and for each row that has no reply.
@@ -87,8 +104,8 @@ def prompts_to_score(
     """
     _refuse_plain_text(rows)
     notes = dataset.notes
-    builder = _PromptBuilder(dataset, config, tokenizer)
-    prompt_by_tokens: dict[tuple[int, ...], Prompt] = {}
+    builder = _builder_for(dataset, config, tokenizer)
+    prompt_by_identity: dict[object, Prompt] = {}
     too_long_count = 0
     for row in rows:
         if row.where in notes.invalid_places:
@@ -99,7 +116,7 @@ def prompts_to_score(
                     too_long_count += 1
                 elif is_scorable(prompt):
                     empty = replace(prompt, references=[], merged=[])
-                    joint = prompt_by_tokens.setdefault(tuple(prompt.token_ids), empty)
+                    joint = prompt_by_identity.setdefault(prompt.identity, empty)
                     joint.references.extend(prompt.references)
                     joint.merged.append(prompt)
         except InvalidRow as problem:
@@ -107,7 +124,7 @@ def prompts_to_score(
     if too_long_count:
         limit = flag("--max-length", dataset.max_length)
         notes.warn(f"{notes.name}: {too_long_count:,} of the prompts pass {limit}, and are not scored.")
-    return _summarize_and_require_some(list(prompt_by_tokens.values()), notes)
+    return _summarize_and_require_some(list(prompt_by_identity.values()), notes)
 
 
 def _refuse_plain_text(rows: Sequence[Row]) -> None:
@@ -132,20 +149,58 @@ def _with_documents_split(rows: Sequence[Row]) -> Iterator[Row]:
                 yield row._replace(place=f"{file_prefix}line {number}", content=line)
 
 
-class _PromptBuilder:
-    """Makes the prompts of a dataset's rows, with the same template and arguments that training uses."""
+def _builder_for(
+    dataset: TokenizedDataset, config: DataConfig, tokenizer: "PreTrainedTokenizerBase | None"
+) -> "_PromptBuilder":
+    return _MessagesBuilder(dataset, config) if tokenizer is None else _TokensBuilder(dataset, config, tokenizer)
 
-    def __init__(self, dataset: TokenizedDataset, config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._rows = dataset.rows
-        self._tokenizer = tokenizer
-        self._row_template = RowTemplate(dataset, config, tokenizer)
-        self._text_encoder = TextEncoder(tokenizer, self._row_template.markup)
+
+class _PromptBuilder(ABC):
+    """Makes the prompts of a dataset's rows."""
 
     def prompts(self, row: Row, every_reply: bool) -> Iterator[Prompt]:
         """Yield the prompt of each of a row's learned replies, or only its last prompt if `every_reply` is False."""
         for prompt in self._prompts_in_content(row, every_reply):
             has_only_answer = row.answer and not prompt.references
             yield replace(prompt, references=[ParsedReply(row.answer)]) if has_only_answer else prompt
+
+    @abstractmethod
+    def _prompts_in_content(self, row: Row, every_reply: bool) -> Iterator[Prompt]:
+        """Yield the same prompts, with only the references that the row's own messages or text give."""
+
+
+class _MessagesBuilder(_PromptBuilder):
+    """Makes prompts for an endpoint, which applies its own chat template."""
+
+    def __init__(self, dataset: TokenizedDataset, config: DataConfig) -> None:
+        dataset.thinking = config.thinking
+        self._thinking = {"auto": None, "on": True, "off": False}[config.thinking]
+        messages = (message for row in dataset.rows for chat in row.chats for message in chat.messages)
+        self._any_row_calls_tools = any("tool_calls" in message for message in messages)
+
+    def _prompts_in_content(self, row: Row, every_reply: bool) -> Iterator[Prompt]:
+        if not row.chats:
+            raise InvalidRow(f"an endpoint takes only chats. To ask a text in one, use {flag('--prompt-column')}")
+        chat = row.chats[0]
+        tools = chat.tools or ([] if self._any_row_calls_tools else None)
+        arguments = chat.arguments
+        if arguments.thinking is None:
+            arguments = replace(arguments, thinking=self._thinking)
+        for index, reply in _replies_to_prompt_for(chat, every_reply):
+            messages = chat.messages[:index]
+            require_valid_unicode(json.dumps(messages, ensure_ascii=False, default=str))
+            references = [ParsedReply.from_message(reply)] if reply else []
+            yield Prompt(row, messages[-1]["content"], [], tools, references, messages, arguments=arguments)
+
+
+class _TokensBuilder(_PromptBuilder):
+    """Makes prompts for a local model, with the same template and arguments that training uses."""
+
+    def __init__(self, dataset: TokenizedDataset, config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._rows = dataset.rows
+        self._tokenizer = tokenizer
+        self._row_template = RowTemplate(dataset, config, tokenizer)
+        self._text_encoder = TextEncoder(tokenizer, self._row_template.markup)
 
     def _prompts_in_content(self, row: Row, every_reply: bool) -> Iterator[Prompt]:
         if isinstance(row.content, str):
@@ -181,21 +236,9 @@ class _PromptBuilder:
             chat = template.split_parallel_calls(chat)
         messages = chat.messages
         tools = self._expected_tools(chat)
-
-        # A reply that opens the chat has no prompt.
-        learned_indices = [index for index, is_learned in enumerate(chat.learned) if is_learned and index > 0]
-        if every_reply and (learned_indices or chat.exclusion_keys):
-            reply_indices = learned_indices
-        elif chat.ends_with_reply:
-            reply_indices = [len(messages) - 1]
-        else:
-            reply_indices = [len(messages)]
-
-        for index in reply_indices:
-            if index == 0:
-                raise InvalidRow("it has no prompt")
+        for index, reply in _replies_to_prompt_for(chat, every_reply):
             token_ids = self._token_ids(template.prompt(chat.up_to(index)))
-            references = [self._parser.reference(messages[index], tools)] if index in learned_indices else []
+            references = [self._parser.reference(reply, tools)] if reply else []
             yield Prompt(row, messages[index - 1]["content"], token_ids, tools, references, messages[:index])
 
     def _expected_tools(self, chat: Conversation) -> Tools:
@@ -222,6 +265,23 @@ class _PromptBuilder:
     def _token_ids(self, text: str) -> list[int]:
         require_valid_unicode(text)
         return list(tokenize(self._tokenizer, [text])[0].ids)
+
+
+def _replies_to_prompt_for(chat: Conversation, every_reply: bool) -> Iterator[tuple[int, Message | None]]:
+    """Yield the index of each reply that is to be generated, with the chat's own reply there if that is learned."""
+    # A reply that opens the chat has no prompt.
+    learned_indices = [index for index, is_learned in enumerate(chat.learned) if is_learned and index > 0]
+    if every_reply and (learned_indices or chat.exclusion_keys):
+        reply_indices = learned_indices
+    elif chat.ends_with_reply:
+        reply_indices = [len(chat.messages) - 1]
+    else:
+        reply_indices = [len(chat.messages)]
+
+    for index in reply_indices:
+        if index == 0:
+            raise InvalidRow("it has no prompt")
+        yield index, chat.messages[index] if index in learned_indices else None
 
 
 def _has_only_excluded_replies(row: Row) -> bool:

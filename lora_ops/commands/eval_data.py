@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
-from lora_ops.chat.dataset import TokenizedDataset
+from lora_ops.chat.dataset import DataConfig, TokenizedDataset
 from lora_ops.chat.loader import read_dataset, tokenize_dataset
 from lora_ops.chat.prompts import Prompt
 from lora_ops.commands.requests import EvalRequest
@@ -18,6 +18,7 @@ from mlkit_core.errors import BadInput
 from mlkit_core.operation import flag_name
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
+from mlkit_core.store.registry import Registered
 
 
 class Subject(NamedTuple):
@@ -25,15 +26,40 @@ class Subject(NamedTuple):
 
     request: EvalRequest
     """This has the quantization that the model is measured with."""
-    pretrained: Pretrained
+    model: Pretrained | Registered
     dataset: TokenizedDataset
     prompts: list[Prompt]
 
+    @property
+    def adapter_folder(self) -> str | None:
+        return self.model.adapter_folder if isinstance(self.model, Pretrained) else None
+
 
 def load_subject(
-    request: EvalRequest, data: str | list[str], pretrained: Pretrained, scores: list[str], progress: Progress
+    request: EvalRequest, data: str | list[str], model: Pretrained | Registered, scores: list[str], progress: Progress
 ) -> Subject:
     """Read the examples whose loss is measured, and the prompts whose replies are scored."""
+    if isinstance(model, Registered):
+        return _load_for_endpoint(request, data, model, scores, progress)
+    return _load_for_local_model(request, data, model, scores, progress)
+
+
+def _load_for_endpoint(
+    request: EvalRequest, data: str | list[str], endpoint: Registered, scores: list[str], progress: Progress
+) -> Subject:
+    if not scores:
+        message = f"{endpoint.name} is an endpoint, whose loss cannot be measured."
+        raise BadInput("missing_argument", message, f"Score its replies with {flag('--metric')}.")
+    config = with_columns_for_scores(request.pick(DataConfig, prompts_suffice=True), scores)
+    dataset = read_dataset(data, config, progress)
+    prompts = prompts_for_metrics(metrics_in(scores), dataset, dataset.rows, config, tokenizer=None)
+    progress.warn_all(metric_warnings(metrics_in(scores), prompts))
+    return Subject(request, endpoint, dataset, prompts)
+
+
+def _load_for_local_model(
+    request: EvalRequest, data: str | list[str], pretrained: Pretrained, scores: list[str], progress: Progress
+) -> Subject:
     request = request.model_copy(update={"quantize": quantization_for(request, pretrained.adapter, progress)})
     tokenizer = tokenizer_for(request, pretrained)
     config = with_columns_for_scores(data_config(request, pretrained, progress), scores)
@@ -54,10 +80,11 @@ def load_subject(
 
 
 def require_same_rows(first: Subject, second: Subject) -> None:
-    """Refuse to compare two adapters that do not see the same rows, or that read other columns of them."""
+    """Refuse to compare two models that do not see the same rows, or that read other columns of them."""
+    have_losses = isinstance(first.model, Pretrained) and isinstance(second.model, Pretrained)
 
     def rows_seen(subject: Subject) -> list[tuple[object, ...]]:
-        with_loss = [(example.place,) for example in subject.dataset.examples]
+        with_loss = [(example.place,) for example in subject.dataset.examples if have_losses]
         with_reply = [
             (each.row.place, each.text, each.references) for prompt in subject.prompts for each in prompt.originals
         ]
@@ -66,7 +93,7 @@ def require_same_rows(first: Subject, second: Subject) -> None:
     for ours, theirs in zip_longest(rows_seen(first), rows_seen(second)):
         if ours != theirs:
             place, *_ = ours or theirs
-            message = f"The two adapters do not read the data alike, from {place} on, so their scores cannot be paired."
+            message = f"The two models do not read the data alike, from {place} on, so their scores cannot be paired."
             hint = (
                 f"If they were trained on other columns, give {flag('--prompt-column')} and "
                 f"{flag('--response-column')}. If a row is too long for one of them, raise {flag('--max-length')}."

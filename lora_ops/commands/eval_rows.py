@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
@@ -50,10 +50,11 @@ def row_lines(rows: Sequence[Row], measured: "Measurements") -> Iterator[Line]:
 def with_baseline(lines: Sequence[Line], rows: Sequence[Row], baseline: "Measurements") -> list[Line]:
     """Return the lines, each with the loss, the reply and the scores of the model that was compared."""
     kept_keys = ("loss", "reply", "finish_reason", "scores", "extras")
-    return [
-        line | {"baseline": {key: others[key] for key in kept_keys if key in others}}
-        for line, others in zip(lines, row_lines(rows, baseline), strict=True)
-    ]
+    others_by_row: dict[str, deque[Line]] = defaultdict(deque)
+    for other in row_lines(rows, baseline):
+        others_by_row[other["row"]].append({key: other[key] for key in kept_keys if key in other})
+    # An endpoint has no line for a row that has only a loss.
+    return [line | {"baseline": others.popleft() if (others := others_by_row[line["row"]]) else None} for line in lines]
 
 
 def worst_rows(lines: Sequence[Line], deciding_score: str | None) -> list[WorstRow]:

@@ -1,7 +1,6 @@
 """Handles `optimize eval`: measures a model's loss and its generated replies, and checks conditions on them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -13,8 +12,10 @@ from lora_ops.chat.template_files import locate_template
 from lora_ops.choices import MetricName, ObjectiveName
 from lora_ops.commands.eval_data import Subject, have_same_tokens, load_subject, require_same_rows
 from lora_ops.commands.eval_rows import row_lines, with_baseline, worst_rows
+from lora_ops.commands.model_or_endpoint import find_endpoint, find_model_or_endpoint, warn_of_unused_concurrency
 from lora_ops.commands.requests import EvalRequest
 from lora_ops.commands.results import Difference, EvalResult, OtherAdapterScores
+from lora_ops.commands.stored_evaluation import store_with_run
 from lora_ops.data.examples import count_supervised
 from lora_ops.data.sources import STDIN, as_list, locate
 from lora_ops.evaluation.function_names import functions_in, locate_score, short_name
@@ -34,6 +35,7 @@ from mlkit_core.errors import BadInput
 from mlkit_core.files import sole_writer, staged
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
+from mlkit_core.store.registry import Registered
 
 if TYPE_CHECKING:
     from lora_ops.commands.measuring import Measurements
@@ -52,25 +54,29 @@ class _Baseline(NamedTuple):
 
 def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
     refuse_functions_from_tools("metric", request.metrics)
-    pretrained = find_pretrained(request.model, request.adapter, request.trust_remote_code, request.revision)
-    other_adapter = _other_adapter(request)
+    model = find_model_or_endpoint(request)
+    other_model = _other_model(request, model)
     data = locate(request.data)
     conditions = _conditions(request)
-    if request.compare and not pretrained.adapter:
+    if request.compare and not model.adapter:
         message = f"{flag('--compare')} needs {flag('--adapter')}."
         raise BadInput("invalid_argument", message, "Give the adapter to compare with its base model.")
     scores = list(map(locate_score, _scores(request, conditions)))
-    output = _output_file(request, data, scores, pretrained, other_adapter)
+    output = _output_file(request, data, scores, model, other_model)
 
     functions = UserFunctions(functions_in(scores), request.function_timeout, progress)
     with translating_oom_errors(), progress.collecting_warnings() as warnings, functions:
-        subject = load_subject(request, data, pretrained, scores, progress)
+        if not any(isinstance(each, Registered) for each in (model, other_model)):
+            warn_of_unused_concurrency(request, progress)
+        subject = load_subject(request, data, model, scores, progress)
         functions.use_columns_of(subject.prompts)
-        other = load_subject(request, data, other_adapter, scores, progress) if other_adapter else None
+        other = load_subject(request, data, other_model, scores, progress) if other_model else None
         if other:
             require_same_rows(subject, other)
-        objective = _objective(request, subject.dataset, pretrained, progress)
+        objective = _objective(request, subject.dataset, model, progress) if isinstance(model, Pretrained) else None
         own, baseline = _measure(subject, other, objective, scores, functions, progress)
+        digests = {function.name: functions.digests[function.file] for function in functions_in(scores)}
+        stored = store_with_run(subject, data, own, digests, progress) if request.store else None
 
     lines = list(row_lines(subject.dataset.rows, own))
     if output:
@@ -89,8 +95,10 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
         output=str(output) if output else None,
         checks=checks,
         passed=all(check.passed for check in checks) if checks else None,
-        model=pretrained.name,
-        adapter=pretrained.adapter_folder,
+        task_id=stored.task_id if stored else None,
+        stored_as=stored.data_name if stored else None,
+        model=model.name,
+        adapter=subject.adapter_folder,
         objective=objective,
     )
 
@@ -98,26 +106,36 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
 def _measure(
     subject: Subject,
     other: Subject | None,
-    objective: ObjectiveName,
+    objective: ObjectiveName | None,
     scores: list[str],
     functions: UserFunctions,
     progress: Progress,
 ) -> tuple["Measurements", _Baseline | None]:
     """Measure the model, and then the one that it is compared with, under the same objective."""
     # These import torch, so bad data is refused before them.
+    from lora_ops.commands.endpoint_measuring import measure_endpoint
     from lora_ops.commands.measuring import Measurer
     from lora_ops.evaluation.scoring import Scorer
 
-    pretrained = subject.pretrained
-    beta = _beta(subject.request, objective, pretrained, progress)
     scorer = Scorer(scores, functions, progress)
+
+    def endpoint_baseline() -> _Baseline | None:
+        if other is None or not isinstance(other.model, Registered):
+            return None
+        return _Baseline(measure_endpoint(other, other.model, scorer, progress))
+
+    if isinstance(subject.model, Registered):
+        return measure_endpoint(subject, subject.model, scorer, progress), endpoint_baseline()
+
+    assert objective is not None
+    beta = _beta(subject.request, objective, subject.model, progress)
     measurer = Measurer(subject, objective, beta, scorer, progress)
     examples = measurer.with_loss_inputs(subject.dataset.examples)
-    own = measurer.measure(pretrained, examples, "the adapter's" if pretrained.adapter else "the model's")
+    own = measurer.measure(examples, "the adapter's" if subject.adapter_folder else "the model's")
     if subject.request.compare:
-        return own, _Baseline(measurer.measure(replace(pretrained, adapter=None), examples, "the base model's"))
-    if other is None:
-        return own, None
+        return own, _Baseline(measurer.measure(examples, "the base model's", with_adapter=False))
+    if other is None or isinstance(other.model, Registered):
+        return own, endpoint_baseline()
 
     others_measurer = Measurer(other, objective, beta, scorer, progress)
     needs_reference = objective_class(objective).needs_reference
@@ -127,7 +145,7 @@ def _measure(
     # Two DPO losses can be compared only if they are measured from the same reference model.
     uses_first_reference = needs_reference and has_like_loss
     others_examples = examples if uses_first_reference else others_measurer.with_loss_inputs(other.dataset.examples)
-    measured = others_measurer.measure(other.pretrained, others_examples, "the other adapter's")
+    measured = others_measurer.measure(others_examples, "the other adapter's")
     return own, _Baseline(measured, has_like_loss)
 
 
@@ -141,8 +159,8 @@ def _comparison_fields(own: "Measurements", baseline: _Baseline, other: Subject 
     if other is None:
         return measured.reply_fields("base_") | {"base_loss": measured.value("loss"), "differences": differences}
     compared_with = OtherAdapterScores(
-        adapter=str(other.pretrained.adapter_folder),
-        model=other.pretrained.name,
+        adapter=other.adapter_folder,
+        model=other.model.name,
         quantize=measured.execution["quantize"],
         loss=measured.value("loss"),
         **measured.reply_fields(),
@@ -150,20 +168,30 @@ def _comparison_fields(own: "Measurements", baseline: _Baseline, other: Subject 
     return {"compared_with": compared_with, "differences": differences}
 
 
-def _other_adapter(request: EvalRequest) -> Pretrained | None:
-    """Return the adapter to compare with. It goes on its own base model, unless the request names one."""
+def _other_model(request: EvalRequest, first: Pretrained | Registered) -> Pretrained | Registered | None:
+    """Return the endpoint or the adapter to compare with. That goes on its own base, unless the request names one."""
     if not request.compare_with:
         return None
     if STDIN in as_list(request.data):
-        message = f"{flag('--compare-with')} reads the data once for each adapter, so it cannot read standard input."
+        message = f"{flag('--compare-with')} reads the data once for each model, so it cannot read standard input."
         raise BadInput("invalid_argument", message, "Save the data as a file.")
+    if endpoint := find_endpoint(request.compare_with):
+        return endpoint
+    if isinstance(first, Registered):
+        message = f"{first.name} is an endpoint, which can be compared only with another."
+        hint = f"Give the adapter as {flag('--adapter')}, and {flag('--compare-with', first.name)}."
+        raise BadInput("invalid_argument", message, hint)
     # Without --adapter, --model names the model to measure, which need not be the other adapter's base.
     model, revision = (request.model, request.revision) if request.adapter else (None, None)
     return find_pretrained(model, request.compare_with, request.trust_remote_code, revision)
 
 
 def _output_file(
-    request: EvalRequest, data: str | list[str], scores: list[str], pretrained: Pretrained, other: Pretrained | None
+    request: EvalRequest,
+    data: str | list[str],
+    scores: list[str],
+    model: Pretrained | Registered,
+    other: Pretrained | Registered | None,
 ) -> Path | None:
     """Return the file for the rows, if the request names one, after checking that it may be written."""
     if not request.output:
@@ -173,7 +201,7 @@ def _output_file(
         raise BadInput("bad_path", "Standard output is for the report, so the rows cannot go there.", hint)
     template = locate_template(request.chat_template) if request.chat_template else None
     function_files = [function.file for function in functions_in(scores)]
-    output = output_file(request.output, Inputs.of(pretrained, data, template, function_files), hint)
+    output = output_file(request.output, Inputs.of(model, data, template, function_files), hint)
     if other:
         Inputs.of(other).require_kept([output])
     if output.exists() and not request.overwrite:

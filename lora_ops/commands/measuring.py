@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -70,7 +71,7 @@ class Measurements:
     def differences_from(self, other: "Measurements", compares_loss: bool) -> dict[str, Score]:
         """Return the paired difference in each score, and if it is wanted in the loss, from another model's."""
         pairs = {name: (tally, other.scores.tallies[name]) for name, tally in self.scores.tallies.items()}
-        if compares_loss and self.row_losses:
+        if compares_loss and self.row_losses and other.row_losses:
             pairs = {"loss": (self._loss_tally, other._loss_tally), **pairs}
         differences = {name: ours.minus(theirs) for name, (ours, theirs) in pairs.items()}
         return {name: difference for name, difference in differences.items() if difference}
@@ -87,6 +88,7 @@ class Measurer:
         self, subject: Subject, objective: ObjectiveName, beta: float | None, scorer: Scorer, progress: Progress
     ) -> None:
         request, pretrained, _, prompts = subject
+        assert isinstance(pretrained, Pretrained)
         self._objective_name = objective
         self._objective = objective_class(objective)(beta=beta or 0)
         self._hardware = choose_hardware(request.pick(HardwareConfig), pretrained.spec, pretrained.lora)
@@ -106,14 +108,14 @@ class Measurer:
         model = self._load(reference_of(self._pretrained, had_reference, self._progress), examples)
         return with_reference(examples, reference_log_probs(model, examples, self._advance))
 
-    def measure(self, source: Pretrained, examples: list[Example], whose: str) -> Measurements:
-        """Measure a model, whose replies a warning calls `whose`, as in "the base model's"."""
-        model = self._load(source, examples)
+    def measure(self, examples: list[Example], whose: str, with_adapter: bool = True) -> Measurements:
+        """Measure the model, whose replies a warning calls `whose`, as in "the base model's"."""
+        model = self._load(self._pretrained if with_adapter else replace(self._pretrained, adapter=None), examples)
         loss_metrics, losses = self._losses(model, examples) if examples else ({}, [])
         answers = []
         if self._scorer.names:
             answers = self._generation.all_answers(model)
-            self._warn_of_cut_replies(whose, answers)
+            warn_of_cut_replies(whose, answers, self._progress)
         scores = self._scorer.score(self._generation.prompts, answers)
         execution = model.replica.execution() | {"peak_bytes": model.peak_bytes()}
         return Measurements(loss_metrics, losses, scores, answers, execution)
@@ -129,13 +131,6 @@ class Measurer:
             metrics["perplexity"] = math.exp(loss)
         return metrics, row_losses(self._objective, examples, log_probs)
 
-    def _warn_of_cut_replies(self, whose: str, answers: list[Answer]) -> None:
-        cut = sum(answer.is_cut for answer in answers)
-        if not cut:
-            return
-        limit = flag("--max-tokens")
-        self._progress.warn(f"{cut:,} of {whose} {len(answers):,} replies reached the token limit ({limit}).")
-
     def _load(self, source: Pretrained, examples: list[Example]) -> LocalModel:
         gc.collect()  # The model before this one has reference cycles, so only this frees it.
         work = Workload(
@@ -149,3 +144,8 @@ class Measurer:
         report = model.replica.engine.report
         require_exact_log_probs(self._objective_name, report.path, report.path_reason)
         return model
+
+
+def warn_of_cut_replies(whose: str, answers: list[Answer], progress: Progress) -> None:
+    if cut := sum(answer.is_cut for answer in answers):
+        progress.warn(f"{cut:,} of {whose} {len(answers):,} replies reached the token limit ({flag('--max-tokens')}).")

@@ -76,10 +76,10 @@ def require_chats(prompts: Sequence[Prompt]) -> None:
 
 def references_by_prompt(prompts: Sequence[Prompt]) -> list[list[str]]:
     """Return for each prompt the distinct references of all the rows that have the same prompt."""
-    by_tokens: dict[tuple[int, ...], dict[str, None]] = {}
+    by_identity: dict[object, dict[str, None]] = {}
     for prompt in prompts:
-        by_tokens.setdefault(tuple(prompt.token_ids), {}).update(dict.fromkeys(map(as_text, prompt.references)))
-    return [list(by_tokens[tuple(prompt.token_ids)]) for prompt in prompts]
+        by_identity.setdefault(prompt.identity, {}).update(dict.fromkeys(map(as_text, prompt.references)))
+    return [list(by_identity[prompt.identity]) for prompt in prompts]
 
 
 def _not_trained(message: Message) -> Message:

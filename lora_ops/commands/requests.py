@@ -101,7 +101,7 @@ class InspectRequest(RemoteCodeOption, SampledDataOptions):
     """How many rows to show."""
 
 
-class _GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
+class GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
     """The options that `optimize predict` and `optimize eval` share."""
 
     max_tokens: Count = DEFAULT_REPLY_TOKENS
@@ -114,6 +114,8 @@ class _GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
     """Draw only from the likeliest tokens that together have this probability."""
     seed: Seed = 0
     """The random seed for {--max-rows} and for drawing replies."""
+    concurrency: Annotated[int, Field(ge=1, le=256), Flag(for_tools=False)] = 4
+    """The requests that a registered endpoint is sent at a time."""
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -125,7 +127,7 @@ class _GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
         return self
 
 
-class PredictRequest(Repeatable, _GenerationOptions):
+class PredictRequest(Repeatable, GenerationOptions):
     """The arguments of `optimize predict`."""
 
     objective: Annotated[Literal["auto"], _HIDDEN] = "auto"
@@ -142,7 +144,7 @@ class PredictRequest(Repeatable, _GenerationOptions):
     """messages writes whole chats that {optimize train} reads, in which a reply that was cut is not trained on."""
 
 
-class EvalRequest(_GenerationOptions):
+class EvalRequest(GenerationOptions):
     """The arguments of `optimize eval`."""
 
     objective: Literal["auto", FixedDataObjective] = "auto"
@@ -151,8 +153,8 @@ class EvalRequest(_GenerationOptions):
     """Also generate replies, and score them against the references."""
     compare: bool = False
     """Also measure the base model, and show replies that differ."""
-    compare_with: Annotated[Text | None, Flag("DIR|ID")] = None
-    """Also measure this other adapter, in place of the base model."""
+    compare_with: Annotated[Text | None, Flag("DIR|ID|NAME")] = None
+    """Also measure this other adapter or registered endpoint, in place of the base model."""
     check: Annotated[list[Text], OneOrMany, Flag("CONDITION")] = []
     """A condition such as "bleu>=50", or with compare "loss<baseline"."""
     beta: Beta = None
@@ -163,6 +165,8 @@ class EvalRequest(_GenerationOptions):
     """Replace that file if it exists."""
     function_timeout: FunctionTimeout = 120.0
     """How long a metric function may take for one call."""
+    store: Annotated[bool, Flag(negatable=True, for_tools=False)] = True
+    """Store an adapter's figures with its run, under the data's name."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

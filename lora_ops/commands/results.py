@@ -70,13 +70,13 @@ class WorstRow(Result):
 
 
 class OtherAdapterScores(Result):
-    """What was measured of the adapter that {--compare-with} names."""
+    """What was measured of the adapter or the endpoint that {--compare-with} names."""
 
-    adapter: str
+    adapter: str | None
     """Its folder."""
     model: str
-    """The base model that it was measured on."""
-    quantize: Quantization
+    """The base model that it was measured on, or the endpoint."""
+    quantize: Quantization | None
     """Whether that model's weights were held in 4 bits."""
     loss: float | None
     """Its loss."""
@@ -132,6 +132,10 @@ class _EvalScores(Result):
     """The rows with the lowest score on the first metric, or else with the highest loss."""
     output: str | None = None
     """The file with each row's loss, replies and scores."""
+    task_id: str | None = None
+    """The run that the figures were stored with."""
+    stored_as: str | None = None
+    """Their name there, as in NAME/loss."""
     passed: bool | None
     """Whether every check holds. The exit code is 6 if not."""
     checks: list[Verdict]
@@ -163,10 +167,10 @@ class PredictResult(Result):
     adapter: str | None
     """The adapter's folder."""
     device: str
-    """The device that did the work."""
-    dtype: str
-    """The compute dtype."""
-    quantize: Quantization
+    """The device that did the work, or an endpoint's address."""
+    dtype: str | None = None
+    """The compute dtype; null for an endpoint."""
+    quantize: Quantization | None = None
     """Whether the layers' weights were held in 4 bits."""
     streamed_layers: int = 0
     """The layers whose frozen weights were read again for every token, and not held on the device."""

@@ -20,7 +20,8 @@ class Answer(NamedTuple):
     reply: ParsedReply
     is_cut: bool
     """This is true if the reply reached the token limit."""
-    token_ids: list[int]
+    token_ids: list[int] | None
+    """An endpoint's answer has None."""
     text: str
     """This is all of the reply but its special tokens, with any reasoning."""
 

@@ -30,8 +30,8 @@ class GeneratedReply(NamedTuple):
     """Holds a reply in each of the forms that a score may need."""
 
     prompt: Prompt
-    token_ids: list[int]
-    """These end with the stop token, unless the reply was cut."""
+    token_ids: list[int] | None
+    """These end with the stop token, unless the reply was cut. An endpoint's reply has None."""
     text: str
     """This is all of the reply but its special tokens, with any reasoning."""
     parsed: "ParsedReply"
@@ -116,6 +116,8 @@ def _error(function: FunctionName, failure: FunctionFailure, replies: Sequence[G
     hint = "Mend the function."
     if failure.has_timed_out:
         hint = f"Mend the function, or raise {flag('--function-timeout')}."
+    elif replies[0].token_ids is None and "NoneType" in failure.clause:
+        hint += " An endpoint does not give its tokens, so each of the completion_ids is None."
     elif failure.clause.startswith(("raised TypeError", "raised AttributeError")):
         form = "a list of messages" if first_row.has_turns else "a string"
         hint += f" Like this row's prompt, each of its completions is {form}."

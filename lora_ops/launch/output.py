@@ -14,6 +14,7 @@ from mlkit_core.files import LOCK, STAGING
 from mlkit_core.outputs.kinds import ADAPTER, MERGED_MODEL, TEMPLATES_FOLDER
 from mlkit_core.outputs.records import RECORD_FILE
 from mlkit_core.spelling import flag
+from mlkit_core.store.registry import Registered
 
 _LOADED_SUFFIXES = (".safetensors", ".bin", ".model", ".tiktoken", ".jinja", ".py")
 _LOADED_NAMES = {
@@ -35,12 +36,12 @@ class Inputs:
     """These hold the model and the adapter."""
 
     @classmethod
-    def of(cls, pretrained: Pretrained, *located: str | Sequence[str] | None) -> Self:
+    def of(cls, pretrained: Pretrained | Registered, *located: str | Sequence[str] | None) -> Self:
         """Collect the absolute paths among a model and some sources of data. Hub ids and the like are ignored."""
         sources = [Path(source) for group in located for source in as_list(group)]
-        folders = [Path(pretrained.name)]
-        if pretrained.adapter:
-            folders.append(pretrained.adapter.folder)
+        folders = []
+        if isinstance(pretrained, Pretrained):
+            folders = [Path(name) for name in (pretrained.name, pretrained.adapter_folder) if name]
         return cls(
             data=[path for path in sources if path.is_absolute()],
             model_folders=[path for path in folders if path.is_absolute()],

@@ -20,9 +20,9 @@ def prompts_for_metrics(
     dataset: TokenizedDataset,
     rows: Sequence[Row],
     config: DataConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: "PreTrainedTokenizerBase | None",
 ) -> list[Prompt]:
-    """Return a prompt for each reply in `rows` that the metrics can score."""
+    """Return a prompt for each reply in `rows` that the metrics can score. An endpoint has no tokenizer."""
     return scorable_prompts(names, dataset, config, partial(prompts_to_score, dataset, rows, config, tokenizer))
 
 

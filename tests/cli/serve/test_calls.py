@@ -37,7 +37,7 @@ def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train,
     values |= {"project_name": "mlkit", "conditions": ["loss/train<99"], "pattern": "ml", "experiment_pattern": "o"}
     with transaction() as db:
         before = list(db.iterdump())
-    agent = connect()
+    agent = connect(read_only=True)
     for name, operation in TOOLS.items():
         needs_clearml = name in ("list_queues", "list_datasets")
         if needs_clearml or not operation.safety.read_only:
@@ -53,6 +53,8 @@ def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train,
         words = []
         for value in arguments.values():
             words += [value] if isinstance(value, str) else value
+        if "store" in operation.request.model_fields:
+            words.append("--no-store")
         expected = mlkit(operation.command, *words, **options).result
         if name == "evaluate_lora_adapter":  # The tool ran with another number of threads.
             for key in ("loss", "perplexity", "peak_bytes"):

@@ -164,3 +164,13 @@ def test_results_speak_of_arguments_and_either_spelling_is_taken(connect):
     assert any(re.fullmatch(r"nproc=\d+ shard=true", each) for each in plan["would_fit_with"])
     assert agent.error("list_tasks", project="none", tag="t")["code"] == "project_not_found"
     assert agent.error("start_lora_training", lora_rank=4, rank=8)["code"] == "invalid_argument"
+
+
+@pytest.mark.slow
+def test_a_read_only_server_evaluates_and_stores_nothing(connect, train, data):
+    run_id = train(max_steps=1).result["task_id"]
+    for read_only, stored_as in ((True, None), (False, "chats.jsonl")):
+        agent = connect(read_only=read_only)
+        assert agent.tools()["evaluate_lora_adapter"].annotations.read_only_hint is read_only
+        assert agent.call("evaluate_lora_adapter", adapter=run_id, data=str(data))["stored_as"] == stored_as
+        assert agent.call("list_tasks", sort="chats.jsonl/loss")["total"] == (0 if read_only else 1)
