@@ -8,12 +8,10 @@ Its converters need the sentencepiece package.
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -23,6 +21,7 @@ import requests
 from tabulate import tabulate
 
 from benchmarks.recipe import SMALL_MODEL
+from benchmarks.servers import llama_server
 from mlkit_core.units import counted
 
 THIS_CHECKOUT = Path(__file__).parents[1]
@@ -64,49 +63,27 @@ def mlkit_rate(checkout: Path, scratch: Path, rows: int) -> float:
 
 def llama_cpp_rate(llama_cpp: Path, scratch: Path, prompts: list[list[int]], rows: int) -> float:
     """Return the tokens a second, over all rows, at which llama-server decodes."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    files = ["--model", scratch / "model.gguf", "--lora", scratch / "adapter.gguf"]
-    sizes = ["--parallel", rows, "--ctx-size", 256 * rows, "--threads", os.cpu_count()]
-    command = [llama_cpp / "build/bin/llama-server", *files, *sizes, "--host", "127.0.0.1", "--port", port, "--offline"]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            _wait_until_ready(server, port)
-            body = {"prompt": prompts[:rows], "temperature": 0, "ignore_eos": True, "cache_prompt": True}
-            # The first request only fills the cache, so that no prompt's work is counted as decoding.
-            requests.post(f"http://127.0.0.1:{port}/completion", json=body | {"n_predict": 1}, timeout=900)
-            reply = requests.post(
-                f"http://127.0.0.1:{port}/completion", json=body | {"n_predict": NEW_TOKENS}, timeout=900
-            )
-        finally:
-            server.terminate()
+    with llama_server(llama_cpp, scratch / "model.gguf", [scratch / "adapter.gguf"], slots=rows) as server:
+        body = {"prompt": prompts[:rows], "temperature": 0, "ignore_eos": True, "cache_prompt": True}
+        # The first request only fills the cache, so that no prompt's work is counted as decoding.
+        requests.post(f"{server.url}/completion", json=body | {"n_predict": 1}, timeout=900)
+        reply = requests.post(f"{server.url}/completion", json=body | {"n_predict": NEW_TOKENS}, timeout=900)
     results = reply.json() if rows > 1 else [reply.json()]
     # The row that started last is the one that waited for no other's prompt.
     return rows * (NEW_TOKENS - 1) / min(result["timings"]["predicted_ms"] / 1000 for result in results)
 
 
-def _wait_until_ready(server: subprocess.Popen[bytes], port: int) -> None:
-    while server.poll() is None:
-        try:
-            if requests.get(f"http://127.0.0.1:{port}/health", timeout=5).ok:
-                return
-        except requests.ConnectionError:
-            pass
-        time.sleep(0.2)
-    raise SystemExit("llama-server ended before it was ready.")
-
-
-def convert_to_gguf(llama_cpp: Path, model: str, scratch: Path) -> None:
-    """Write the model and the adapter as GGUF files in F16, with llama.cpp's own converters."""
+def convert_to_gguf(llama_cpp: Path, model: str, scratch: Path, adapters: Sequence[str]) -> None:
+    """Write the model and these adapters in `scratch` as GGUF files in F16, with llama.cpp's own converters."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     folder = scratch / "model"
     AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
-    conversions = (
-        ["convert_hf_to_gguf.py", folder, "--outfile", scratch / "model.gguf"],
-        ["convert_lora_to_gguf.py", scratch / "adapter", "--base", folder, "--outfile", scratch / "adapter.gguf"],
-    )
+    conversions = [["convert_hf_to_gguf.py", folder, "--outfile", scratch / "model.gguf"]]
+    for name in adapters:
+        output = scratch / f"{name}.gguf"
+        conversions.append(["convert_lora_to_gguf.py", scratch / name, "--base", folder, "--outfile", output])
     for arguments in conversions:
         subprocess.run([sys.executable, *arguments, "--outtype", "f16"], cwd=llama_cpp, check=True)
 
@@ -126,7 +103,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     if options.other:
         contenders["The other checkout"] = partial(mlkit_rate, options.other, scratch)
     if options.llama_cpp:
-        convert_to_gguf(options.llama_cpp, options.model, scratch)
+        convert_to_gguf(options.llama_cpp, options.model, scratch, ["adapter"])
         contenders["llama.cpp"] = partial(llama_cpp_rate, options.llama_cpp, scratch, prompts)
 
     table = {name: [name] for name in contenders}

@@ -53,9 +53,9 @@ def gradient(model: torch.nn.Module) -> torch.Tensor:
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
 
 
-def save_small_adapter(name: str, folder: Path) -> PeftModel:
+def save_small_adapter(name: str, folder: Path, seed: int = 0) -> PeftModel:
     """Save a random adapter that changes the named model's replies a little, and return the adapted model."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")).eval()
     for parameter_name, parameter in model.named_parameters():
