@@ -24,7 +24,7 @@ from tests.workspace import write_jsonl
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_MORE = re.compile(
-    r"\bserve\b|doctor|--resume|--nproc [2-9].*--data|train .*(\$PLAN|Qwen)|--model big|SmolLM3"
+    r"\bserve\b|doctor|--resume|--nproc [2-9].*--data|train .*(\$PLAN|Qwen)|--model big|--compare-with big|SmolLM3"
     r"|export|--clearml-queue|--follow|--tool-result|banking77"
 )
 """These commands need a port, an unfinished run, GPUs, an endpoint, llama.cpp, ClearML, a real model or real data."""
