@@ -41,7 +41,8 @@ def endpoint(mlkit, monkeypatch):
             server.calls.append((self.path, self.headers["Authorization"], body))
             status, kind, text = server.answer(body)
             self.send_response(status)
-            self.send_header("Content-Type", kind)
+            for name, value in {"Content-Type": kind, **server.headers}.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(text.encode())
 
@@ -50,6 +51,7 @@ def endpoint(mlkit, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Backend) as server:
         server.calls = []
+        server.headers = {}
         server.answer = lambda body: stream("Gr", "üß", "e. END more", finish="length")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("TEST_KEY", "sk-secret")

@@ -7,6 +7,7 @@ from clearml_ops.commands.metrics import NO_CURVE, exact_metrics
 from clearml_ops.commands.requests import CheckRequest
 from clearml_ops.commands.results import Check, short_id
 from clearml_ops.commands.tasks import id_fields
+from clearml_ops.commands.unlike_evaluations import unlike_evaluation_warnings
 from clearml_ops.commands.unlike_losses import unlike_loss_warnings
 from clearml_ops.domain.conditions import Condition, MetricSelector, Verdict
 from clearml_ops.sources.interface import Source, TaskRecord
@@ -103,6 +104,8 @@ def _warnings(source: Source, task: TaskRecord, baseline: TaskRecord | None, con
     warnings += task.unknown_outcome_warnings()
     if baseline:
         warnings += _baseline_loss_warnings(conditions, task, baseline)
+        compared = [condition.figure.name for condition in conditions if condition.needs_baseline]
+        warnings += unlike_evaluation_warnings(compared, [task.details.id, baseline.details.id])
     return warnings
 
 

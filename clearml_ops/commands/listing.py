@@ -15,6 +15,7 @@ from clearml_ops.commands.requests import (
     StatsRequest,
 )
 from clearml_ops.commands.results import DatasetPage, ProjectPage, ProjectStats, QueuePage, TaskPage
+from clearml_ops.commands.unlike_evaluations import unlike_evaluation_warnings
 from clearml_ops.commands.unlike_losses import unlike_loss_warnings
 from clearml_ops.domain.conditions import Condition, MetricSelector
 from clearml_ops.domain.entities import ListedTask, Status, TaskType
@@ -41,6 +42,7 @@ def list_tasks(request: ListTasksRequest, progress: Progress) -> TaskPage:
 
     values = [ReportedValue(task.id, name, value) for task in tasks for name, value in task.metrics.items()]
     warnings = hidden_nan_warnings(source, values)
+    warnings += unlike_evaluation_warnings([each.name for each in query.selectors], [task.id for task in tasks])
     if not total:
         warnings += _no_match_warnings(query)
 

@@ -9,6 +9,7 @@ from clearml_ops.commands.png import write_png
 from clearml_ops.commands.requests import CompareRequest, MetricsRequest
 from clearml_ops.commands.results import ComparedTask, Comparison, Metrics
 from clearml_ops.commands.tasks import id_fields
+from clearml_ops.commands.unlike_evaluations import unlike_evaluation_warnings
 from clearml_ops.commands.unlike_losses import unlike_loss_warnings
 from clearml_ops.domain.conditions import MetricSelector
 from clearml_ops.domain.curves import downsample, summarise
@@ -76,6 +77,8 @@ def compare_tasks(request: CompareRequest, progress: Progress) -> Comparison:
         )
         warnings += series_nan_warnings(source, details.id, metrics)
     warnings += _compared_loss_warnings(compared)
+    names = [metric.name for task in compared for metric in task.metrics]
+    warnings += unlike_evaluation_warnings(names, [task.id for task in compared])
 
     source_names = sorted({source.name for source, _ in found})
     result = Comparison(

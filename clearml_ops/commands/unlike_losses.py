@@ -22,14 +22,14 @@ def unlike_loss_warnings(metric_names: Iterable[str], objectives: Mapping[str, s
     if not names or len(tasks_by_objective) < 2:
         return []
 
-    groups = [f"{objective} ({_listed(task_ids)})" for objective, task_ids in sorted(tasks_by_objective.items())]
+    groups = [f"{objective} ({listed_tasks(task_ids)})" for objective, task_ids in sorted(tasks_by_objective.items())]
     return [
         f"These tasks were trained with different objectives: {', '.join(groups)}. "
         f"Each objective defines {', '.join(names)} in its own way, so the values cannot be compared. {advice}"
     ]
 
 
-def _listed(task_ids: list[str]) -> str:
+def listed_tasks(task_ids: list[str]) -> str:
     """Name the first few tasks, and count the rest."""
     named = ", ".join(map(short_id, task_ids[:MAX_NAMED_TASKS]))
     others = len(task_ids) - MAX_NAMED_TASKS

@@ -99,6 +99,11 @@ def require_same_rows(first: Subject, second: Subject) -> None:
                 f"{flag('--response-column')}. If a row is too long for one of them, raise {flag('--max-length')}."
             )
             raise BadInput("invalid_argument", message, hint)
+    for own, others in zip(first.prompts, second.prompts, strict=False):
+        if len(own.originals) != len(others.originals):
+            place = max(own.originals, others.originals, key=len)[-1].row.where
+            message = f"Only one of the two models sees {place} as a repeat of an earlier prompt."
+            raise BadInput("invalid_argument", message, "Make those prompts equal, or remove one, so that they pair.")
 
 
 def have_same_tokens(first: Subject, second: Subject, with_prompts: bool) -> bool:

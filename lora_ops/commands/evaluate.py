@@ -1,6 +1,7 @@
 """Handles `optimize eval`: measures a model's loss and its generated replies, and checks conditions on them."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -15,7 +16,7 @@ from lora_ops.commands.eval_rows import row_lines, with_baseline, worst_rows
 from lora_ops.commands.model_or_endpoint import find_endpoint, find_model_or_endpoint, warn_of_unused_concurrency
 from lora_ops.commands.requests import EvalRequest
 from lora_ops.commands.results import Difference, EvalResult, OtherAdapterScores
-from lora_ops.commands.stored_evaluation import store_with_run
+from lora_ops.commands.stored_evaluation import Scoring, store_with_run
 from lora_ops.data.examples import count_supervised
 from lora_ops.data.sources import STDIN, as_list, locate
 from lora_ops.evaluation.function_names import functions_in, locate_score, short_name
@@ -61,6 +62,8 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
     if request.compare and not model.adapter:
         message = f"{flag('--compare')} needs {flag('--adapter')}."
         raise BadInput("invalid_argument", message, "Give the adapter to compare with its base model.")
+    if isinstance(model, Registered) or isinstance(other_model, Registered):
+        _refuse_endpoints_loss(conditions, is_own=isinstance(model, Registered))
     scores = list(map(locate_score, _scores(request, conditions)))
     output = _output_file(request, data, scores, model, other_model)
 
@@ -74,9 +77,12 @@ def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
         if other:
             require_same_rows(subject, other)
         objective = _objective(request, subject.dataset, model, progress) if isinstance(model, Pretrained) else None
-        own, baseline = _measure(subject, other, objective, scores, functions, progress)
+        beta = _beta(request, objective, model, progress) if objective and isinstance(model, Pretrained) else None
+        own, baseline = _measure(subject, other, objective, beta, scores, functions, progress)
         digests = {function.name: functions.digests[function.file] for function in functions_in(scores)}
-        stored = store_with_run(subject, data, own, digests, progress) if request.store else None
+        stored = (
+            store_with_run(subject, data, own, Scoring(objective, beta, digests), progress) if request.store else None
+        )
 
     lines = list(row_lines(subject.dataset.rows, own))
     if output:
@@ -107,46 +113,49 @@ def _measure(
     subject: Subject,
     other: Subject | None,
     objective: ObjectiveName | None,
+    beta: float | None,
     scores: list[str],
     functions: UserFunctions,
     progress: Progress,
 ) -> tuple["Measurements", _Baseline | None]:
     """Measure the model, and then the one that it is compared with, under the same objective."""
     # These import torch, so bad data is refused before them.
-    from lora_ops.commands.endpoint_measuring import measure_endpoint
+    from lora_ops.commands.endpoint_measuring import EndpointMeasurer
     from lora_ops.commands.measuring import Measurer
     from lora_ops.evaluation.scoring import Scorer
 
     scorer = Scorer(scores, functions, progress)
+    with ExitStack() as stack:
+        # An endpoint's key is checked before anything slow, and its answers are kept until all has been measured.
+        own_endpoint, other_endpoint = (
+            stack.enter_context(EndpointMeasurer(each, each.model, scorer, progress))
+            if each and isinstance(each.model, Registered)
+            else None
+            for each in (subject, other)
+        )
+        if own_endpoint:
+            return own_endpoint.measure(), _Baseline(other_endpoint.measure()) if other_endpoint else None
 
-    def endpoint_baseline() -> _Baseline | None:
-        if other is None or not isinstance(other.model, Registered):
-            return None
-        return _Baseline(measure_endpoint(other, other.model, scorer, progress))
+        assert objective is not None
+        measurer = Measurer(subject, objective, beta, scorer, progress)
+        examples = measurer.with_loss_inputs(subject.dataset.examples)
+        own = measurer.measure(examples, "the adapter's" if subject.adapter_folder else "the model's")
+        if subject.request.compare:
+            return own, _Baseline(measurer.measure(examples, "the base model's", with_adapter=False))
+        if other_endpoint:
+            return own, _Baseline(other_endpoint.measure())
+        if other is None:
+            return own, None
 
-    if isinstance(subject.model, Registered):
-        return measure_endpoint(subject, subject.model, scorer, progress), endpoint_baseline()
-
-    assert objective is not None
-    beta = _beta(subject.request, objective, subject.model, progress)
-    measurer = Measurer(subject, objective, beta, scorer, progress)
-    examples = measurer.with_loss_inputs(subject.dataset.examples)
-    own = measurer.measure(examples, "the adapter's" if subject.adapter_folder else "the model's")
-    if subject.request.compare:
-        return own, _Baseline(measurer.measure(examples, "the base model's", with_adapter=False))
-    if other is None or isinstance(other.model, Registered):
-        return own, endpoint_baseline()
-
-    others_measurer = Measurer(other, objective, beta, scorer, progress)
-    needs_reference = objective_class(objective).needs_reference
-    has_like_loss = have_same_tokens(subject, other, with_prompts=needs_reference)
-    if not has_like_loss:
-        progress.warn("The two adapters' losses are over different tokens, so they cannot be compared.")
-    # Two DPO losses can be compared only if they are measured from the same reference model.
-    uses_first_reference = needs_reference and has_like_loss
-    others_examples = examples if uses_first_reference else others_measurer.with_loss_inputs(other.dataset.examples)
-    measured = others_measurer.measure(others_examples, "the other adapter's")
-    return own, _Baseline(measured, has_like_loss)
+        others_measurer = Measurer(other, objective, beta, scorer, progress)
+        needs_reference = objective_class(objective).needs_reference
+        has_like_loss = have_same_tokens(subject, other, with_prompts=needs_reference)
+        if not has_like_loss:
+            progress.warn("The two adapters' losses are over different tokens, so they cannot be compared.")
+        # Two DPO losses can be compared only if they are measured from the same reference model.
+        uses_first_reference = needs_reference and has_like_loss
+        others_examples = examples if uses_first_reference else others_measurer.with_loss_inputs(other.dataset.examples)
+        return own, _Baseline(others_measurer.measure(others_examples, "the other adapter's"), has_like_loss)
 
 
 def _comparison_fields(own: "Measurements", baseline: _Baseline, other: Subject | None) -> dict[str, Any]:
@@ -261,6 +270,14 @@ def _conditions(request: EvalRequest) -> list[Condition]:
             message = "In a condition, baseline is the figure of the base model or of another adapter."
             raise BadInput("bad_condition", message, f"Add {flag('--compare')} or {flag('--compare-with')}.")
     return conditions
+
+
+def _refuse_endpoints_loss(conditions: list[Condition], is_own: bool) -> None:
+    """Refuse a condition that needs the loss of an endpoint, which is the model itself if `is_own`."""
+    for condition in conditions:
+        if condition.figure.name in _LOSS_METRICS and (is_own or condition.needs_baseline):
+            message = f"The condition {condition.text} needs an endpoint's loss, which cannot be measured."
+            raise BadInput("bad_condition", message, "Check a score of the replies instead.")
 
 
 def _require_pass_at_k(condition: Condition, request: EvalRequest) -> None:

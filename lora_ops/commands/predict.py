@@ -54,10 +54,20 @@ def predict(request: PredictRequest, progress: Progress) -> PredictResult:
         else:
             file = PrintedPredictions(progress)
         with file:
+            if file.lines and request.overwrite and isinstance(model, Registered) and isinstance(file, PredictionsFile):
+                progress.warn(f"An unfinished run's replies are kept. To ask for all anew, delete {file.journal_path}.")
             _answer_missing_rows(file, prompts, request, predictor, progress)
 
         cut_prompts = [prompts[index // request.samples] for index, line in file.lines.items() if is_cut(line)]
-        progress.warn_all(_cut_reply_warnings(cut_prompts, line_count, request.max_tokens, predictor.context_length))
+        if request.format == "predictions":
+            progress.warn_all(
+                _cut_reply_warnings(cut_prompts, line_count, request.max_tokens, predictor.context_length)
+            )
+        elif cut_prompts:
+            progress.warn(
+                f"{len(cut_prompts):,} of the {line_count:,} replies will not be trained on, because they are empty, "
+                f"broken, withheld or cut at {flag('--max-tokens')}."
+            )
 
     counts = dataset.counts()
     return PredictResult(

@@ -39,7 +39,7 @@ def prediction_line(prompt: Prompt, sample: int, answer: "Answer", references: S
 
 
 def chat_line(prompt: Prompt, answer: "Answer") -> Line:
-    """Return the whole chat as `train` reads it. Only the new reply is trained on, and not even that if it was cut."""
+    """Return the whole chat as `train` reads it. Only the new reply is trained on, and only if it is whole."""
     assert prompt.messages is not None
     earlier = [_not_trained(each) if each["role"] == "assistant" else each for each in prompt.messages]
     reply: Message = {"role": "assistant", "content": answer.reply.text}
@@ -47,7 +47,7 @@ def chat_line(prompt: Prompt, answer: "Answer") -> Line:
         reply["reasoning_content"] = answer.reply.reasoning
     if answer.reply.calls:
         reply["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in answer.reply.calls]
-    line: Line = {"messages": [*earlier, _not_trained(reply) if answer.is_cut else reply]}
+    line: Line = {"messages": [*earlier, reply if answer.is_fit_to_train_on else _not_trained(reply)]}
 
     chat = prompt.row.chats[0]
     if prompt.row.id is not None:
@@ -60,7 +60,7 @@ def chat_line(prompt: Prompt, answer: "Answer") -> Line:
 
 
 def is_cut(line: Line) -> bool:
-    """Return whether the reply in a line of either format reached the token limit."""
+    """Return whether the reply in a line reached the token limit, or in a chat is not trained on for any reason."""
     if "messages" in line:
         return "weight" in line["messages"][-1]
     return bool(line["finish_reason"] == "length")

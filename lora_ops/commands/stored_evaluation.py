@@ -9,6 +9,7 @@ from clearml_ops.tracking.evaluations import send_stored_evaluation, send_to_tas
 from lora_ops.commands.eval_data import Subject
 from lora_ops.commands.requests import EvalRequest
 from lora_ops.data.digests import data_digest
+from lora_ops.data.examples import sequences_of
 from lora_ops.data.records import list_names
 from lora_ops.data.sources import STDIN, as_list
 from lora_ops.loading.pretrained import Pretrained
@@ -17,7 +18,7 @@ from mlkit_core.errors import MlkitError
 from mlkit_core.home import home_folder
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.evaluations import Evaluation, runs_measured_otherwise, store_evaluation
+from mlkit_core.store.evaluations import Evaluation, replaced_figures, store_evaluation
 from mlkit_core.store.run_file import recorded_run
 from mlkit_core.store.runs import Run, runs_starting_with
 from mlkit_core.text import digest_of
@@ -25,10 +26,10 @@ from mlkit_core.text import digest_of
 if TYPE_CHECKING:
     from lora_ops.commands.measuring import Measurements
 
-_ROW_SETTINGS = {"prompt_column", "response_column", "max_rows", "max_length", "split_text", "system", "thinking"}
+_PROMPT_SETTINGS = {"prompt_column", "system", "thinking"}
 """These decide what the model is given, and so affect every figure."""
-_LOSS_SETTINGS = {"objective", "beta"}
 _REPLY_SETTINGS = {"max_tokens", "samples", "temperature", "top_p"}
+_NOT_DESCRIBED = {"adapter", "data", "metrics", "check", "compare", "compare_with", "output", "overwrite"}
 
 
 class StoredWith(NamedTuple):
@@ -36,13 +37,19 @@ class StoredWith(NamedTuple):
     data_name: str
 
 
-def store_with_run(
-    subject: Subject, data: str | list[str], measured: "Measurements", digests: Mapping[str, str], progress: Progress
-) -> StoredWith | None:
-    """Store the figures if the adapter is the result of a known run. `digests` has each function's file's hash.
+class Scoring(NamedTuple):
+    """Holds what an evaluation has worked out that its figures also depend on."""
 
-    A failure is only a warning, since the evaluation itself has been done.
-    """
+    objective: str | None
+    beta: float | None
+    function_digests: Mapping[str, str]
+    """This has the hash of each metric function's file, under the function's name."""
+
+
+def store_with_run(
+    subject: Subject, data: str | list[str], measured: "Measurements", scoring: Scoring, progress: Progress
+) -> StoredWith | None:
+    """Store the figures if the adapter is the result of a known run. A failure to do so is only a warning."""
     pretrained = subject.model
     if not isinstance(pretrained, Pretrained) or pretrained.adapter is None:
         return None
@@ -54,7 +61,7 @@ def store_with_run(
         if obstacle := _why_not_comparable(subject.request, pretrained, data):
             progress.note(f"The evaluation is not stored with the run, because {obstacle}")
             return None
-        evaluation = _evaluation(subject.request, data, measured, digests)
+        evaluation = _evaluation(subject, data, measured, scoring)
         task_id = _store(run_id, folder, evaluation, progress)
     except MlkitError as error:
         progress.warn(f"The evaluation was not stored with its run. {error}")
@@ -73,10 +80,10 @@ def _store(run_id: str, folder: Path, evaluation: Evaluation, progress: Progress
         return None
 
     store_evaluation(run, evaluation)
-    if unlike := runs_measured_otherwise(run, evaluation):
+    if replaced := replaced_figures(run, evaluation):
         progress.warn(
-            f"Under the name {evaluation.data_name}, {list_names(unlike)} had other rows or other settings, so those "
-            "figures cannot be compared with these. Evaluate the runs alike before you rank them."
+            f"The run's {list_names(replaced)} under the name {evaluation.data_name} came from other rows or other "
+            f"settings, and has been replaced. {flag('--store', False)} leaves a run's figures as they are."
         )
     try:
         send_stored_evaluation(run)
@@ -95,6 +102,8 @@ def _why_not_comparable(request: EvalRequest, pretrained: Pretrained, data: str 
     """Return why the figures do not describe the run's own result on named data, as a clause, or None if they do."""
     if STDIN in as_list(data):
         return "data from standard input has no name"
+    if request.chat_template:
+        return f"{flag('--chat-template')} has replaced the adapter's own"
     if request.quantize != pretrained.recorded.get("quantize", request.quantize):
         return f"the adapter was trained with another {flag('--quantize')}"
     assert pretrained.adapter is not None
@@ -105,24 +114,25 @@ def _why_not_comparable(request: EvalRequest, pretrained: Pretrained, data: str 
     return None
 
 
-def _evaluation(
-    request: EvalRequest, data: str | list[str], measured: "Measurements", digests: Mapping[str, str]
-) -> Evaluation:
-    rows = [data_digest(data) or data, request.seed if request.max_rows else None]
+def _evaluation(subject: Subject, data: str | list[str], measured: "Measurements", scoring: Scoring) -> Evaluation:
+    request = subject.request
 
-    def method(settings: set[str], function_digest: str | None = None) -> str:
-        given = request.model_dump(include=_ROW_SETTINGS | settings, exclude_defaults=True)
-        return digest_of(json.dumps([rows, given, function_digest], sort_keys=True))
+    def digest(settings: set[str], *others: object) -> str:
+        given = request.model_dump(include=_PROMPT_SETTINGS | settings, exclude_defaults=True)
+        return digest_of(json.dumps([files, given, *others], sort_keys=True))
 
-    methods = dict.fromkeys(measured.loss_metrics, method(_LOSS_SETTINGS))
+    files = data_digest(data) or data
+    supervised = [each.token_ids[each.supervised].tolist() for each in sequences_of(subject.dataset.examples)]
+    methods = dict.fromkeys(measured.loss_metrics, digest(set(), scoring.objective, scoring.beta, supervised))
+    exchanges = [(prompt.text, prompt.references) for prompt in subject.prompts]
     for name in measured.scores.tallies:
         names = [name, *(f"{name}@{k}" for k in measured.scores.pass_at_k.get(name, ()))]
-        methods |= dict.fromkeys(names, method(_REPLY_SETTINGS, digests.get(name)))
+        methods |= dict.fromkeys(names, digest(_REPLY_SETTINGS, exchanges, scoring.function_digests.get(name)))
     values = {name: value for name in methods if (value := measured.value(name)) is not None}
 
     data_name = _name_of(request, data)
     figures = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
-    settings = request.model_dump(include=_ROW_SETTINGS | _LOSS_SETTINGS | _REPLY_SETTINGS, exclude_defaults=True)
+    settings = request.model_dump(exclude=_NOT_DESCRIBED, exclude_defaults=True)
     description = f"Evaluated on {' + '.join(as_list(data))}: {figures}."
     if settings:
         description += f" The settings were {json.dumps(settings, ensure_ascii=False)}."

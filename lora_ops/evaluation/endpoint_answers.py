@@ -42,7 +42,8 @@ class _Outcome(NamedTuple):
     """Holds what a worker thread hands back for one request."""
 
     position: int
-    result: Answer | MlkitError
+    result: Answer | MlkitError | None
+    """This is None if the request is still under way, and only has a warning."""
     warnings: Sequence[str] = ()
 
 
@@ -56,7 +57,7 @@ class EndpointAnswers:
     drawing: Drawing
     concurrency: int
     skip_invalid: bool
-    """If this is set, a prompt that is too long for the endpoint gets an empty answer that counts as cut."""
+    """If this is set, a prompt that is too long for the endpoint gets an empty answer."""
     progress: Progress
 
     @property
@@ -66,7 +67,7 @@ class EndpointAnswers:
     def answers(self, done: Collection[int] = ()) -> Iterator[tuple[int, Answer]]:
         """Yield each answer that is not `done` as it arrives, with its index: prompt · samples + sample.
 
-        After a failure nothing more is sent. The answers that are under way are still yielded, as they are paid for.
+        After a failure no further row is sent. The answers that are under way are still yielded, as they are paid for.
         """
         unsent = (index for index in range(self.reply_count) if index not in done)
         outcomes: SimpleQueue[_Outcome] = SimpleQueue()
@@ -84,9 +85,11 @@ class EndpointAnswers:
                 if not under_way:
                     break
                 index, result, warnings = self._next_outcome(outcomes)
-                under_way -= 1
                 self.progress.warn_all([warning for warning in warnings if warning not in warned])
                 warned.update(warnings)
+                if result is None:
+                    continue
+                under_way -= 1
                 if isinstance(result, MlkitError):
                     first_error = first_error or result
                 else:
@@ -106,14 +109,16 @@ class EndpointAnswers:
 
     def _work(self, index: int, outcomes: SimpleQueue[_Outcome], abandoned: Event) -> None:
         """Get one answer. This runs in a thread of its own."""
-        request = self._request(index)
+        name = self.client.endpoint.name
         retrying = Retrying(
             retry=retry_if_exception_type(Unavailable),
             stop=stop_after_attempt(ATTEMPTS) | stop_when_event_set(abandoned),
             wait=self._seconds_to_wait,
+            before_sleep=lambda state: outcomes.put(_Outcome(index, None, [f"{name} failed, and is asked again."])),
             reraise=True,
         )
         try:
+            request = self._request(index)
             reply = retrying(self.client.ask, request, lambda reply: abandoned.is_set())
             outcomes.put(_Outcome(index, _answer_of(reply), list(self.client.warnings_about(request, reply))))
         except Exception as raised:  # noqa: BLE001 - The main thread raises it.
@@ -122,9 +127,9 @@ class EndpointAnswers:
     def _failed(self, index: int, error: MlkitError) -> _Outcome:
         where = self.prompts[index // self.drawing.samples].row.where
         if error.code == "prompt_too_long" and self.skip_invalid:
-            warning = f"{where} is too long for {self.client.endpoint.name}, so its reply is empty and counts as cut."
-            return _Outcome(index, Answer(ParsedReply(""), is_cut=True, token_ids=None, text=""), [warning])
-        if error.code in ("prompt_too_long", "endpoint_refused"):
+            warning = f"{where} is too long for {self.client.endpoint.name}, so its reply is empty."
+            return _Outcome(index, Answer(ParsedReply(""), False, None, "", withheld_because="too_long"), [warning])
+        if error.code in ("prompt_too_long", "endpoint_refused", "endpoint_failed"):
             error.message = f"For {where}, {error.message}"
         if error.code == "prompt_too_long":
             error.hint += f" {flag('--skip-invalid')} goes on without its reply."
@@ -155,7 +160,7 @@ class EndpointAnswers:
 
 
 def _answer_of(reply: StreamedReply) -> Answer:
-    """Return a finished reply as an answer. One that a filter has ended counts as cut."""
+    """Return a finished reply as an answer."""
     reasoning, text = reply.reasoning_and_text()
     calls = reply.calls()
     if calls is None:
@@ -163,4 +168,7 @@ def _answer_of(reply: StreamedReply) -> Answer:
     else:
         parsed = ParsedReply(text, [Call(call.name, call.arguments) for call in calls], reasoning)
     whole_text = f"<think>\n{reasoning}\n</think>\n\n{parsed.text}" if reasoning else parsed.text
-    return Answer(parsed, is_cut=reply.finish_reason in ("length", "content_filter"), token_ids=None, text=whole_text)
+    answer = Answer(parsed, is_cut=reply.finish_reason == "length", token_ids=None, text=whole_text)
+    if reply.refusal:
+        return answer._replace(withheld_because="refusal")
+    return answer._replace(withheld_because="content_filter") if reply.finish_reason == "content_filter" else answer

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lora_ops.chat.parsing import ParsedReply, ReplyParser
 from lora_ops.chat.prompts import Prompt
@@ -24,10 +24,17 @@ class Answer(NamedTuple):
     """An endpoint's answer has None."""
     text: str
     """This is all of the reply but its special tokens, with any reasoning."""
+    withheld_because: Literal["content_filter", "refusal", "too_long"] | None = None
+    """An endpoint may not give the reply that was asked for."""
 
     @property
     def finish_reason(self) -> str:
-        return "length" if self.is_cut else "stop"
+        return self.withheld_because or ("length" if self.is_cut else "stop")
+
+    @property
+    def is_fit_to_train_on(self) -> bool:
+        says_something = bool(self.reply.text.strip() or self.reply.calls)
+        return self.finish_reason == "stop" and says_something and not self.reply.has_broken_call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ class PredictionsFile:
         """Prepare a file of `rows` lines. `work` is a text that names all that decides the predictions."""
         self.lines: dict[int, dict[str, Any]] = {}
         self._path = path
-        self._journal_path = path.with_name(f".{path.name}.unfinished")
+        self.journal_path = path.with_name(f".{path.name}.unfinished")
         self._digest = digest_of(work).encode()
         self._row_count = rows
         self._overwrite = overwrite
@@ -81,7 +81,7 @@ class PredictionsFile:
             stack.enter_context(sole_writer(self._path.parent, self._path.name))
             journal_digest, *entries = self._read_journal().split(b"\n")
             if journal_digest and not _JOURNAL_HEADER.fullmatch(journal_digest):
-                raise in_the_way(self._journal_path, "the journal of the predictions")
+                raise in_the_way(self.journal_path, "the journal of the predictions")
             written_bytes = self._restore(entries) if journal_digest == self._digest else 0
             if self._path.exists() and not self._overwrite:
                 self._require_own_file(journal_digest, written_bytes)
@@ -100,12 +100,12 @@ class PredictionsFile:
             if len(self.lines) == self._row_count:
                 self._open()
                 self._write_ready_lines()
-                self._journal_path.unlink()
+                self.journal_path.unlink()
 
     def _read_journal(self) -> bytes:
-        if not os.path.lexists(self._journal_path):
+        if not os.path.lexists(self.journal_path):
             return b""
-        with open_unlinked(self._journal_path) as journal:
+        with open_unlinked(self.journal_path) as journal:
             journal.seek(0)
             return journal.read()
 
@@ -147,7 +147,7 @@ class PredictionsFile:
         """Open the files with the first reply, so that an earlier file survives if the model fails to load."""
         if self._is_open:
             return
-        self._journal = self._stack.enter_context(open_unlinked(self._journal_path))
+        self._journal = self._stack.enter_context(open_unlinked(self.journal_path))
         if not self.lines:
             self._journal.truncate(0)
             self._journal.write(self._digest)

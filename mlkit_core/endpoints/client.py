@@ -46,7 +46,7 @@ class EndpointClient:
 
     def ask(self, request: ChatRequest, is_enough: Callable[[StreamedReply], bool]) -> StreamedReply:
         """Return the reply. `is_enough` sees it after each event, and may end it there or raise."""
-        reply = StreamedReply()
+        reply = StreamedReply(may_reason=request.thinking is not False)
         try:
             for event in self._events(request, self._refused):
                 reply.add(event)
@@ -69,7 +69,14 @@ class EndpointClient:
             yield f"{name} refuses a seed, so its replies cannot be repeated."
         if request.thinking is False and reply.has_reasoned:
             yield f"{name} reasons in spite of {flag('--thinking', 'off')}."
-        if request.thinking and not reply.has_reasoned and reply.finish_reason != "length":
+        if request.thinking is None and reply.lacks_opening_tag:
+            yield (
+                f"{name} wrote </think> without <think>, so all before it was taken for reasoning. "
+                f"{flag('--thinking', 'on')} expects that, and {flag('--thinking', 'off')} keeps it as text."
+            )
+        if request.thinking and not reply.has_reasoned and reply.finish_reason == "length":
+            yield f"A reply of {name} was cut before any </think>, so its text may be only reasoning."
+        elif request.thinking and not reply.has_reasoned:
             yield f"{name} shows no reasoning, so {flag('--thinking', 'on')} may have no effect there."
         if reply.refusal:
             yield f"{name} refused to answer."

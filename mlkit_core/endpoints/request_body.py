@@ -23,7 +23,8 @@ class ChatRequest:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def body(self, model: str, refused: Collection[str]) -> dict[str, Any]:
-        """Return the JSON to post, without the fields that the endpoint has refused."""
+        """Return the JSON to post, without those of the endpoint's refused fields that this request can spare."""
+        refused = [name for name in self._spare_fields() if name in refused]
         # DeepSeek needs the reasoning back once there are tools. Without them, no server has a use for it.
         keeps_reasoning = bool(self.tools) and "reasoning_content" not in refused
         template_arguments = dict(self.template_arguments)
@@ -48,8 +49,17 @@ class ChatRequest:
 
     def refused_field(self, response_text: str, already_refused: Collection[str]) -> str | None:
         """Return a field that an endpoint's refusal names, if the request can do without it."""
-        is_dispensable = {
-            "max_tokens": "max_completion_tokens" in response_text,
+        untried = [name for name in self._spare_fields() if name not in already_refused]
+        for name in untried:
+            if ("max_completion_tokens" if name == "max_tokens" else name) in response_text:
+                return name
+        # Servers know this field by several names, and the user has not asked for it.
+        return "reasoning_effort" if "reasoning_effort" in untried else None
+
+    def _spare_fields(self) -> list[str]:
+        """Return the fields that the request can do without, from the least to the most missed."""
+        can_be_spared = {
+            "max_tokens": True,
             "reasoning_content": any("reasoning_content" in message for message in self.messages),
             "reasoning_effort": self.thinking is False,
             "chat_template_kwargs": self.thinking is False and not self.template_arguments,
@@ -57,11 +67,7 @@ class ChatRequest:
             "temperature": self.temperature == 0,
             "seed": self.seed is not None,
         }
-        for name, may_go in is_dispensable.items():
-            is_named = name == "max_tokens" or name in response_text
-            if may_go and is_named and name not in already_refused:
-                return name
-        return None
+        return [name for name, is_spare in can_be_spared.items() if is_spare]
 
 
 def _api_messages(messages: Sequence[Message], keeps_reasoning: bool) -> Iterator[Message]:

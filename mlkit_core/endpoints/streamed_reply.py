@@ -35,6 +35,8 @@ class _StreamedCall:
 class StreamedReply:
     """A reply, as far as the endpoint's events have given it."""
 
+    may_reason: bool = True
+    """If this is false, thinking was switched off, and a lone closing tag is only text."""
     finish_reason: str | None = None
     content: str = ""
     reasoning: str = ""
@@ -61,7 +63,7 @@ class StreamedReply:
     def lacks_opening_tag(self) -> bool:
         """Return whether the content closes a reasoning block that the chat template must have opened."""
         before, is_closed, _ = self.content.partition(_CLOSING)
-        return bool(is_closed) and _OPENING not in before and not self.reasoning
+        return self.may_reason and bool(is_closed) and _OPENING not in before and not self.reasoning
 
     def reasoning_and_text(self) -> tuple[str, str]:
         """Separate the two, since an endpoint without a reasoning parser leaves a <think> block in the content."""
@@ -73,6 +75,11 @@ class StreamedReply:
         if may_become_think_tag:
             return self.reasoning, ""
         return self.reasoning, self.content
+
+    @property
+    def is_past_reasoning(self) -> bool:
+        """Return whether what the content gains from now on is sure to be text."""
+        return bool(self.reasoning) or _CLOSING in self.content
 
     @property
     def has_reasoned(self) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from mlkit_core.store.database import transaction
@@ -36,14 +36,19 @@ def store_evaluation(run: Run, evaluation: Evaluation) -> None:
         db.execute("INSERT INTO logs (run_id, level, text, time) VALUES (?, 'info', ?, ?)", entry)
 
 
-def runs_measured_otherwise(run: Run, evaluation: Evaluation) -> list[str]:
-    """Return the ids of the project's other runs that have one of these figures from other rows or settings."""
-    query = "SELECT id, json_extract(facts, ?) AS methods FROM runs WHERE methods NOT NULL AND project = ? AND id != ?"
+def methods_of(task_ids: Collection[str]) -> dict[str, dict[str, dict[str, str]]]:
+    """Return the digests of these runs' evaluations, by run, data name and figure. An id may be local or ClearML's."""
+    query = """
+        SELECT wanted.value, json_extract(facts, ?) AS methods FROM json_each(?) AS wanted JOIN runs
+        ON runs.id = coalesce((SELECT run_id FROM mirrors WHERE task_id = wanted.value), wanted.value)
+        WHERE methods NOT NULL
+    """
     with transaction() as db:
-        rows = db.execute(query, (f"$.{METHODS_FACT}", run.project, run.id)).fetchall()
-    unlike = []
-    for run_id, stored in rows:
-        theirs = json.loads(stored).get(evaluation.data_name, {})
-        if any(theirs.get(name, method) != method for name, method in evaluation.methods.items()):
-            unlike.append(run_id)
-    return unlike
+        rows = db.execute(query, (f"$.{METHODS_FACT}", json.dumps(list(task_ids))))
+        return {task_id: json.loads(methods) for task_id, methods in rows}
+
+
+def replaced_figures(run: Run, evaluation: Evaluation) -> list[str]:
+    """Return the evaluation's figures that the run already has from other rows or settings."""
+    earlier = run.facts.get(METHODS_FACT, {}).get(evaluation.data_name, {})
+    return [name for name, method in evaluation.methods.items() if earlier.get(name, method) != method]

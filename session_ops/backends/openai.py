@@ -5,7 +5,6 @@ from mlkit_core.endpoints.request_body import ChatRequest
 from mlkit_core.endpoints.streamed_reply import StreamedReply
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
-from mlkit_core.spelling import flag
 from mlkit_core.store.registry import Registered
 from session_ops.backends.interface import BROKEN_CALL, FinishReason, OnText, Question, Reply, ReplyText, ToolCall
 
@@ -37,11 +36,6 @@ class OpenAiBackend:
         streamed = self._client.ask(request, follower.follow)
         text = follower.text
         progress.warn_all(list(self._client.warnings_about(request, streamed)))
-        if follower.has_shown_reasoning:
-            progress.warn(
-                f"{self._endpoint.name} does not mark where its reasoning begins, so the streamed text began with it. "
-                f"{flag('--thinking', 'on')} holds it back."
-            )
 
         calls = streamed.calls()
         if calls is None:
@@ -78,7 +72,6 @@ class _TextFollower:
 
     def __init__(self, question: Question, on_text: OnText) -> None:
         self.text = ReplyText(question.sampling.stop, on_text)
-        self.has_shown_reasoning = False
         self._on_text = on_text
         has_reasoned_before = any("reasoning_content" in message for message in question.messages(dropped=0))
         self._expects_reasoning = question.thinking or has_reasoned_before
@@ -88,10 +81,9 @@ class _TextFollower:
         """Stream what is new, and return whether the text has reached a stop string."""
         self._on_text("")  # This lets the caller stop a model that is only reasoning.
         if reply.lacks_opening_tag and not self._is_past_reasoning and self.text.text:
-            self.has_shown_reasoning = True
             self.text.start_again()
-        reasoning, text_so_far = reply.reasoning_and_text()
-        self._is_past_reasoning = bool(reasoning) or "</think>" in reply.content
+        _, text_so_far = reply.reasoning_and_text()
+        self._is_past_reasoning = reply.is_past_reasoning
         may_be_reasoning = self._expects_reasoning and not self._is_past_reasoning and not reply.finish_reason
         if reply.content and not may_be_reasoning:
             self.text.grow_to(text_so_far)

@@ -23,17 +23,17 @@ _NAMED_ADAPTER = re.compile(r"(?P<name>[^=]*)=(?P<adapter>.*)")
 
 def serve(request: ServeModelsRequest, progress: Progress) -> Silence:
     """Serve an OpenAI-compatible API until the process is interrupted."""
-    wanted = _wanted_models(request)
-    quantize = _common_quantization(request, wanted, progress)
+    by_name = _models_to_serve(request)
+    quantize = _common_quantization(request, by_name, progress)
     port = GuardedPort(request)
     with port.socket:
-        _load_and_serve(request, wanted, quantize, port, progress)
+        _load_and_serve(request, by_name, quantize, port, progress)
     return Silence()
 
 
 def _load_and_serve(
     request: ServeModelsRequest,
-    wanted: Mapping[str, Pretrained],
+    by_name: Mapping[str, Pretrained],
     quantize: Quantization,
     port: GuardedPort,
     progress: Progress,
@@ -43,13 +43,13 @@ def _load_and_serve(
     from session_ops.endpoint.app import build_app
     from session_ops.endpoint.batch import Batch
     from session_ops.endpoint.errors import describe_error
-    from session_ops.endpoint.loading import load_offer
+    from session_ops.endpoint.loading import load_models
 
     config = request.pick(HardwareConfig, quantize=quantize, float32_on_cpu=True)
     with translating_oom_errors():
-        offer = load_offer(wanted, config, progress)
-    batch = Batch(offer.generator, request.max_pending, progress)
-    server = port.server_for(build_app(offer.models, batch), describe_error)
+        loaded = load_models(by_name, config, progress)
+    batch = Batch(loaded.generator, request.max_pending, progress)
+    server = port.server_for(build_app(loaded.models, batch), describe_error)
 
     def answer_http() -> None:
         try:
@@ -61,43 +61,44 @@ def _load_and_serve(
     http_thread = Thread(target=answer_http, daemon=True)
     http_thread.start()
     try:
-        progress.note("Running on {device}, in {dtype}".format(**offer.hardware.described()))
-        progress.note(f"Serving {', '.join(offer.models)} at {port.url}/v1")
+        progress.note("Running on {device}, in {dtype}".format(**loaded.hardware.described()))
+        progress.note(f"Serving {', '.join(loaded.models)} at {port.url}/v1")
         batch.run()
     except KeyboardInterrupt:  # That is how a server is meant to end.
         return
     finally:
         server.should_exit = True
-        batch.fail_all(Failed("server_stopped", "The server was stopped.", "Start it again."))
+        batch.stop(Failed("server_stopped", "The server was stopped.", "Start it again."))
         http_thread.join()
     raise Failed("server_failed", "The HTTP server has ended by itself.", "See its messages above.")
 
 
-def _wanted_models(request: ServeModelsRequest) -> dict[str, Pretrained]:
+def _models_to_serve(request: ServeModelsRequest) -> dict[str, Pretrained]:
     """Return the base model and then each adapter, by the names that clients use. All have the same base."""
     adapters = [_name_and_adapter(given) for given in request.adapter]
-    # A registered name or a run's id may stand for an adapter, which is then served under that name.
-    if request.model and (own_adapter := find_local(request.model, None).adapter_folder):
-        adapters.insert(0, (request.model, own_adapter))
-        first = find_local(request.model, None)
+    first = find_local(request.model, None) if request.model else None
+    if request.model and first and first.adapter_folder:
+        # A registered name or a run's id stands for an adapter, which is served under that name.
+        adapters.insert(0, (request.model, first.adapter_folder))
         base_name = first.name
     else:
+        # The first adapter gives the base model's revision, and without --model also its name.
         first = find_local(request.model, adapters[0][1] if adapters else None)
         base_name = request.model or first.name
     base = replace(first, adapter=None, trust_remote_code=request.trust_remote_code)
 
-    wanted = {base_name: base}
+    by_name = {base_name: base}
     for name, given in adapters:
-        if name in wanted:
+        if name in by_name:
             hint = f"Give each a name of its own, as in {flag('--adapter', 'NAME=DIR')}."
             raise BadInput("invalid_argument", f"Two models would be served as {name}.", hint)
-        found = find_pretrained(request.model and base.name, given)
+        found = find_pretrained(base.name if request.model else None, given)
         if found.name.lower() != base.name.lower():
             message = f"The adapter {name} was trained on {found.name}, and {adapters[0][0]} on {base.name}."
             hint = f"Serve the adapters of one base model, or name the one to use with {flag('--model')}."
             raise BadInput("invalid_argument", message, hint)
-        wanted[name] = replace(base, adapter=found.adapter)
-    return wanted
+        by_name[name] = replace(base, adapter=found.adapter)
+    return by_name
 
 
 def _name_and_adapter(given: str) -> tuple[str, str]:
@@ -112,11 +113,11 @@ def _name_and_adapter(given: str) -> tuple[str, str]:
 
 
 def _common_quantization(
-    request: ServeModelsRequest, wanted: Mapping[str, Pretrained], progress: Progress
+    request: ServeModelsRequest, by_name: Mapping[str, Pretrained], progress: Progress
 ) -> Quantization:
     """Return the quantization that the request sets, or else the one that all the adapters were trained with."""
     names_by_quantization = {
-        quantization_for(request, each.adapter, progress): name for name, each in wanted.items() if each.adapter
+        quantization_for(request, each.adapter, progress): name for name, each in by_name.items() if each.adapter
     }
     if len(names_by_quantization) > 1:
         message = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -18,7 +18,7 @@ from mlkit_core.errors import MlkitError, NotFound, explain
 from mlkit_core.text import shortened
 from session_ops.endpoint.batch import Batch, Inbox
 from session_ops.endpoint.chat import chat_choices
-from session_ops.endpoint.choice import Choice, Document
+from session_ops.endpoint.choice import Document, GrowingChoice
 from session_ops.endpoint.completions import completion_choices, given_prompts
 from session_ops.endpoint.errors import describe_error, status_of
 from session_ops.endpoint.parameters import ChatParameters, CompletionParameters, Parameters
@@ -63,7 +63,12 @@ def build_app(models: Mapping[str, ServedModel], batch: Batch) -> Starlette:
         Route("/v1/chat/completions", complete_chat, methods=["POST"]),
         Route("/v1/completions", complete_text, methods=["POST"]),
     ]
-    handlers = {MlkitError: _error_response, HTTPException: _unknown_route, Exception: _error_response}
+    handlers = {
+        ClientDisconnect: _error_response,
+        MlkitError: _error_response,
+        HTTPException: _unknown_route,
+        Exception: _error_response,
+    }
     return Starlette(routes=routes, exception_handlers=handlers)
 
 
@@ -79,11 +84,11 @@ class _Answer:
 
     batch: Batch
     parameters: Parameters
-    choices: list[Choice]
+    choices: list[GrowingChoice]
     header: Document
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.batch.running([choice.job for choice in self.choices]) as inbox:
+        with self.batch.generating([choice.job for choice in self.choices]) as inbox:
             if self.parameters.stream:
                 response = StreamingResponse(self._events(inbox), media_type="text/event-stream")
                 await _unless_disconnected(response.stream_response(send), receive)
@@ -97,6 +102,9 @@ class _Answer:
         await Response(to_json(document), media_type="application/json")(scope, receive, send)
 
     async def _events(self, inbox: Inbox) -> AsyncIterator[bytes]:
+        for choice in self.choices:
+            if opening := choice.opening():
+                yield _event(self.header | {"choices": [opening]})
         try:
             async for piece in self._pieces(inbox):
                 yield _event(self.header | {"choices": [piece]})

@@ -45,7 +45,7 @@ class Inbox:
 
 
 class Batch:
-    """Owns the generator. `run` and `fail_all` are for its thread, and the other public methods for the loop's."""
+    """Owns the generator. `run` and `stop` are for its thread, and the other public methods for the loop's."""
 
     def __init__(self, generator: Generator, max_pending: int, progress: Progress) -> None:
         self._generator = generator
@@ -55,10 +55,12 @@ class Batch:
         """The generator's thread calls these between its steps, and ends at None."""
         self._pending_count = 0
         """The event loop counts here the jobs of all the requests that it has not finished answering."""
+        self._inboxes: set[Inbox] = set()
+        self._stop_error: MlkitError | None = None
         self._running: dict[RequestId, tuple[Job, Inbox]] = {}
 
     @contextmanager
-    def running(self, jobs: Sequence[Job]) -> Iterator[Inbox]:
+    def generating(self, jobs: Sequence[Job]) -> Iterator[Inbox]:
         """Start the jobs, or refuse them all. Those that are unfinished when the block ends are cancelled."""
         self.require_within_limit(len(jobs))
         if self._pending_count + len(jobs) > self._max_pending:
@@ -66,10 +68,14 @@ class Batch:
             raise Unavailable("too_many_requests", message, "Wait, and try again.")
         inbox = Inbox()
         self._pending_count += len(jobs)
+        self._inboxes.add(inbox)
         self._commands.put(partial(self._start, jobs, inbox))
         try:
+            if self._stop_error:
+                raise self._stop_error
             yield inbox
         finally:
+            self._inboxes.remove(inbox)
             self._pending_count -= len(jobs)
             self.cancel(jobs)
 
@@ -97,17 +103,16 @@ class Batch:
             else:
                 return
 
-    def fail_all(self, error: MlkitError) -> None:
-        """End every job that is under way with this error."""
-        for request, (_, inbox) in self._running.items():
-            self._generator.cancel(request)
+    def stop(self, error: MlkitError) -> None:
+        """End every request with this error, also those that have not started or that are still to come."""
+        self._stop_error = error
+        for inbox in list(self._inboxes):
             inbox.put(error)
-        self._running.clear()
 
     def _start(self, jobs: Sequence[Job], inbox: Inbox) -> None:
-        if not self._generator.has_work:
-            self._generator.renew_budget()  # Other programs may have taken or freed memory meanwhile.
         try:
+            if not self._generator.has_work:
+                self._generator.renew_budget()  # Other programs may have taken or freed memory meanwhile.
             for job in jobs:
                 request = self._generator.add(job.prompt, job.sampling, job.model)
                 self._running[request] = (job, inbox)
@@ -126,7 +131,10 @@ class Batch:
                 results = self._generator.step()
         except Exception as error:  # noqa: BLE001 - The server outlives the requests of a failed step.
             self._progress.warn(f"A step failed, and with it the requests that were under way. {explain(error)}")
-            self.fail_all(explain(error))
+            for request, (_, inbox) in self._running.items():
+                self._generator.cancel(request)
+                inbox.put(explain(error))
+            self._running.clear()
             return
         for result in results:
             job, inbox = self._running[result.request]

@@ -15,7 +15,7 @@ from lora_ops.inference.generator import Token
 from lora_ops.inference.sampling import Sampling
 from lora_ops.inference.token_scores import TokenScore
 from session_ops.endpoint.batch import Job
-from session_ops.endpoint.choice import LOWEST_LOG_PROB, Choice, Document, jobs_for, require_room_for_reply
+from session_ops.endpoint.choice import LOWEST_LOG_PROB, Document, GrowingChoice, jobs_for, require_room_for_reply
 from session_ops.endpoint.errors import BadParameter, unsupported
 from session_ops.endpoint.parameters import ChatParameters
 from session_ops.endpoint.served_model import ServedModel
@@ -24,7 +24,7 @@ _KEYS_WITHOUT_EFFECT = {"annotations", "cache_control", "parsed", "provider_spec
 """Clients leave these keys in the messages that they send back. None of them is meant for the model."""
 
 
-def chat_choices(parameters: ChatParameters, model: ServedModel) -> list[Choice]:
+def chat_choices(parameters: ChatParameters, model: ServedModel) -> list[GrowingChoice]:
     """Check a request, and return its choices, which have no tokens yet."""
     if parameters.top_logprobs and not parameters.logprobs:
         raise BadParameter("top_logprobs", "The parameter top_logprobs needs logprobs.", "Set logprobs to true.")
@@ -84,7 +84,7 @@ def _template_arguments(parameters: ChatParameters) -> TemplateArguments:
         raise BadParameter("chat_template_kwargs", message, "Change them.") from None
 
 
-class _ChatChoice(Choice):
+class _ChatChoice(GrowingChoice):
     """Streams a reply's reasoning and its text as they come, and its tool calls whole at the end."""
 
     def __init__(self, index: int, job: Job, model: ServedModel, parameters: ChatParameters, tools: Tools) -> None:
@@ -95,6 +95,11 @@ class _ChatChoice(Choice):
         self._reasoning = ""
         self._calls: list[Document] = []
         self._log_probs: list[Document] | None = [] if parameters.logprobs else None
+
+    def opening(self) -> Document:
+        # This has no token, since OpenAI's client counts the log-probabilities of a choice's first piece twice.
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def whole(self) -> Document:
         message: Document = {"role": "assistant", "content": self._text.text}
@@ -115,14 +120,11 @@ class _ChatChoice(Choice):
             self._finish(is_stop_token)
 
         fields = {
-            "role": "assistant" if len(self.token_ids) == 1 else None,
             "reasoning_content": self._reasoning[reasoning_sent:],
             "content": self._take_text(),
             "tool_calls": [{"index": index} | call for index, call in enumerate(self._calls)],
         }
         delta = {name: value for name, value in fields.items() if value}
-        if "role" in delta:
-            delta.setdefault("content", "")
         log_probs = None
         if self._log_probs is not None and token.score and not is_stop_token:
             self._log_probs.append(_scored_token(token.score, self._model.vocabulary.decode_bytes))

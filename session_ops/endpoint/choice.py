@@ -11,7 +11,7 @@ from session_ops.backends.interface import ReplyText
 from session_ops.endpoint.batch import Job
 from session_ops.endpoint.constraint import JsonConstraint, matcher_for
 from session_ops.endpoint.errors import BadParameter
-from session_ops.endpoint.parameters import Parameters
+from session_ops.endpoint.parameters import ChatParameters, Parameters
 from session_ops.endpoint.served_model import ServedModel
 
 Document = dict[str, Any]
@@ -20,7 +20,7 @@ LOWEST_LOG_PROB = -9999.0
 """JSON has no infinity, so OpenAI gives this for a token that is all but impossible."""
 
 
-class Choice(ABC):
+class GrowingChoice(ABC):
     """Turns the tokens of one reply into the pieces of a stream, and at the end into one document."""
 
     def __init__(self, index: int, job: Job, model: ServedModel, stops: list[str]) -> None:
@@ -41,6 +41,10 @@ class Choice(ABC):
         if token.finish_reason and isinstance(constraint, JsonConstraint):
             constraint.require_no_error()
         return self._piece_for(token)
+
+    def opening(self) -> Document | None:
+        """Return the piece that a stream sends before the first token, if it has one."""
+        return None
 
     @abstractmethod
     def whole(self) -> Document:
@@ -67,8 +71,9 @@ def jobs_for(parameters: Parameters, model: ServedModel, prompt: list[int], samp
         if parameters.seed is not None:
             own = replace(own, seed=[parameters.seed % 2**64, sample])
         if matcher:
-            is_reasoning = model.parser.opens_reasoning(prompt)
-            constraint = JsonConstraint(matcher, model.vocabulary, model.parser.reasoning_tags, is_reasoning)
+            constraint = JsonConstraint(matcher, model.vocabulary)
+            if isinstance(parameters, ChatParameters):  # Only a chat has a place for reasoning beside its JSON.
+                constraint.allow_reasoning(*model.parser.reasoning_tags, is_open=model.parser.opens_reasoning(prompt))
             own = replace(own, constraint=constraint, stop_ids=[*own.stop_ids, *model.chat_stop_ids])
         yield Job(model.name, prompt, own)
 

@@ -9,7 +9,7 @@ from lora_ops.inference.generator import Token
 from lora_ops.inference.sampling import Sampling
 from lora_ops.inference.token_scores import TokenScore
 from session_ops.endpoint.batch import Job
-from session_ops.endpoint.choice import LOWEST_LOG_PROB, Choice, Document, jobs_for, require_room_for_reply
+from session_ops.endpoint.choice import LOWEST_LOG_PROB, Document, GrowingChoice, jobs_for, require_room_for_reply
 from session_ops.endpoint.errors import BadParameter
 from session_ops.endpoint.parameters import CompletionParameters
 from session_ops.endpoint.served_model import ServedModel
@@ -32,7 +32,7 @@ def given_prompts(parameters: CompletionParameters) -> list[Any]:
     return [prompt] if is_single else list(prompt)
 
 
-def completion_choices(parameters: CompletionParameters, model: ServedModel) -> list[Choice]:
+def completion_choices(parameters: CompletionParameters, model: ServedModel) -> list[GrowingChoice]:
     """Check a request, and return its choices, which have no tokens yet. Those of one prompt are adjacent."""
     if not (parameters.max_tokens or parameters.echo):
         raise BadParameter(
@@ -45,7 +45,7 @@ def completion_choices(parameters: CompletionParameters, model: ServedModel) -> 
         top_log_probs=parameters.logprobs,
         scores_prompt=parameters.echo and parameters.logprobs is not None,
     )
-    choices: list[Choice] = []
+    choices: list[GrowingChoice] = []
     for given in given_prompts(parameters):
         prompt = _token_ids(given, model)
         require_room_for_reply(prompt, model, "prompt")
@@ -65,7 +65,7 @@ def _token_ids(given: Any, model: ServedModel) -> list[int]:
     return token_ids
 
 
-class _TextChoice(Choice):
+class _TextChoice(GrowingChoice):
     """Streams the text that continues a prompt. Its special tokens are scored, but are not part of the text."""
 
     def __init__(

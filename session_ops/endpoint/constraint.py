@@ -12,10 +12,14 @@ from session_ops.endpoint.errors import BadParameter
 
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """The JSON is written on one line, since a small model that is free to add white space may never stop doing so."""
+_DEFINING_KEYWORDS = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "properties", "items"}
 
 
 def matcher_for(schema: dict[str, Any], vocabulary: LLTokenizer) -> LLMatcher:
     """Compile a schema, and refuse one that cannot be enforced in full."""
+    if schema and not schema.keys() & _DEFINING_KEYWORDS:
+        message = "The schema in response_format has no type, so it would allow any JSON."
+        raise BadParameter("response_format", message, 'Write it as {"type": "object", "properties": {...}}.')
     grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_LAYOUT)
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar, vocabulary)
     if problems:
@@ -27,19 +31,23 @@ def matcher_for(schema: dict[str, Any], vocabulary: LLTokenizer) -> LLMatcher:
 class JsonConstraint:
     """Implements the generator's `Constraint` for one reply."""
 
-    def __init__(
-        self, matcher: LLMatcher, vocabulary: LLTokenizer, reasoning_tags: tuple[str, str], is_reasoning: bool
-    ) -> None:
-        """Take a matcher that has read nothing yet. `is_reasoning` says that the prompt has opened the reasoning."""
-        opening, closing = reasoning_tags
-        opening_ids = vocabulary.tokenize_str(opening, parse_special=True)
-        self._opening_id = opening_ids[0] if len(opening_ids) == 1 else None
-        self._closing = closing.encode()
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer) -> None:
+        """Take a matcher that has read nothing yet."""
         self._matcher = matcher.deep_copy()
         self._vocabulary = vocabulary
-        self._phase: Literal["start", "reasoning", "json"] = "reasoning" if is_reasoning else "start"
+        self._phase: Literal["start", "reasoning", "json"] = "start"
+        self._opening_id: int | None = None
+        self._closing = b""
         self._end_of_reasoning = b""
         self._tokens_read = 0
+
+    def allow_reasoning(self, opening: str, closing: str, is_open: bool) -> None:
+        """Let the reply reason between these tags first. `is_open` says that the prompt has written the opening."""
+        opening_ids = self._vocabulary.tokenize_str(opening, parse_special=True)
+        self._opening_id = opening_ids[0] if len(opening_ids) == 1 else None
+        self._closing = closing.encode()
+        if is_open:
+            self._phase = "reasoning"
 
     def allowed_after(self, reply: Sequence[int]) -> NDArray[np.bool_]:
         for token_id in reply[self._tokens_read :]:

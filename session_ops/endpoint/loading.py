@@ -14,7 +14,7 @@ from session_ops.backends.shared_base import BaseForm, load_shared_base, load_va
 from session_ops.endpoint.served_model import ServedModel
 
 
-class Offer(NamedTuple):
+class LoadedModels(NamedTuple):
     """Holds the models that a server offers, by name, and the generator that runs them all."""
 
     models: dict[str, ServedModel]
@@ -22,24 +22,24 @@ class Offer(NamedTuple):
     hardware: Hardware
 
 
-def load_offer(wanted: Mapping[str, Pretrained], config: HardwareConfig, progress: Progress) -> Offer:
-    """Load one base model, which is the first of `wanted`, and a variant that shares its weights for each name."""
-    base, *_ = wanted.values()
-    hardware = _hardware_for_all(list(wanted.values()), config)
+def load_models(by_name: Mapping[str, Pretrained], config: HardwareConfig, progress: Progress) -> LoadedModels:
+    """Load one base model, which is the first of `by_name`, and a variant that shares its weights for each name."""
+    base, *_ = by_name.values()
+    hardware = _hardware_for_all(list(by_name.values()), config)
     progress.note(f"Loading {base.name}")
-    shared = load_shared_base(base, hardware, BaseForm.for_all(list(wanted.values()), hardware))
-    variants = {name: load_variant(shared, pretrained, hardware) for name, pretrained in wanted.items()}
+    shared = load_shared_base(base, hardware, BaseForm.for_all(list(by_name.values()), hardware))
+    variants = {name: load_variant(shared, pretrained, hardware) for name, pretrained in by_name.items()}
 
     warn_once = cache(progress.warn)
-    models = {name: ServedModel(name, wanted[name], each.engine.model, warn_once) for name, each in variants.items()}
+    models = {name: ServedModel(name, by_name[name], each.engine.model, warn_once) for name, each in variants.items()}
     models = _with_one_vocabulary_size(models, progress)
     generator = Generator({name: variants[name] for name in models}, warn_once, kept_tokens=KEPT_TOKENS)
-    return Offer(models, generator, hardware)
+    return LoadedModels(models, generator, hardware)
 
 
-def _hardware_for_all(wanted: Sequence[Pretrained], config: HardwareConfig) -> Hardware:
+def _hardware_for_all(models: Sequence[Pretrained], config: HardwareConfig) -> Hardware:
     """Return the hardware with the widest weights that any of the adapters needs."""
-    choices = [choose_hardware(config, pretrained.spec, pretrained.lora) for pretrained in wanted]
+    choices = [choose_hardware(config, pretrained.spec, pretrained.lora) for pretrained in models]
     return max(choices, key=lambda hardware: (hardware.weight_dtype.itemsize, hardware.execution.path != "fused"))
 
 

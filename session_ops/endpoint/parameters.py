@@ -28,6 +28,7 @@ _NEUTRAL_VALUES = {
     "logit_bias": {},
     "modalities": ["text"],
     "presence_penalty": 0,
+    "stop": "",
     "suffix": "",
     "verbosity": "medium",
 }

@@ -34,11 +34,16 @@ def test_runs_are_ranked_by_their_evaluations(train, evaluate, mlkit):
 
     assert evaluate(worse).result["warnings"] == []
     assert evaluate(worse, max_rows=1).result["stored_as"] == "test.jsonl@1"
-    assert f"{better} had other rows" in evaluate(worse, metric="chrf", max_tokens=5).result["warnings"][-1]
+    assert mlkit("tasks list", sort="test.jsonl/loss").result["warnings"] == []
+    assert "has been replaced" in evaluate(worse, metric="chrf", max_tokens=5).result["warnings"][-1]
+    assert "cannot be compared" in mlkit("tasks compare", better, worse).result["warnings"][0]
+    assert mlkit("tasks list", sort="test.jsonl/loss").result["warnings"] == []
+
     write_jsonl(Path("test.jsonl"), [chat("Other", "rows")])
     changed = evaluate(worse).result
-    assert f"{better} had other rows" in changed["warnings"][0]
     assert dict(ranking(mlkit, "test.jsonl/loss"))[worse] == changed["loss"]
+    assert "cannot be compared" in mlkit("tasks list", sort="test.jsonl/loss").result["warnings"][0]
+    assert "cannot be compared" in mlkit("tasks check", worse, "test.jsonl/loss<baseline+99", baseline=better).err
 
 
 def test_only_the_runs_own_result_is_stored(train, evaluate, mlkit, model):
@@ -49,10 +54,19 @@ def test_only_the_runs_own_result_is_stored(train, evaluate, mlkit, model):
         ("out", {"no_store": True}),
         ("out", {"quantize": "nf4"}),
         ("out", {"model": "other-base"}),
+        ("out", {"chat_template": "out/chat_template.jinja"}),
         ("copy", {}),
     ]:
         assert evaluate(adapter, **options).result["stored_as"] is None
     assert ranking(mlkit, "test.jsonl/loss") == []
+
+
+def test_losses_of_different_objectives_are_not_ranked_in_silence(train, evaluate, mlkit):
+    write_jsonl(Path("pairs.jsonl"), [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "No"} for n in range(2)])
+    for objective in ("dpo", "simpo"):
+        train(data="pairs.jsonl", objective=objective, output=objective, max_steps=1)
+        evaluate(objective, data="pairs.jsonl")
+    assert "with other settings" in mlkit("tasks list", sort="pairs.jsonl/loss").result["warnings"][0]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,18 +91,52 @@ def test_after_a_failure_no_reply_is_paid_for_twice(mlkit, endpoint, command):
 def test_replies_are_kept_until_they_have_been_scored(mlkit, endpoint):
     Path("own.py").write_text("def brief(completion_ids):\n    return [len(ids) for ids in completion_ids]")
     assert "each of the completion_ids is None" in evaluate(mlkit, metric="own.py:brief").error(1)["hint"]
-    assert evaluate(mlkit).result["metrics"] == {"exact_match": 0.5}
+    result = evaluate(mlkit).result
+    assert result["metrics"] == {"exact_match": 0.5}
+    assert "6 of remote's replies come from an earlier evaluation" in result["warnings"][-1]
     assert len(endpoint.calls) == 6
     evaluate(mlkit)
     assert len(endpoint.calls) == 12
+
+
+def test_a_field_is_left_out_only_for_rows_that_can_spare_it(mlkit, endpoint):
+    write_jsonl(Path("sums.jsonl"), [chat("Say 1"), chat("Say 2") | {"chat_template_kwargs": {"style": "curt"}}])
+    endpoint.answer = lambda body: refusal("No chat_template_kwargs") if "chat_template_kwargs" in body else stream("1")
+    assert "line 2" in predict(mlkit, thinking="off", concurrency=1).error(1)["message"]
+
+
+def test_retry_after_is_obeyed(mlkit, endpoint, monkeypatch):
+    waits = []
+    monkeypatch.setattr(endpoint_answers, "Retrying", partial(endpoint_answers.Retrying, sleep=waits.append))
+    endpoint.headers = {"Retry-After": "7"}
+    endpoint.answer = lambda body: half_right(body) if waits else refusal("slow down", 429)
+    assert predict(mlkit, concurrency=1).code == 0
+    assert waits == [pytest.approx(7, abs=1)]
 
 
 def test_a_row_that_is_too_long_is_named(mlkit, endpoint):
     endpoint.answer = lambda body: refusal("context length exceeded") if number_in(body) == 1 else half_right(body)
     assert "line 2" in predict(mlkit).error(2)["message"]
     result = predict(mlkit, skip_invalid=True).result
-    assert result["cut_replies"] == 1
+    assert lines()[1]["finish_reason"] == "too_long"
     assert "line 2 is too long" in " ".join(result["warnings"])
+
+
+def test_only_a_whole_reply_becomes_training_data(mlkit, endpoint):
+    broken_call = {"tool_calls": [{"function": {"name": "f", "arguments": '{"a": '}}]}
+    answers = [
+        stream("Fine"),
+        stream("Cut", finish="length"),
+        events({"content": None}),
+        events(broken_call),
+        events({"refusal": "I cannot."}),
+        stream("Ha", finish="content_filter"),
+    ]
+    endpoint.answer = lambda body: answers[number_in(body)]
+    assert "5 of the 6 replies will not be trained on" in predict(mlkit, format="messages").result["warnings"][-1]
+    assert [line["messages"][-1].get("weight") for line in lines()] == [None, 0, 0, 0, 0, 0]
+    assert predict(mlkit, overwrite=True).result["cut_replies"] == 1
+    assert [line["finish_reason"] for line in lines()][-2:] == ["refusal", "content_filter"]
 
 
 def test_a_tool_round_becomes_training_data(mlkit, endpoint, model):
@@ -137,4 +172,5 @@ def test_what_cannot_reach_an_endpoint_is_refused(mlkit, endpoint):
     assert "only chats" in predict(mlkit, data="prose.txt").error(2)["message"]
     assert "loss cannot be measured" in mlkit("optimize eval", model="remote", data="sums.jsonl").error(2)["message"]
     assert "--compare-with remote" in evaluate(mlkit, compare_with="adapter").error(2)["hint"]
+    assert "endpoint's loss" in evaluate(mlkit, check="loss<1").error(2)["message"]
     assert endpoint.calls == []

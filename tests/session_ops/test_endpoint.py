@@ -142,9 +142,13 @@ def test_reasoning_that_the_template_has_opened(endpoint, create, say):
     result = say(session, "Hi").result
     assert result["reasoning"] == "Let me see."
     assert result["text"] == "Yes"
-    assert "does not mark where its reasoning begins" in result["warnings"][0]
+    assert "was taken for reasoning" in result["warnings"][0]
     assert say(session, "Again", json=False).out == "Yes\n"
     assert say(create(model="remote", thinking="on"), "Hi", stop="see", json=False).out == "Yes\n"
+    assert say(create(model="remote", thinking="off"), "Hi").result["text"].startswith("Let me see.</think>")
+
+    endpoint.answer = lambda body: stream("Let me ", finish="length")
+    assert "may be only reasoning" in say(create(model="remote", thinking="on"), "Hi").result["warnings"][0]
 
 
 @pytest.mark.parametrize("wants_reasoning", [True, False], ids=["DeepSeek", "a server that refuses it"])
@@ -168,7 +172,7 @@ def test_thinking_is_switched_off_in_each_servers_way(endpoint, create, say):
 
     def like_an_older_vllm(body):
         assert body["chat_template_kwargs"] == {"enable_thinking": False}
-        return refusal("reasoning_effort must be low, medium or high") if "reasoning_effort" in body else stream("Yes")
+        return refusal("The effort must be low, medium or high") if "reasoning_effort" in body else stream("Yes")
 
     for endpoint.answer in (like_ollama, like_an_older_vllm):
         assert say(create(model="remote", thinking="off"), "Hi").result["warnings"] == []

@@ -31,7 +31,7 @@ class Server:
         return self.batch._generator
 
 
-def _interrupt():
+def interrupt():
     raise KeyboardInterrupt
 
 
@@ -51,7 +51,7 @@ def serving(**options):
         with OpenAI(base_url=url, api_key="none", max_retries=0) as client:
             yield Server(url, client, batch, log)
     finally:
-        batch._commands.put(_interrupt)
+        batch._commands.put(interrupt)
         thread.join()
 
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import requests
 import torch
 
 from lora_ops.inference import generator
@@ -103,6 +104,10 @@ def test_a_schema_binds_only_what_follows_the_reasoning(server, wish):
     choice = both_ways(server, extra_body=THINKING, response_format=yes_or_no)
     assert choice.message.reasoning_content == "Not JSON."
     assert choice.message.content == "true"
+
+    name = server.client.models.list().data[0].id
+    body = {"model": name, "prompt": "<think>", "response_format": yes_or_no}
+    assert requests.post(f"{server.url}/completions", json=body).json()["choices"][0]["text"] in ("true", "false")
 
     wish("I would rather stop here.")
     assert (

@@ -4,16 +4,19 @@ import json
 import re
 import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 import requests
+from peft import LoraConfig, get_peft_model
 
 from lora_ops.inference import generator
 from lora_ops.loading.adapter_files import SETTINGS_FILE
-from tests.session_ops.endpoint.conftest import save_adapter
+from tests.session_ops.endpoint.conftest import interrupt, reference_model, save_adapter
 from tests.session_ops.endpoint.test_replies import HELLO, ask, text_of
 from tests.workspace import save_model, spawn, wait_until
 
@@ -42,6 +45,7 @@ def schema(content):
         ({"tools": [{"function": {"name": "f", "strict": True}}]}, "tools.0.function.strict"),
         ({"tools": [TOOL], "response_format": {"type": "json_object"}}, "response_format"),
         ({"response_format": schema({"type": "array", "uniqueItems": True})}, "response_format"),
+        ({"response_format": schema({"n": "integer"})}, "response_format"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"chat_template_kwargs": {"enable_thinking": True}}, "chat_template_kwargs.enable_thinking"),
@@ -112,7 +116,7 @@ def test_a_client_that_disconnects_frees_its_places(server, monkeypatch, stream)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_failed_step_ends_only_its_own_requests(server, monkeypatch, stream):
+def test_the_server_outlives_a_failed_step(server, monkeypatch, stream):
     expected = text_of(ask(server))
     with monkeypatch.context() as patch:
         patch.setattr(generator, "choose_tokens", lambda *_: 1 / 0)
@@ -120,6 +124,33 @@ def test_a_failed_step_ends_only_its_own_requests(server, monkeypatch, stream):
             list(ask(server, stream=stream))
     assert "A step failed" in server.log[-1]
     assert text_of(ask(server)) == expected
+
+
+def test_a_request_that_waits_is_told_that_the_server_has_stopped(serve, model):
+    server = serve(model=str(model))
+    is_released = threading.Event()
+    server.batch._commands.put(lambda: is_released.wait() and interrupt())
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(ask, server, str(model))
+        wait_until(lambda: server.batch._inboxes)
+        is_released.set()
+        with pytest.raises(openai.InternalServerError, match="was stopped"):
+            waiting.result()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_with_more_tokens_cannot_share_a_batch(serve, mlkit, folders, tmp_path):
+    resized = reference_model(folders["base"])
+    resized.resize_token_embeddings(270, mean_resizing=False)
+    get_peft_model(resized, LoraConfig(target_modules=["q_proj"])).save_pretrained("more", save_embedding_layers=True)
+    assert (
+        "cannot share a batch"
+        in mlkit("session serve", "--adapter=more", adapter=folders["a"], port=0).error(2)["message"]
+    )
+    server = serve(adapter="more")
+    assert [model.id for model in server.client.models.list()] == ["more"]
+    assert any("base model itself is not served" in line for line in server.log)
 
 
 def test_models_that_cannot_be_served_together(mlkit, folders, model, tmp_path):

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+import llguidance.hf
 import pydantic
 import pytest
 import torch
@@ -84,6 +85,14 @@ def test_a_stream_adds_up_to_the_whole_response(server, seed):
     assert last.usage.completion_tokens == whole.usage.completion_tokens
 
 
+def test_the_clients_stream_helper_gets_each_log_probability_once(server):
+    options = {"model": "a", "messages": HELLO, "n": 3, "seed": 0, "logprobs": True, "stop": list("aeiouAEIOU")}
+    with server.client.chat.completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices
+    whole = server.client.chat.completions.create(**options).choices
+    assert [len(each.logprobs.content) for each in streamed] == [len(each.logprobs.content) for each in whole]
+
+
 def test_what_clients_send_by_habit_changes_nothing(server):
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
     habits = {"frequency_penalty": 0.0, "logit_bias": {}, "user": "me", "stop": None, "tool_choice": "auto"}
@@ -94,9 +103,11 @@ def test_what_clients_send_by_habit_changes_nothing(server):
 def test_log_probabilities_are_the_models_own_at_any_temperature(server, folders):
     choice = ask(server, max_tokens=1, temperature=0.3, seed=0, logprobs=True, top_logprobs=4)
     (entry,) = choice.choices[0].logprobs.content
+    vocabulary = llguidance.hf.from_tokenizer(TOKENIZER)
     expected = expected_log_probs(reference_model(folders["base"], folders["a"]), chat_prompt())[-1]
     assert [each.logprob for each in entry.top_logprobs] == pytest.approx(expected.topk(4).values.tolist(), abs=1e-5)
-    assert (expected - entry.logprob).abs().min() < 1e-5
+    (token_id,) = (each for each in range(len(expected)) if list(vocabulary.decode_bytes([each])) == entry.bytes)
+    assert entry.logprob == pytest.approx(expected[token_id].item(), abs=1e-5)
 
 
 def assert_prompts_are_scored(server, name, reference, tolerance=1e-4):
