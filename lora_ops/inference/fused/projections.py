@@ -56,24 +56,24 @@ class Projector:
 
     def __call__(self, x: Tensor, spans: Sequence[AdapterSpan]) -> Tensor:
         """Project x, (tokens, in), to (tokens, sum of the outs)."""
-        is_one_adapter = len(spans) == 1
-        common = self._adapters[spans[0].adapter] if is_one_adapter else None
         if self._is_native and len(x) <= native.MAX_ROWS[x.dtype]:
-            y = self._project_natively(x, common)
-        else:
-            y = self._project_by_blas(x, common)
-        if not is_one_adapter:
-            for name, tokens in spans:
-                if adapter := self._adapters[name]:
-                    y[tokens] += self._lora_term(x[tokens], adapter)
+            return self._project_natively(x, spans)
+        if len(spans) == 1:
+            return self._project_by_blas(x, self._adapters[spans[0].adapter])
+        y = self._project_by_blas(x, None)
+        for name, tokens in spans:
+            if adapter := self._adapters[name]:
+                y[tokens] += self._lora_term(x[tokens], adapter)
         return y
 
-    def _project_natively(self, x: Tensor, adapter: _PackedAdapter | None) -> Tensor:
-        weights = [native.readable(frozen.weight()) for frozen in self._frozen]
-        if adapter:
-            y = native.project(x, weights, adapter.a, adapter.bs)
-        else:
-            y = native.project(x, weights, None, [None] * len(weights))
+    def _project_natively(self, x: Tensor, spans: Sequence[AdapterSpan]) -> Tensor:
+        adapters = []
+        for name, tokens in spans:
+            adapter = self._adapters[name]
+            adapters.append(
+                native.AdaptedRows(tokens, adapter.a, adapter.bs) if adapter else native.AdaptedRows(tokens)
+            )
+        y = native.project(x, [native.readable(frozen.weight()) for frozen in self._frozen], adapters)
         for frozen, columns in zip(self._frozen, self._columns, strict=True):
             if frozen.bias is not None:
                 y[:, columns].add_(frozen.bias)

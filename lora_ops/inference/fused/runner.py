@@ -77,7 +77,7 @@ class FusedRunner:
             if replayer:
                 layout = Layout([*chunks, *self._padding(chunks)])
                 table_width = max(MIN_TABLE_WIDTH, _next_power_of_two(longest))
-                shape = (chunks[0].adapter, len(layout.chunks), table_width)
+                shape = (tuple(chunk.adapter for chunk in layout.chunks), table_width)
                 hidden = replayer.run(shape, partial(self._run_layers, layout), self._inputs(layout, table_width))
             else:
                 layout = Layout(chunks)
@@ -87,13 +87,12 @@ class FusedRunner:
             return self._logits(hidden, [chunk.adapter for chunk in chunks for _ in range(chunk.logit_count)])
 
     def _replayer_for(self, chunks: Sequence[Chunk]) -> Replayer | None:
-        """Return the replayer if this step only decodes, for one adapter and few enough rows to gain by it."""
+        """Return the replayer if this step only decodes, and has few enough rows to gain by it."""
         replayer = self._replayer
         is_too_large = self._device.type == "cpu" and len(chunks) > self._max_recorded_rows
         if replayer is None or not replayer.is_enabled or is_too_large:
             return None
-        is_uniform = all(len(chunk.token_ids) == 1 and chunk.adapter == chunks[0].adapter for chunk in chunks)
-        return replayer if is_uniform else None
+        return replayer if all(len(chunk.token_ids) == 1 for chunk in chunks) else None
 
     def _padding(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         """Return rows that fill a GPU's batch up to one of a few sizes. They cost it next to nothing, unlike a CPU."""
@@ -206,7 +205,7 @@ def _head_logits(head: Head, hidden: Tensor, compute: Compute) -> Tensor:
     parts = []
     for tile in head.weight(tile_rows).tiles():
         if is_native:
-            parts.append(native.project(hidden, [native.readable(tile)], None, [None]))
+            parts.append(native.project(hidden, [native.readable(tile)]))
         else:
             parts.append(linear(hidden, tile.to(hidden.dtype)))
     logits = _joined(parts, dim=1)

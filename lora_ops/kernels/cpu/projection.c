@@ -21,6 +21,14 @@ typedef struct {
     int outputs, rank, type;
 } Projection;
 
+// Consecutive rows of x that have one adapter, or none. `a` is float32, and holds each projection's A in turn.
+// All spans have the same weights in their `projections`, and differ only in B and its rank.
+typedef struct {
+    int row, end;
+    const float *a;
+    const Projection *projections;
+} Span;
+
 // The rows of x in float32, each padded with zeros to whole vectors, and followed by its row of u. If the weights are
 // BFLOAT16_PAIRS, the row of x follows once more, in bfloat16, from `pairs_column` on.
 typedef struct {
@@ -138,20 +146,40 @@ INLINE void project_tile(const Projection *p, int type, int first, Staged x, int
     }
 }
 
-// Compute one projection. The threads of the enclosing parallel region split its outputs, and do not wait at the end.
-static void project_one(const Projection *p, Staged x, int u_column, int rows, Matrix y, int y_column) {
+// Return the sum of the ranks of a span's first `count` projections.
+INLINE int rank_sum(const Span *span, int count) {
+    int sum = 0;
+    for (int i = 0; i < count; i++) sum += span->projections[i].rank;
+    return sum;
+}
+
+// Call `project_tile` with a constant type of weight.
+static void project_any_tile(const Projection *p, int first, Staged x, int u_column, int row, int end, Matrix y,
+                             int y_column) {
+    if (p->type == FLOAT32) project_tile(p, FLOAT32, first, x, u_column, row, end, y, y_column);
+    else if (p->type == FLOAT16) project_tile(p, FLOAT16, first, x, u_column, row, end, y, y_column);
+    else if (p->type == BFLOAT16_PAIRS && LANES == 16)  // The other builds widen such weights like any.
+        project_tile(p, BFLOAT16_PAIRS, first, x, u_column, row, end, y, y_column);
+    else project_tile(p, BFLOAT16, first, x, u_column, row, end, y, y_column);
+}
+
+// Compute the projection with this index for the spans, which follow each other. A tile's weights are read from memory
+// once for all of them. The threads of the enclosing parallel region split the outputs, and do not wait at the end.
+static void project_one(const Span *spans, int span_count, int index, Staged x, int u_start, Matrix y, int y_column) {
+    int rows = spans[span_count - 1].end - spans->row;
     int block_rows = MAX(2 * TILE_ROWS, X_BLOCK_BYTES / (int)(sizeof(float) * x.stride));
     int blocks = (rows + block_rows - 1) / block_rows;
     for (int block = 0; block < blocks; block++) {
-        int row = rows * block / blocks;
-        int end = rows * (block + 1) / blocks;
+        int block_start = spans->row + rows * block / blocks;
+        int block_end = spans->row + rows * (block + 1) / blocks;
 #pragma omp for schedule(static) nowait
-        for (int first = 0; first < p->outputs; first += TILE_OUTPUTS) {
-            if (p->type == FLOAT32) project_tile(p, FLOAT32, first, x, u_column, row, end, y, y_column);
-            else if (p->type == FLOAT16) project_tile(p, FLOAT16, first, x, u_column, row, end, y, y_column);
-            else if (p->type == BFLOAT16_PAIRS && LANES == 16)  // The other builds widen such weights like any.
-                project_tile(p, BFLOAT16_PAIRS, first, x, u_column, row, end, y, y_column);
-            else project_tile(p, BFLOAT16, first, x, u_column, row, end, y, y_column);
+        for (int first = 0; first < spans->projections[index].outputs; first += TILE_OUTPUTS) {
+            for (const Span *span = spans; span < spans + span_count; span++) {
+                int row = MAX(span->row, block_start);
+                int end = MIN(span->end, block_end);
+                int u_column = u_start + rank_sum(span, index);
+                if (row < end) project_any_tile(&span->projections[index], first, x, u_column, row, end, y, y_column);
+            }
         }
     }
 }
@@ -160,11 +188,12 @@ static void project_one(const Projection *p, Staged x, int u_column, int rows, M
 int reads_float16(void) { return LANES > 4; }
 
 // Write x·Wᵀ + (x·Aᵀ)·Bᵀ for each of `count` projections of x (rows, inputs), side by side, into y.
-// `a` is float32, and holds each projection's A in turn. `workspace` has room for the staged rows of x and u.
-void project(int threads, int rows, int inputs, Matrix x, const float *a, int count, const Projection *projections,
-             Matrix y, float *workspace, int64_t workspace_stride) {
+// The spans cover the rows in order. `workspace` has room for the staged rows of x and the widest span's u.
+void project(int threads, int rows, int inputs, Matrix x, int span_count, const Span *spans, int count, Matrix y,
+             float *workspace, int64_t workspace_stride) {
+    const Projection *projections = spans->projections;
     int total_rank = 0;
-    for (int i = 0; i < count; i++) total_rank += projections[i].rank;
+    for (int i = 0; i < span_count; i++) total_rank = MAX(total_rank, rank_sum(&spans[i], count));
     int pairs = projections[0].type == BFLOAT16_PAIRS ? inputs / 2 : 0;
     int padded_inputs = workspace_stride - total_rank - pairs;
     Staged staged = {workspace, workspace_stride, inputs, padded_inputs + total_rank};
@@ -177,15 +206,16 @@ void project(int threads, int rows, int inputs, Matrix x, const float *a, int co
 #pragma omp parallel num_threads(threads)
     {
         if (total_rank) {
-            Projection to_u = {(const char *)a, inputs, a, total_rank, 0, FLOAT32};
-            project_one(&to_u, staged, 0, rows, (Matrix){workspace, workspace_stride, 0}, padded_inputs);
+            for (const Span *span = spans; span < spans + span_count; span++) {
+                Projection to_u = {(const char *)span->a, inputs, span->a, rank_sum(span, count), 0, FLOAT32};
+                Span own_rows = {span->row, span->end, NULL, &to_u};
+                project_one(&own_rows, 1, 0, staged, 0, (Matrix){workspace, workspace_stride, 0}, padded_inputs);
+            }
 #pragma omp barrier
         }
-        int u_column = padded_inputs;
         int y_column = 0;
         for (int i = 0; i < count; i++) {
-            project_one(&projections[i], staged, u_column, rows, y, y_column);
-            u_column += projections[i].rank;
+            project_one(spans, span_count, i, staged, padded_inputs, y, y_column);
             y_column += projections[i].outputs;
         }
     }

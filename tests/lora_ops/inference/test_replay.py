@@ -5,7 +5,18 @@ import torch
 
 from lora_ops.inference.fused import replay
 from lora_ops.inference.fused.runner import FusedRunner
-from tests.lora_ops.inference.helpers import completions, generator_for, random_prompts
+from lora_ops.inference.generator import Generator
+from lora_ops.inference.sampling import Sampling
+from tests.lora_ops.inference.helpers import (
+    by_transformers,
+    completions,
+    fail_on_warning,
+    generator_for,
+    loaded,
+    random_prompts,
+    run_to_end,
+    sharing_weights,
+)
 from tests.models import family_peft, slow_except_llama
 
 STATIC_FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gemma4_text", "phi3", "granite", "olmo3", "ministral3"]
@@ -44,6 +55,17 @@ def test_replayed_steps_equal_plain_ones(family, plain_steps):
     # Beside the steps before the recording, Python runs the prompts, the recording itself and its check.
     assert len(plain_steps) <= replay.STEPS_BEFORE_RECORDING + 4
     assert_same(found, without_replay(model))
+
+
+def test_a_step_with_several_adapters_is_replayed(plain_steps):
+    first = family_peft("llama")
+    models = {"first": first, "second": sharing_weights(first), None: sharing_weights(first).unload()}
+    generator = Generator({name: loaded(model) for name, model in models.items()}, fail_on_warning)
+    for name in models:
+        generator.add(PROMPTS[0], Sampling(max_tokens=20), name)
+    found = list(run_to_end(generator).values())
+    assert len(plain_steps) <= replay.STEPS_BEFORE_RECORDING + 4
+    assert found == [by_transformers(model, PROMPTS[:1], 20, stop_ids=[])[0] for model in models.values()]
 
 
 @pytest.mark.slow

@@ -140,8 +140,15 @@ def test_projections_of_any_shape_with_their_adapters(build, stored, rows, input
     merged = [w.double() + b.double() @ a.double() for w, a, b in zip(weights, matrices_a, matrices_b, strict=True)]
 
     bs = [b if b.numel() else None for b in matrices_b]
-    actual = projection.project(x, list(map(projection.readable, weights)), torch.cat(matrices_a), bs)
+    # The rows in the middle have no adapter.
+    plain = slice(rows // 3, rows // 2)
+    before, after = (
+        projection.AdaptedRows(own, torch.cat(matrices_a), bs) for own in (slice(plain.start), slice(plain.stop, rows))
+    )
+    spans = [before, projection.AdaptedRows(plain), after]
+    actual = projection.project(x, list(map(projection.readable, weights)), spans)
     expected = x.double() @ torch.cat(merged).T
+    expected[plain] = x[plain].double() @ torch.cat(weights).double().T
     # An output can cancel to nearly nothing, so its error is measured against the size of its terms.
     terms = [w.double().abs() + b.abs() @ a.abs() for w, a, b in zip(weights, matrices_a, matrices_b, strict=True)]
     scale = x.double().abs() @ torch.cat(terms).T
