@@ -65,8 +65,8 @@ def predict(request: PredictRequest, progress: Progress) -> PredictResult:
             )
         elif cut_prompts:
             progress.warn(
-                f"{len(cut_prompts):,} of the {line_count:,} replies will not be trained on, because they are empty, "
-                f"broken, withheld or cut at {flag('--max-tokens')}."
+                f"{len(cut_prompts):,} of the {line_count:,} replies will not be trained on, because they were cut at "
+                f"{flag('--max-tokens')}, have a broken tool call, or were withheld by an endpoint."
             )
 
     counts = dataset.counts()

@@ -159,7 +159,7 @@ class PredictResult(Result):
     rows: int
     """The number of lines in the file."""
     cut_replies: int
-    """The replies that reached the token limit."""
+    """The replies that reached the token limit. With {--format messages}, all that are not to be trained on."""
     skipped_rows: int
     """The invalid rows, which have no line in the file."""
     model: str

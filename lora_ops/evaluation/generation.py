@@ -33,8 +33,7 @@ class Answer(NamedTuple):
 
     @property
     def is_fit_to_train_on(self) -> bool:
-        says_something = bool(self.reply.text.strip() or self.reply.calls)
-        return self.finish_reason == "stop" and says_something and not self.reply.has_broken_call
+        return self.finish_reason == "stop" and not self.reply.has_broken_call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -127,14 +127,14 @@ def test_only_a_whole_reply_becomes_training_data(mlkit, endpoint):
     answers = [
         stream("Fine"),
         stream("Cut", finish="length"),
-        events({"content": None}),
+        stream("Also fine"),
         events(broken_call),
         events({"refusal": "I cannot."}),
         stream("Ha", finish="content_filter"),
     ]
     endpoint.answer = lambda body: answers[number_in(body)]
-    assert "5 of the 6 replies will not be trained on" in predict(mlkit, format="messages").result["warnings"][-1]
-    assert [line["messages"][-1].get("weight") for line in lines()] == [None, 0, 0, 0, 0, 0]
+    assert "4 of the 6 replies will not be trained on" in predict(mlkit, format="messages").result["warnings"][-1]
+    assert [line["messages"][-1].get("weight") for line in lines()] == [None, 0, None, 0, 0, 0]
     assert predict(mlkit, overwrite=True).result["cut_replies"] == 1
     assert [line["finish_reason"] for line in lines()][-2:] == ["refusal", "content_filter"]
 
