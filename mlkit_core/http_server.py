@@ -22,6 +22,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlkit_core.errors import BadInput, Misconfigured, MlkitError, Unavailable
 from mlkit_core.http_options import HttpOptions
+from mlkit_core.spelling import flag
 from mlkit_core.units import format_bytes
 
 TOKEN_VARIABLE = "MLKIT_SERVE_TOKEN"
@@ -44,7 +45,9 @@ class GuardedPort:
     def server_for(self, app: ASGIApp, describe: DescribeError = MlkitError.document) -> uvicorn.Server:
         """Return a server that has the application behind the guards. Run it on `socket`."""
         guard = _Guard(app, self._token, self._options, describe)
-        return uvicorn.Server(uvicorn.Config(guard, log_level="warning", timeout_graceful_shutdown=2))
+        # uvicorn's own configuration of logging would close the handlers of every other library in the process.
+        config = uvicorn.Config(guard, log_config=None, log_level="warning", timeout_graceful_shutdown=2)
+        return uvicorn.Server(config)
 
 
 def _take_token(host: str) -> str:
@@ -67,7 +70,7 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         message = f"Cannot listen on {host} port {port}: {error.strerror}."
-        raise BadInput("cannot_listen", message, "Choose another --port or --host.") from error
+        raise BadInput("cannot_listen", message, f"Choose another {flag('--port')} or {flag('--host')}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each small response would otherwise wait 40 ms.
     return listener
 
@@ -109,7 +112,9 @@ class _Guard:
             return _Refusal(429, error, {"Retry-After": str(math.ceil(60 / self._per_minute))})
         if response := await self._names.validate_request(request):
             message = "The request's Host or Origin is not a name of this server."
-            error = Misconfigured("unknown_host", message, "Start the server with that name as --allow-host.")
+            error = Misconfigured(
+                "unknown_host", message, f"Start the server with that name as {flag('--allow-host')}."
+            )
             return _Refusal(response.status_code, error)
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             message = f"The request's body is larger than {format_bytes(MAX_BODY_BYTES)}."
