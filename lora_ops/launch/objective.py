@@ -1,9 +1,8 @@
 """Chooses the objective, and the settings whose defaults depend on it."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-from lora_ops.chat.dataset import TokenizedDataset
 from lora_ops.choices import EnginePath, ObjectiveChoice, ObjectiveName
 from lora_ops.launch.settings import RolloutOptions, TrainSettings
 from lora_ops.objectives import DEFAULT_OBJECTIVES, objective_class
@@ -12,6 +11,9 @@ from mlkit_core.operation import flag_name
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from mlkit_core.units import counted
+
+if TYPE_CHECKING:
+    from lora_ops.chat.dataset import TokenizedDataset
 
 _USED_ONLY_BY = {
     **dict.fromkeys(("group_size", "max_tokens", "temperature", "skip_cut_replies"), ("grpo", "distill")),
@@ -28,7 +30,7 @@ def recorded_objective(recorded_settings: Mapping[str, Any]) -> ObjectiveName | 
 
 
 def objective_for(
-    given: ObjectiveChoice, dataset: TokenizedDataset, recorded: ObjectiveName | None = None
+    given: ObjectiveChoice, dataset: "TokenizedDataset", recorded: ObjectiveName | None = None
 ) -> ObjectiveName:
     """Return the given objective, or else the adapter's if that suits the data, or else the data's default."""
     if given != "auto":
