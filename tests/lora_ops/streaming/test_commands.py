@@ -388,8 +388,8 @@ def test_running_out_of_memory_splits_the_wave(train, tmp_path, monkeypatch):
     train(output="roomy", **options)
     forward = Replica._forward
 
-    def fail_on_several_micro_batches(replica, wave):
-        log_probs = forward(replica, wave)
+    def fail_on_several_micro_batches(replica, wave, temperature):
+        log_probs = forward(replica, wave, temperature)
         if len(wave) > 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return log_probs
