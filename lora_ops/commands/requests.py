@@ -119,11 +119,9 @@ class GenerationOptions(RemoteCodeOption, HardwareOptions, SampledDataOptions):
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
-        for name, is_given in (("--samples", self.samples > 1), ("--top-p", self.top_p < 1)):
+        for name, is_given in ((flag("--samples"), self.samples > 1), (flag("--top-p"), self.top_p < 1)):
             if is_given and not self.temperature:
-                raise ValueError(
-                    f"{flag(name)} needs a {flag('--temperature')} above 0, or every reply is the likeliest"
-                )
+                raise ValueError(f"{name} needs a {flag('--temperature')} above 0, or every reply is the likeliest")
         return self
 
 

@@ -15,7 +15,7 @@ from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.allocator import ask_for_huge_pages
 from mlkit_core.progress import Progress
-from mlkit_core.spelling import command, flag
+from mlkit_core.spelling import command, flag, spelled_for_tools
 from mlkit_core.store.history import copy_points
 from mlkit_core.store.recorder import RunRecorder, recording
 
@@ -63,10 +63,12 @@ def _resume_command_of_job(task_id: str, job: Job) -> str:
     flags = shlex.join(function_flags(job.settings, with_folders=False))
     if not flags:
         return enqueue_again
-    download = f"mlkit tasks download {task_id} {CHECKPOINT} --extract --output run"
-    return (
-        f"{enqueue_again}, or for a mended function: {download} && mlkit optimize train --resume --output run {flags}"
-    )
+    # Only the command line can name a function, so these are commands for an agent too.
+    with spelled_for_tools(None):
+        output = flag("--output", "run")
+        download = f"{command('tasks download')} {task_id} {CHECKPOINT} {flag('--extract')} {output}"
+        resume = f"{command('optimize train')} {flag('--resume')} {output} {flags}"
+    return f"{enqueue_again}, or for a mended function: {download} && {resume}"
 
 
 def _recording(job: Job) -> AbstractContextManager[RunRecorder]:

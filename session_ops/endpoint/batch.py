@@ -12,6 +12,7 @@ from lora_ops.inference.generator import Failure, Generator, RequestId, Token
 from lora_ops.inference.sampling import Sampling
 from mlkit_core.errors import MlkitError, Unavailable, explain
 from mlkit_core.progress import Progress
+from mlkit_core.spelling import flag
 from session_ops.endpoint.errors import BadParameter
 
 
@@ -83,7 +84,9 @@ class Batch:
         """Refuse a request that even an idle server could not take."""
         if job_count > self._max_pending:
             message = f"The request asks for {job_count:,} replies, and the server takes at most {self._max_pending:,}."
-            raise BadParameter("n", message, "Ask for fewer, or start the server with a higher --max-pending.")
+            raise BadParameter(
+                "n", message, f"Ask for fewer, or start the server with a higher {flag('--max-pending')}."
+            )
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         """End these jobs, if they have not ended by themselves."""
