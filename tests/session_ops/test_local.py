@@ -134,7 +134,7 @@ def test_a_conversation_follows_its_adapter_to_another_base(train, create, say, 
 
 
 @pytest.mark.slow
-def test_a_model_that_is_loaded_in_float32_is_read_in_its_stored_dtype(train, create, say, tmp_path):
+def test_a_model_that_computes_in_float32_is_held_in_its_stored_dtype(train, create, say, tmp_path):
     folder = tmp_path / "hybrid"
     tiny_model("lfm2", vocab_size=VOCABULARY, **FAMILIES["lfm2"]).bfloat16().save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
@@ -144,6 +144,5 @@ def test_a_model_that_is_loaded_in_float32_is_read_in_its_stored_dtype(train, cr
 
     weights = dict(next(reversed(model_cache._bases.values())).model.named_parameters())
     assert weights["model.layers.0.conv.in_proj.weight"].dtype == torch.bfloat16
-    assert weights["model.layers.0.conv.conv.weight"].dtype == torch.float32
     AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).save_pretrained(folder)
     assert reply["text"] == by_transformers(folder, adapter, "Hi")

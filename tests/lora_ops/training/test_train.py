@@ -168,10 +168,10 @@ def test_validation_rows_are_not_trained_on(train, monkeypatch):
     trained = set()
     validated = set()
 
-    def recording(module, engine, wave):
+    def recording(module, engine, wave, temperature):
         seen = trained if torch.is_grad_enabled() else validated
         seen.update(sequence.token_ids.tobytes() for micro_batch in wave for sequence in micro_batch)
-        return token_log_probs(module, engine, wave)
+        return token_log_probs(module, engine, wave, temperature)
 
     monkeypatch.setattr(replica, "token_log_probs", recording)
     assert train(eval_fraction=0.2, epochs=2).code == 0
