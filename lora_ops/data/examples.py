@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from lora_ops.data.image_tokens import TokenIds
+
 REFERENCE_LOG_PROB_SUM = "reference_log_prob_sum"
 """This loss input has one value: the sum of the log-probabilities that the model gave before training."""
 
@@ -31,7 +33,8 @@ _NO_LOSS_INPUTS: Mapping[str, NDArray[np.float32]] = {}
 class TokenSequence:
     """One run of tokens that the model reads from its start, with its loss mask."""
 
-    token_ids: NDArray[np.int32]
+    token_ids: TokenIds
+    """The tokens of an image have negative ids, which `image_tokens.py` explains."""
     supervised: NDArray[np.bool_]
     """The mask is true for the tokens that the model must predict. It is never true for the first token."""
     loss_inputs: Mapping[str, NDArray[np.float32]] = field(default_factory=lambda: _NO_LOSS_INPUTS)
@@ -45,10 +48,13 @@ class TokenSequence:
         return int(self.supervised.sum())
 
     def truncated(self, length: int) -> TokenSequence:
-        """Return the first `length` tokens. They are copied, so that the rest can be freed."""
+        """Return the first `length` tokens, or fewer if that would cut an image. They are copied, to free the rest."""
         assert not self.loss_inputs, "A sequence is truncated before it gets its loss inputs."
         if len(self) <= length:
             return self
+        if (self.token_ids[:length] < 0).any():
+            # Images are only in prompts, so none is cut if the sequence ends with its last supervised token.
+            length = int(self.supervised[:length].nonzero()[0].max(initial=0)) + 1
         return TokenSequence(self.token_ids[:length].copy(), self.supervised[:length].copy())
 
 

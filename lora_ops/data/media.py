@@ -1,7 +1,6 @@
-"""Finds the images, audio and video in a row.
+"""Finds the media in a row that mlkit cannot give to a model: audio, video, and images in unknown places.
 
-Only text can be trained on. A reply about a picture that the model never sees would teach it to make things up, so
-such a row is refused.
+A reply about a picture that the model never sees would teach it to make things up, so such a row is refused.
 """
 
 import re
@@ -10,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from lora_ops.data.records import InvalidRow, column_key
+from mlkit_core.spelling import flag
 from mlkit_core.text import shortened
 
 # These match keys as `column_key` spells them, such as image, images, image_url, rejected_videos and image_2.
@@ -45,7 +45,7 @@ _CLOSING_TAG = re.compile(r"</(?:image|video|audio)>")
 
 def media_problem(evidence: str) -> str:
     """Return the clause that refuses a row with media. `evidence` says where it was found."""
-    return f"the row has an image, audio or video ({evidence}), and mlkit can use only text"
+    return f"the row has an image, audio or video ({evidence}), which mlkit cannot use in that form"
 
 
 @lru_cache(maxsize=1024)
@@ -58,10 +58,13 @@ def refuse_media_columns(unused_columns: Mapping[str, Any]) -> None:
     """Refuse a row if a column that is not read as text holds media, going by its name or by its value."""
     for name, value in unused_columns.items():
         key = column_key(name)
-        is_named_for_media = is_media_key(key) and _has_content(value)
-        if is_named_for_media or (key not in _PROVENANCE_KEYS and _is_media(value)):
+        is_named_for_media = is_media_key(key) and has_content(value)
+        if is_named_for_media or (key not in _PROVENANCE_KEYS and is_media(value)):
             problem = media_problem(f"in its column {name}")
-            raise InvalidRow(f"{problem}. Remove that column if no reply depends on it")
+            raise InvalidRow(
+                f"{problem}. An image needs a column called `image` or `images`, and a prompt, "
+                f"which {flag('--prompt-column')} can make of the image itself. Remove a column that no reply needs"
+            )
 
 
 def refuse_media_keys(fields: Mapping[str, Any]) -> None:
@@ -70,32 +73,35 @@ def refuse_media_keys(fields: Mapping[str, Any]) -> None:
     if isinstance(kind, str) and _MEDIA_TYPE.search(kind):
         raise InvalidRow(media_problem(f"a part of type {shortened(kind)}"))
     for name, value in fields.items():
-        if is_media_key(column_key(name)) and _has_content(value):
+        if is_media_key(column_key(name)) and has_content(value):
             raise InvalidRow(media_problem(f"under the key {name}"))
 
 
 def refuse_media_placeholders(prompt: str) -> None:
-    """Refuse a prompt that marks where an image belongs, as LLaVA's data does with <image>."""
+    """Refuse a text that marks a place for media, as LLaVA's data does, which none of the row's images has filled."""
     if "<" not in prompt and "image" not in prompt:  # This spares most prompts the slower search.
         return
     placeholder = _PLACEHOLDER.search(prompt)
     if placeholder and not _CLOSING_TAG.search(prompt):
-        raise InvalidRow(media_problem(f"its prompt has the placeholder {shortened(placeholder[0].strip())}"))
+        raise InvalidRow(
+            f"its prompt has the placeholder {shortened(placeholder[0].strip())}, "
+            "and the row has no image, audio or video that mlkit can put there"
+        )
 
 
-def _has_content(value: Any) -> bool:
+def has_content(value: Any) -> bool:
     """Tell a real attachment from the empty value that a text-only row has in the same column."""
     if isinstance(value, str):
         return value.strip().lower() not in _NO_VALUE
     if isinstance(value, dict):
-        return any(map(_has_content, value.values()))
+        return any(map(has_content, value.values()))
     if isinstance(value, list):
         # A list of floats is taken for samples or pixels.
-        return any(isinstance(item, float) or _has_content(item) for item in value)
+        return any(isinstance(item, float) or has_content(item) for item in value)
     return value is not None and not isinstance(value, int | float)
 
 
-def _is_media(value: Any) -> bool:
+def is_media(value: Any) -> bool:
     """Return whether a value is media or holds some: a file's name, its bytes, or a decoded image or sound."""
     if isinstance(value, str):
         is_file_name = "\n" not in value and bool(_MEDIA_FILE.search(value[-6:]))
@@ -105,7 +111,7 @@ def _is_media(value: Any) -> bool:
     if isinstance(value, dict):
         # The datasets library stores an image under bytes or path, and a sound with its sampling rate.
         keys = [key for key in value if key in ("bytes", "path") or is_media_key(column_key(str(key)))]
-        return "sampling_rate" in value or any(_is_media(value[key]) for key in keys)
+        return "sampling_rate" in value or any(is_media(value[key]) for key in keys)
     if isinstance(value, list):
-        return any(map(_is_media, value))
+        return any(map(is_media, value))
     return type(value).__module__.startswith(("PIL.", "torchcodec.", "datasets.features."))
