@@ -47,8 +47,15 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "smollm3": smollm3.describe,
 }
 """This maps the `model_type` of each known language model to the function that describes it."""
-MULTIMODAL = frozenset({"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"})
-"""In these types of model, `text_config` describes a language model that lies at `model.language_model`."""
+MULTIMODAL = frozenset({"gemma3", "gemma4", "idefics3", "mistral3", "qwen3_5", "qwen3_5_moe", "smolvlm"})
+"""In these types of model, `text_config` describes a language model, and mlkit knows what happens around that."""
+_LOADED_FOR_TEXT = frozenset(
+    {"dots3_note", "emu3", "fuyu", "gemma3n", "gemma4_unified", "git", "got_ocr2", "llama4", "mllama"}
+    | {"qwen4", "qwen4_exp", "qwen4_moe"}
+)
+"""transformers also loads these vision models as causal language models. Their adapters have that class's names."""
+_WITH_TEXT_MODEL = ("idefics2", "idefics3", "smolvlm")
+"""These hold their language model as `text_model`, and the others as `language_model`."""
 _KERNEL_ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 
 
@@ -56,24 +63,30 @@ def describe(config: Config) -> ModelSpec:
     """Return the spec of the language model in a config. For an unknown family, the sizes are a guess."""
     text = text_config(config)
     is_wrapped = text is not config
-    is_multimodal = config.get("model_type") in MULTIMODAL
+    model_type = config.get("model_type")
+    own_loss_because = _why_own_loss(config, text)
+    is_other_vision_model = is_wrapped and "vision_config" in config and model_type not in _LOADED_FOR_TEXT
+    is_multimodal = model_type in MULTIMODAL or (
+        is_other_vision_model and not own_loss_because and "auto_map" not in config
+    )
     if is_wrapped and "tie_word_embeddings" in config:
         text = {**text, "tie_word_embeddings": config["tie_word_embeddings"]}
-    if is_wrapped and not is_multimodal:
+    if is_wrapped and model_type not in MULTIMODAL:
         # Its language model may be of a known family, but mlkit does not know what the wrapper does around that.
-        spec = unknown.describe(text, f"the {config.get('model_type')} architecture has no hand-derived backward pass")
+        spec = unknown.describe(text, f"the {model_type} architecture has no hand-derived backward pass")
     else:
         spec = _describe_by_family(text)
 
     storage = storage_of(config, text)
+    language_model = "text_model" if model_type in _WITH_TEXT_MODEL else "language_model"
     return replace(
         spec,
-        backbone="model.language_model" if is_multimodal else spec.backbone,
+        backbone=f"model.{language_model}" if is_multimodal else spec.backbone,
         multimodal=is_multimodal,
         stored_dtype=str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch."),
         storage=storage,
         not_fused_because=spec.not_fused_because or _why_not_fused(spec, storage, text),
-        own_loss_because=_why_own_loss(config, text),
+        own_loss_because=own_loss_because,
     )
 
 

@@ -109,6 +109,8 @@ class AttentionSpec:
     k_norm: NormSpec | None = None
     v_norm: NormSpec | None = None
     has_sinks: bool = False
+    sees_whole_images: bool = False
+    """If this is true, the tokens of one image attend to each other in both directions."""
     has_output_gate: bool = False
     """If this is true, each head of Q is followed by a gate whose sigmoid multiplies its output."""
     shares_kv: str | None = None
@@ -315,7 +317,8 @@ class ModelSpec:
     layer_list: str = "layers"
     """The backbone holds the decoder layers in the attribute of this name."""
     multimodal: bool = False
-    """This is true if the language model is part of a larger model, whose other parts are not described."""
+    """This is true if the language model is part of a larger model, whose other parts are not described. Only such
+    a model takes images."""
     embedding_multiplier: float = 1.0
     scaled_embedding_module: bool = False
     """This is true if the embedding module scales its output, and so rounds it to the weights' dtype."""
@@ -342,6 +345,16 @@ class ModelSpec:
     """If only the model's own forward pass gives the right loss, this says why."""
     exact: bool = True
     """This is false if the sizes are a guess, made by assuming that the model is built like Llama."""
+
+    @property
+    def has_rope_axes(self) -> bool:
+        """Return whether an image's tokens have positions on three axes, which is M-RoPE."""
+        return any(isinstance(body, AttentionSpec) and body.rope and body.rope.multimodal for body in self.bodies)
+
+    @property
+    def sees_whole_images(self) -> bool:
+        """Return whether in any layer the tokens of one image attend to each other in both directions."""
+        return any(isinstance(body, AttentionSpec) and body.sees_whole_images for body in self.bodies)
 
     @property
     def stored_in_4_bits(self) -> bool:

@@ -92,11 +92,13 @@ def require_causal_model(name: str, config: Mapping[str, Any], spec: ModelSpec) 
     """Raise unless transformers' own code builds a working causal language model from this config."""
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     )
 
     model_type = config["model_type"]
-    has_causal_class = spec.multimodal or model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if spec.multimodal else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    has_causal_class = model_type in classes
     if not has_causal_class and has_own_model_code(config):
         raise needs_remote_code(name)
     if not has_causal_class or config.get("is_encoder_decoder"):

@@ -20,6 +20,7 @@ from lora_ops.loading.acceptance import use_unquantized_hint
 from lora_ops.loading.adapter_files import PEFT_PREFIX, Adapter, renamed
 from lora_ops.loading.expert_updates import apply_updates_to_quantized_experts
 from lora_ops.loading.quantization import experts_as_parameters
+from lora_ops.loading.weights import is_language_model
 from lora_ops.overrides import overriding
 from mlkit_core.errors import BadInput, first_line
 from mlkit_core.spelling import flag
@@ -36,7 +37,7 @@ def lora_config(
     alpha = 2 * lora.rank if lora.alpha is None else lora.alpha
     if alpha == int(alpha):
         alpha = int(alpha)  # adapter_config.json then says 16 and not 16.0.
-    targets = _targets_by_spec(spec, lora, alpha) if spec.exact else _targets_by_name(skeleton, lora)
+    targets = _targets_by_spec(spec, lora, alpha) if spec.exact else _targets_by_name(skeleton, spec, lora)
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -75,15 +76,16 @@ def _targets_by_spec(spec: ModelSpec, lora: LoraSpec, alpha: float) -> dict[str,
     }
 
 
-def _targets_by_name(skeleton: PreTrainedModel, lora: LoraSpec) -> dict[str, Any]:
+def _targets_by_name(skeleton: PreTrainedModel, spec: ModelSpec, lora: LoraSpec) -> dict[str, Any]:
     """Return the arguments of `LoraConfig` that select the targets, for a family that mlkit does not know.
 
     The model's own modules say which targets exist.
     """
-    if lora.targets == [ALL_LINEAR]:
+    if lora.targets == [ALL_LINEAR] and not spec.multimodal:
         return {"target_modules": ALL_LINEAR}
     adaptable_types = (nn.Linear, nn.Embedding, Conv1D)
     modules = {name: module for name, module in skeleton.named_modules() if isinstance(module, adaptable_types)}
+    modules = {name: module for name, module in modules.items() if is_language_model(f"{name}.", spec)}
     vocabulary = vocabulary_modules(skeleton)
     inner_names = [name for name in modules if name not in vocabulary]
     is_tied = getattr(skeleton.config, "tie_word_embeddings", False)
@@ -95,6 +97,8 @@ def _targets_by_name(skeleton: PreTrainedModel, lora: LoraSpec) -> dict[str, Any
             raise tied_target(target)
 
     targets = [target for target in lora.targets if target != ALL_LINEAR]
+    if spec.multimodal:  # PEFT would find a short name in the vision tower too.
+        targets = [name for name in modules if any(f".{name}".endswith(f".{target}") for target in targets)]
     if ALL_LINEAR in lora.targets:
         targets += [name for name in inner_names if not isinstance(modules[name], nn.Embedding)]
     return {"target_modules": targets}

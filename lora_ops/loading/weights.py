@@ -50,7 +50,10 @@ def build_skeleton(pretrained: Pretrained) -> PreTrainedModel:
     pretrained.require_loadable()
     with pretrained.loading("architecture"), torch.device("meta"), hiding_unusable_gpu_kernels():
         config = _with_default_attention(pretrained.config)
-        return _auto_class(pretrained.spec).from_config(config, trust_remote_code=pretrained.trust_remote_code)
+        skeleton = _auto_class(pretrained.spec).from_config(config, trust_remote_code=pretrained.trust_remote_code)
+        if pretrained.spec.multimodal:
+            skeleton.get_submodule(pretrained.spec.backbone)  # This raises if the language model is elsewhere.
+    return skeleton
 
 
 @contextmanager
@@ -161,7 +164,7 @@ def _reading_instead_of_mapping() -> AbstractContextManager[None]:
 
 
 def drop_other_modalities(model: nn.Module, spec: ModelSpec) -> None:
-    """Free a multimodal model's vision and audio towers, which text never passes through. Adapters on them stay."""
+    """Free a multimodal model's towers, since images go through a copy of their own. Adapters on them stay."""
     for name, parameter in model.named_parameters():
         if not is_language_model(name, spec):
             parameter.requires_grad_(False)

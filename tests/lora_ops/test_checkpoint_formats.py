@@ -59,7 +59,7 @@ def loss(mlkit, data):
         ({"model_type": "from_the_future"}, 2, "from_the_future"),
         ({"model_type": "t5"}, 2, "causal"),
         ({"model_type": "bert"}, 2, "encoder"),
-        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, 2, "llava"),
+        ({"model_type": "qwen2_audio", "text_config": {"model_type": "llama"}}, 2, "qwen2_audio"),
         ({"hidden_size": 25}, 2, "attention heads"),
         ({"num_key_value_heads": 3}, 2, "key-value heads"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 100.0}}, 2, "novel"),

@@ -10,7 +10,7 @@ def describe(config: Config) -> ModelSpec:
     head_dim = config["head_dim"]
     norms = qk_norms(config, head_dim, offset=1.0)
     mixers = [
-        gemma_attention(config, layer_type, rope=RopeSpec(head_dim, layer_type), **norms)
+        gemma_attention(config, layer_type, rope=RopeSpec(head_dim, layer_type), sees_whole_images=True, **norms)
         for layer_type in config["layer_types"]
     ]
     return gemma_decoder(config, mixers)

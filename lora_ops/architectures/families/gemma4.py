@@ -79,6 +79,7 @@ def _attention(config: Config, index: int) -> AttentionSpec:
         scale=1.0,
         window=window_of(config, layer_type),
         rope=RopeSpec(head_dim, layer_type),
+        sees_whole_images=config.get("use_bidirectional_attention") == "vision" and layer_type == "sliding_attention",
         v_norm=norm(config, "self_attn.v_norm", head_dim)._replace(has_weight=False),
         **qk_norms(config, head_dim),
     )
