@@ -29,6 +29,7 @@ from lora_ops.engine.frozen import is_sharded, shard_count
 from lora_ops.engine.fused import fused_hidden_states
 from lora_ops.engine.general import checkpointable_layers, general_hidden_states, require_separable_head
 from lora_ops.engine.head import Head, Scores
+from lora_ops.engine.images import FeatureStore
 from lora_ops.engine.model_state import ModelState
 from lora_ops.engine.modules import Unsupported, adds_neftune_noise
 from lora_ops.engine.packing import PackedBatch
@@ -78,6 +79,8 @@ class Engine:
         self.dtype = dtype
         """The engine computes in this dtype, which may be wider than the weights'. None means the model's own."""
         self.backend = backend
+        self.image_features: FeatureStore | None = None
+        """Whoever gives the model sequences with images sets this first."""
         self._config: dict[str, Any] | None = None
         self._failed_checks: dict[str, str | None] = {}
         self._prepared: _PreparedModel | None = None

@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from lora_ops.data.image_tokens import image_runs
 from lora_ops.engine.blocks.interface import PER_LAYER_INPUT, Batch, Compute, Norm, chunks
 from lora_ops.engine.build import Decoder
+from lora_ops.engine.images import text_ids, with_image_embeddings
 from lora_ops.engine.layer import Layer
 from lora_ops.engine.modules import is_trainable, without_autocast
 from lora_ops.engine.offload import OffloadBuffer, offload_buffer
@@ -92,11 +94,12 @@ def embed(
     backbone = decoder.backbone
     device = packed.rows.device
     dropout_seeds: dict[object, int] = {owner: draw_seed() for owner in decoder.dropouts}
-    # Streamed embeddings are looked up by the host.
-    token_ids = packed.token_ids if decoder.weights.streamed_head else upload(packed.token_ids, device)
+    token_ids = text_ids(packed.token_ids, backbone)
+    if not decoder.weights.streamed_head:  # Streamed embeddings are looked up by the host.
+        token_ids = upload(token_ids, device)
     if packed.embeds_padded and packed.origin:
         padded_ids, packed_indices = packed.origin
-        padded_ids = padded_ids.to(device)
+        padded_ids = text_ids(padded_ids, backbone).to(device)
         packed_indices = packed_indices.to(device)
         x: Tensor = backbone.embed_tokens(padded_ids).flatten(0, 1)[packed_indices]
     else:
@@ -104,10 +107,12 @@ def embed(
     if not is_trainable(backbone.embed_tokens):
         # Trainers make the embeddings require a gradient for their own checkpointing. The first layer can skip it.
         x = x.detach()
-    x, per_layer_inputs = first_layer_inputs(decoder, token_ids, x.to(stream_dtype), compute)
-    positions = Positions(packed.positions, packed.last_positions)
+    x = with_image_embeddings(x.to(stream_dtype), packed.token_ids, packed.image_features)
+    x, per_layer_inputs = first_layer_inputs(decoder, token_ids, x, compute)
+    positions = Positions(packed.positions if packed.rope_axes is None else packed.rope_axes, packed.last_positions)
     rope = rope_tables(backbone, spec, positions, like=x.new_empty(0, dtype=accumulation_dtype(x.dtype)))
-    return x, Batch(compute, packed.rows, rope, dropout_seeds), per_layer_inputs
+    images = list(image_runs(packed.token_ids.numpy())) if packed.image_features else []
+    return x, Batch(compute, packed.rows, rope, dropout_seeds, images=images), per_layer_inputs
 
 
 def first_layer_inputs(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lora_ops.engine.head import Head
+from lora_ops.engine.images import FeatureStore, model_inputs
 from lora_ops.engine.modules import Unsupported, evaluating, without_autocast
 from lora_ops.engine.offload import offloading_saved_tensors
 from lora_ops.engine.packing import PackedBatch
@@ -39,14 +40,14 @@ def _sequence_states(model: "PreTrainedModel", batch: PackedBatch, span: slice, 
     token_ids = batch.token_ids[span]
     positions = batch.positions[span]
     if not needs_whole_length:
-        return _backbone_states(model, token_ids, positions)
+        return _backbone_states(model, token_ids, positions, batch.image_features)
     # Packing dropped the sequence's unsupervised end. Any tokens can stand in for it, since attention is causal.
     last_position = int(batch.last_positions[span.start])
     whole_positions = torch.arange(int(positions[0]), last_position + 1)
     dropped_count = len(whole_positions) - len(token_ids)
     whole_ids = torch.cat([token_ids, token_ids[-1].expand(dropped_count)])
     forget_earlier_lengths(model)
-    return _backbone_states(model, whole_ids, whole_positions)[: len(token_ids)]
+    return _backbone_states(model, whole_ids, whole_positions, batch.image_features)[: len(token_ids)]
 
 
 def require_separable_head(model: "PreTrainedModel", head: Head) -> None:
@@ -68,9 +69,11 @@ def require_separable_head(model: "PreTrainedModel", head: Head) -> None:
         raise Unsupported("the model changes its logits by more than logits_scaling, logit_scale or a softcap")
 
 
-def _backbone_states(model: "PreTrainedModel", token_ids: Tensor, positions: Tensor) -> Tensor:
+def _backbone_states(
+    model: "PreTrainedModel", token_ids: Tensor, positions: Tensor, image_features: FeatureStore | None = None
+) -> Tensor:
     """Run the model without its head on one sequence, (tokens,), and return its states, (tokens, hidden)."""
-    inputs = {"input_ids": token_ids[None].to(model.device)}
+    inputs = model_inputs(token_ids, model, image_features)
     # Some models number their positions in their own way, so positions that start at zero are left to them.
     if positions[0] != 0:
         inputs["position_ids"] = positions[None].to(model.device)

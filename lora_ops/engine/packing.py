@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lora_ops.engine.images import FeatureStore
 from lora_ops.engine.modules import Unsupported
 from lora_ops.kernels.rows import Rows
 from mlkit_core.errors import BadInput
@@ -34,6 +35,10 @@ class PackedBatch:
     """This is the padded batch's ids, (batch, length), and each packed token's index among them when flattened."""
     embeds_padded: bool = False
     """If true, the padded batch is embedded and then packed, since NEFTune's noise depends on the padded length."""
+    image_features: FeatureStore | None = None
+    """This is set if some of the tokens are an image's."""
+    rope_axes: Tensor | None = None
+    """Under M-RoPE, a batch with images has each token's position on three axes here, (3, tokens)."""
 
 
 def next_token_labels(labels: Tensor) -> Tensor:

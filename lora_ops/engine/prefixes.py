@@ -33,7 +33,7 @@ def share_prefixes(batch: PackedBatch, long_rope_from: int | None = None, dynami
         return last_position if dynamic_rope else long_rope_from
 
     # Two tokens are the same only if their ids and positions are, so each key holds both in one number.
-    token_keys = (batch.positions << 32 | batch.token_ids).numpy()
+    token_keys = ((batch.positions << 32) + batch.token_ids).numpy()
     # Once they are sorted, each sequence follows the one that it has the most in common with.
     spans = sorted(batch.rows.spans, key=lambda span: (rope_group(span), token_keys[span].tolist()))
     prefix_lengths = [0]
@@ -62,6 +62,7 @@ def _drop_prefixes(batch: PackedBatch, spans: list[slice], prefix_lengths: list[
         token_ids=batch.token_ids[kept],
         positions=batch.positions[kept],
         last_positions=batch.last_positions[kept],
+        rope_axes=None if batch.rope_axes is None else batch.rope_axes[:, kept],
         rows=rows,
         origin=None,
         scored=torch.from_numpy(new_index_of)[batch.scored],

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_ops.architectures.spec import AttentionSpec, ModelSpec, RopeSpec
@@ -18,6 +19,7 @@ class Positions(NamedTuple):
     """Says where tokens lie in their sequences. Both tensors are on the host, and have the shape (tokens,)."""
 
     own: Tensor
+    """Under M-RoPE this may instead be (3, tokens), with a position on each axis."""
     last: Tensor
     """This is the highest position in each token's sequence, by which some RoPE scalings choose their frequencies."""
 
@@ -45,13 +47,13 @@ def rope_tables(
 
 
 def _cos_sin(rotary: nn.Module, rope: RopeSpec, positions: Tensor, last_position: int, like: Tensor) -> CosSin:
-    """Call the rotary module for these positions, (tokens,), of a sequence that ends at `last_position`.
+    """Call the rotary module for these positions of a sequence that ends at `last_position`.
 
     A scaling that depends on the length goes by the highest position that it is given. So `last_position` is appended
     for the call, and its result is dropped.
     """
-    position_ids = upload(torch.cat([positions, torch.tensor([last_position])]), like.device)
-    position_ids = position_ids.expand(3, 1, -1) if rope.multimodal else position_ids[None]
+    position_ids = upload(F.pad(positions, (0, 1), value=last_position), like.device)
+    position_ids = position_ids.expand(3, -1)[:, None] if rope.multimodal else position_ids[None]
     if rope.layer_type:
         cos, sin = rotary(like, position_ids, rope.layer_type)
     else:
@@ -76,7 +78,7 @@ def _dynamic_rope_cos_sin(rotary: nn.Module, rope: RopeSpec, positions: Position
     for last_position in last_positions.unique().tolist():
         tokens = (last_positions == last_position).nonzero().squeeze(1)
         forget_earlier_lengths(rotary)
-        part_cos, part_sin = _cos_sin(rotary, rope, positions.own[tokens], last_position, like)
+        part_cos, part_sin = _cos_sin(rotary, rope, positions.own[..., tokens], last_position, like)
         # Some rotary modules return a dtype of their own.
         cos = cos.to(part_cos.dtype)
         sin = sin.to(part_sin.dtype)

@@ -4,6 +4,7 @@ y = O(attention(rope(norm(Q(x))), rope(norm(K(x))), V(x)))
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from lora_ops.architectures.spec import AttentionSpec
 from lora_ops.engine.blocks.interface import Batch, LazyInput, Norm
 from lora_ops.engine.blocks.projection import Projection, ProjectionGroup
+from lora_ops.kernels.reference.image_attention import attend_within_images, backward_with_images
 from lora_ops.kernels.rows import AttentionOptions
 
 # These are the places of the queries, keys and values in every list that holds something for each of them.
@@ -57,6 +59,8 @@ class AttentionBlock:
             batch.shared[keys_name] = k
             batch.shared[values_name] = v
         out, lse = batch.compute.kernels.attention_forward(q, k, v, batch.rows, self.options)
+        if self.spec.sees_whole_images and batch.images:
+            attend_within_images(out, q, k, v, batch.rows, batch.images, self.options)
         del q, k, v
         y, output_u = self.output.forward(gate_and_merge_heads(out, gate, batch), batch)
         return y, AttentionSaved(projected, out, lse, input_us, output_u)
@@ -77,9 +81,11 @@ class AttentionBlock:
             dout.mul_(sigmoid)
             del sigmoid
 
-        kernels = batch.compute.kernels
+        backward = batch.compute.kernels.attention_backward
+        if self.spec.sees_whole_images and batch.images:
+            backward = partial(backward_with_images, backward, batch.images)
         q, k, v = self._norm_and_rope(heads, batch)
-        gradients = list(kernels.attention_backward(dout, q, k, v, saved.out, saved.lse, batch.rows, self.options))
+        gradients = list(backward(dout, q, k, v, saved.out, saved.lse, batch.rows, self.options))
         del dout, q, k, v
         self._exchange_kv_gradients(gradients, batch)
 

@@ -1,6 +1,6 @@
 """Defines what a block must implement, and what it is given: the packed batch and the settings of the pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -63,6 +63,8 @@ class Batch:
     """These tensors pass between layers beside the residual stream, such as keys that a later layer reuses."""
     shared_gradients: dict[str, Tensor] = field(default_factory=dict)
     """The backward pass puts the gradients of the `shared` tensors here, under the same names."""
+    images: Sequence[slice] = ()
+    """These stretches of the packed tokens each belong to one image."""
 
     def select_outputs(self, x: Tensor) -> Tensor:
         """Return the part of x, (tokens, width), that belongs to the output tokens."""

@@ -26,7 +26,7 @@ SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 """This leaves out cuDNN, which builds a plan for each new length. Nearly every sequence has a new length."""
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Selects consecutive queries of one sequence from the batch, and the keys that they can see."""
 
     queries: slice
@@ -48,13 +48,13 @@ def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, sequences: Rows, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output (tokens, heads, head_dim) and the log-sum-exp of its scores (heads, tokens)."""
-    implementation = _choose_implementation(q, options)
+    implementation = choose_implementation(q, options)
     tokens, heads, _ = q.shape
     out = q.new_empty(q.shape)
     lse = q.new_empty(heads, tokens, dtype=accumulation_dtype(q.dtype))
-    for queries, keys, mask in _blocks(sequences, options.window, _working_dtype(q), implementation.stores_scores):
-        block_out, block_lse = implementation.forward(*_heads_first(q[queries], k[keys], v[keys]), mask, options)
-        out[queries] = _tokens_first(block_out)
+    for queries, keys, mask in _blocks(sequences, options.window, working_dtype(q), implementation.stores_scores):
+        block_out, block_lse = implementation.forward(*heads_first(q[queries], k[keys], v[keys]), mask, options)
+        out[queries] = tokens_first(block_out)
         lse[:, queries] = block_lse[0]
     return apply_sinks(out, lse, options.sinks)
 
@@ -63,17 +63,17 @@ def attention_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, sequences: Rows, options: AttentionOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v, given the inputs and the results of `attention_forward`."""
-    implementation = _choose_implementation(q, options)
+    implementation = choose_implementation(q, options)
     dq = q.new_empty(q.shape)
     # Many blocks add to the gradient of one key, and a 16-bit sum would be rounded after each of them.
     dk = k.new_zeros(k.shape, dtype=accumulation_dtype(k.dtype))
     dv = v.new_zeros(v.shape, dtype=accumulation_dtype(v.dtype))
-    for queries, keys, mask in _blocks(sequences, options.window, _working_dtype(q), implementation.stores_scores):
-        inputs = _heads_first(dout[queries], q[queries], k[keys], v[keys], out[queries])
+    for queries, keys, mask in _blocks(sequences, options.window, working_dtype(q), implementation.stores_scores):
+        inputs = heads_first(dout[queries], q[queries], k[keys], v[keys], out[queries])
         block_dq, block_dk, block_dv = implementation.backward(*inputs, lse[None, :, queries], mask, options)
-        dq[queries] = _tokens_first(block_dq)
-        dk[keys] += _tokens_first(block_dk)
-        dv[keys] += _tokens_first(block_dv)
+        dq[queries] = tokens_first(block_dq)
+        dk[keys] += tokens_first(block_dk)
+        dv[keys] += tokens_first(block_dv)
     return dq, dk.to(k.dtype), dv.to(v.dtype)
 
 
@@ -89,7 +89,7 @@ def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor,
     return out.mul_(correction.T[:, :, None]), lse_with_sinks
 
 
-def _choose_implementation(q: Tensor, options: AttentionOptions) -> _Implementation:
+def choose_implementation(q: Tensor, options: AttentionOptions) -> _Implementation:
     # Sinks need the log-sum-exp, which the CPU kernel returns and SDPA does not.
     has_sinks_on_gpu = options.sinks is not None and not q.is_cpu
     if options.softcap or has_sinks_on_gpu:
@@ -183,7 +183,7 @@ def _stack_by_kv_head(x: Tensor, kv: Tensor) -> Tensor:
     return x.reshape(1, kv.shape[1], -1, x.shape[3])
 
 
-def _blocks(sequences: Rows, window: int | None, dtype: torch.dtype, stores_scores: bool) -> Iterator[_Block]:
+def _blocks(sequences: Rows, window: int | None, dtype: torch.dtype, stores_scores: bool) -> Iterator[Block]:
     """Yield blocks that together hold each query of the batch once."""
     block_size = SCORED_QUERIES if stores_scores else MASKED_QUERIES
     for index, span in enumerate(sequences.spans):
@@ -198,7 +198,7 @@ def _blocks(sequences: Rows, window: int | None, dtype: torch.dtype, stores_scor
         if not prefix_length and not stores_scores:
             # Until the window starts to slide, a fused kernel's own causal mask is all that is needed.
             causal_square = slice(offset, offset + visible_keys)
-            yield _Block(causal_square, causal_square, None)
+            yield Block(causal_square, causal_square, None)
             first_masked_query = visible_keys
 
         for first_query in range(first_masked_query, length, block_size):
@@ -211,21 +211,21 @@ def _blocks(sequences: Rows, window: int | None, dtype: torch.dtype, stores_scor
 
             queries = slice(offset + first_query, offset + end)
             if prefix_length:
-                yield _Block(queries, sequences.indices[index][first_key:end], mask)
+                yield Block(queries, sequences.indices[index][first_key:end], mask)
             else:
-                yield _Block(queries, slice(offset + first_key, offset + end), mask)
+                yield Block(queries, slice(offset + first_key, offset + end), mask)
 
 
-def _heads_first(*tensors: Tensor) -> list[Tensor]:
+def heads_first(*tensors: Tensor) -> list[Tensor]:
     """Turn each (tokens, heads, head_dim) tensor into (1, heads, tokens, head_dim), in the working dtype."""
-    return [tensor.to(_working_dtype(tensor)).transpose(0, 1)[None] for tensor in tensors]
+    return [tensor.to(working_dtype(tensor)).transpose(0, 1)[None] for tensor in tensors]
 
 
-def _working_dtype(tensor: Tensor) -> torch.dtype:
+def working_dtype(tensor: Tensor) -> torch.dtype:
     """Return the dtype to compute in. On a CPU, float32 attention beats 16 bits, even with native bfloat16."""
     return accumulation_dtype(tensor.dtype) if tensor.is_cpu else tensor.dtype
 
 
-def _tokens_first(tensor: Tensor) -> Tensor:
+def tokens_first(tensor: Tensor) -> Tensor:
     """View (1, heads, tokens, head_dim) as (tokens, heads, head_dim)."""
     return tensor[0].transpose(0, 1)

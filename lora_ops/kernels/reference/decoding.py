@@ -1,5 +1,7 @@
 """The kernels that only generation needs. On a GPU, the first two each do in one launch what takes several here."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,12 +47,18 @@ def decode_attention(q: Tensor, cache: LayerCache, sequences: CachedSequences, o
 
 
 def prefill_attention(
-    q: Tensor, cache: LayerCache, slots: Tensor, options: AttentionOptions, max_scores: int
+    q: Tensor,
+    cache: LayerCache,
+    slots: Tensor,
+    options: AttentionOptions,
+    max_scores: int,
+    images: Sequence[slice] = (),
 ) -> Tensor:
     """Return the attention of a sequence's last few tokens, whose queries are q (tokens, heads, head_dim).
 
     `slots` has the slot of every token in the sequence, these included. The queries are taken in blocks whose mask or
-    scores have at most `max_scores` elements. Every back end uses this function.
+    scores have at most `max_scores` elements. The queries in each of `images` also see the rest of their image.
+    Every back end uses this function.
     """
     if options.window:
         slots = slots[-(len(q) + options.window - 1) :]
@@ -66,7 +74,16 @@ def prefill_attention(
     for start in range(0, len(q), block_size):
         queries = q[None, start : start + block_size]
         seen = earlier_count + start + queries.shape[1]
-        is_visible = _is_visible(places[earlier_count + start : seen], places[:seen], options.window)
+        query_places = places[earlier_count + start : seen]
+        stop = start + queries.shape[1]
+        own_images = [image for image in images if image.start < stop and image.stop > start]
+        if own_images:
+            seen = max(seen, earlier_count + own_images[-1].stop)
+        is_visible = _is_visible(query_places, places[:seen], options.window)
+        for image in own_images:
+            rows = slice(max(0, image.start - start), image.stop - start)
+            columns = slice(earlier_count + image.start, earlier_count + image.stop)
+            is_visible[rows, columns] |= places[columns] > query_places[rows, None]
         parts.append(_attend(queries, keys[:, :seen], values[:, :seen], is_visible[None], options)[0])
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
