@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.choices import MemoryPolicy
 from lora_ops.engine.engine import Engine, engine_for
+from lora_ops.engine.images import FeatureStore
 from lora_ops.engine.modules import is_plain_linear
 from lora_ops.engine.patch import install_engine
 from lora_ops.engine.weights.files import StoredTensor
@@ -46,6 +47,7 @@ class Recipe:
     memory_limit: int | None = None
     """Tensors may take this many bytes on each device."""
     streaming: StreamingPlan | None = None
+    image_features: FeatureStore | None = None
 
 
 class LoadedModel(NamedTuple):
@@ -86,6 +88,7 @@ def load_for_training(recipe: Recipe, rank: RankInfo, progress: Progress) -> Loa
 
         shard_layers(model, recipe.hardware)
     loaded = _with_engine(model, recipe.hardware, recipe.memory, recipe.memory_limit, base.weights)
+    loaded.engine.image_features = recipe.image_features
     return loaded._replace(fingerprints=tuple(fingerprints))
 
 

@@ -3,9 +3,10 @@
 transformers is imported only when it is needed, because its import is slow.
 """
 
+import json
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.presets import find_preset
 from lora_ops.architectures.registry import describe
 from lora_ops.architectures.spec import ModelSpec
+from lora_ops.data.images import ImageLayout, Size
 from lora_ops.failures import explain_hub_error, is_out_of_memory
 from lora_ops.loading.acceptance import (
     has_own_model_code,
@@ -37,6 +39,11 @@ from mlkit_core.text import shortened
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+    from lora_ops.loading.image_processor import ImageProcessor
+
+IMAGE_SIZE_KEY = "mlkit_image_size"
+"""A merged model's config.json keeps its adapter's image size under this key."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +108,31 @@ class Pretrained:
         is_usable = tokenizer.is_fast and len(tokenizer) > len(tokenizer.added_tokens_decoder)
         if not is_usable:
             raise BadInput("bad_model", f"{source} has no usable tokenizer.", "Add the model's tokenizer.json to it.")
+        if self.spec.multimodal and not tokenizer.chat_template:
+            tokenizer.chat_template = self._processors_template()
         return tokenizer
+
+    @cached_property
+    def image_processor(self) -> "ImageProcessor":
+        """Return the base model's processor, or the one that another program has saved with the adapter."""
+        from lora_ops.loading.image_processor import ImageProcessor
+
+        sources = [self._source_of(name) for name in ("preprocessor_config.json", "processor_config.json")]
+        source = self.name if self.recorded else next((each for each in sources if each != self.name), self.name)
+        return ImageProcessor(
+            source=source,
+            revision=self.commit if source == self.name else None,
+            trust_remote_code=self.trust_remote_code,
+            model_type=self.config.model_type,
+            placeholder_id=getattr(self.config, "image_token_id", -1),
+        )
+
+    def image_layouts(self, sizes: Sequence[Size], max_side: int | None) -> Mapping[Size, ImageLayout | str]:
+        """Return how a prompt spells an image of each size, or a clause that says why the model cannot take it."""
+        if not self.spec.multimodal:
+            reason = f"it has an image, and mlkit can give {self.name} only text. Choose a vision model"
+            return dict.fromkeys(sizes, reason)
+        return self.image_processor.layouts(sizes, max_side)
 
     @property
     def adapter_folder(self) -> str | None:
@@ -111,6 +142,12 @@ class Pretrained:
     def recorded(self) -> dict[str, Any]:
         """Return the settings that the adapter was trained with, or none if there is no adapter."""
         return self.adapter.settings if self.adapter else {}
+
+    @property
+    def image_size(self) -> int | None:
+        """Return the image size that the adapter was trained with, or else an adapter that is merged into the model."""
+        size: int | None = self.recorded.get("image_size") or getattr(self.config, IMAGE_SIZE_KEY, None)
+        return size
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -175,6 +212,12 @@ class Pretrained:
             yield
         except Exception as error:  # transformers and the Hub raise many kinds.
             raise _explain_loading_error(error, self, part) from error
+
+    def _processors_template(self) -> str | None:
+        """Return the chat template that an older multimodal model keeps only for its processor."""
+        path = self.find_file("chat_template.json", offline_ok=True)
+        with self.loading("chat template"):
+            return json.loads(path.read_bytes())["chat_template"] if path else None
 
     def _source_of(self, file: str) -> str:
         """Return the adapter's folder if it has this file, and otherwise the base model's name."""
