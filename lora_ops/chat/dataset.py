@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lora_ops.chat.images import FindLayouts
 from lora_ops.choices import ObjectiveChoice, Thinking
 from lora_ops.data.examples import Example, sequences_of
+from lora_ops.data.images import Image, ImageSource
 from lora_ops.data.notes import Notes
 from lora_ops.data.rows import KeptColumns, Row
 from lora_ops.objectives.interface import DataKind
@@ -37,6 +39,9 @@ class DataConfig:
     seed: int = 0
     system: str | None = None
     thinking: Thinking = "auto"
+    image_size: int | None = None
+    image_layouts: FindLayouts | None = None
+    """This asks the model how it spells images. An endpoint has None."""
     objective: ObjectiveChoice = "auto"
     prompts_suffice: bool = False
     """Whether rows without a reply are read too."""
@@ -69,6 +74,9 @@ class TokenizedDataset:
     rows: list[Row] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     stop_token_ids: set[int] = field(default_factory=set)
+    images: dict[int, Image] = field(default_factory=dict)
+    """This has the rows' distinct images, under their keys."""
+    image_sources: set[ImageSource] = field(default_factory=set)
     duplicates: int = 0
     is_plain: bool = True
     """Whether the rows hold only text that the template renders as it comes.

@@ -14,6 +14,8 @@ import numpy as np
 from lora_ops.chat.replies import RenderedTurn, ReplyRenderer
 from lora_ops.chat.template import ChatTemplate
 from lora_ops.data.examples import TokenSequence
+from lora_ops.data.images import Image
+from lora_ops.data.message_images import images_of, texts_of
 from lora_ops.data.messages import Conversation, Message, split_reasoning
 from lora_ops.data.records import Warn
 
@@ -61,6 +63,7 @@ class RenderedChat:
     """These describe the kinds of text that the template did not show, such as "a tool call"."""
     special_tokens: list[str] = field(default_factory=list)
     """The messages' own text spells these special tokens."""
+    images: list[Image] = field(default_factory=list)
 
 
 class ChatEncoder:
@@ -83,8 +86,9 @@ class ChatEncoder:
 
     def render(self, chat: Conversation) -> RenderedChat:
         """Render a chat's learned replies into branches. Raise InvalidRow if the template refuses the chat."""
-        all_content = "\0".join(message["content"] for message in chat.messages)
-        rendered = RenderedChat(special_tokens=self._special_token_pattern.findall(all_content))
+        all_content = "\0".join(text for message in chat.messages for text in texts_of(message))
+        special_tokens = self._special_token_pattern.findall(all_content)
+        rendered = RenderedChat(special_tokens=special_tokens, images=images_of(chat.messages))
         chat = self._template.fit(chat)
 
         # Each turn renders all that comes before it, so a long chat is abandoned once its prompts no longer fit.
@@ -108,7 +112,7 @@ class ChatEncoder:
         return rendered
 
     def encode(self, chats: Sequence[RenderedChat]) -> list[list[TokenSequence]]:
-        """Return the sequences of each chat, with one call of the tokenizer for all of them."""
+        """Return the sequences of each chat, with one call of the tokenizer for all. Images are still placeholders."""
         branches = [branch for chat in chats for branch in chat.branches]
         tails = list({branch.prompt_tail(span) for branch in branches for span in branch.spans})
         encodings = iter(tokenize(self._tokenizer, tails + [branch.text for branch in branches]))
@@ -214,5 +218,5 @@ def _lost_from_reply(message: Message, rendered_reply: str) -> Iterator[str]:
 def _lost_from_prompt(messages: list[Message], prompt: str) -> Iterator[str]:
     """Describe each system or user message that is missing from the prompt."""
     for message in messages:
-        if message["role"] in ("system", "user") and message["content"].strip() not in prompt:
+        if message["role"] in ("system", "user") and any(text.strip() not in prompt for text in texts_of(message)):
             yield f"a {message['role']} message"

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lora_ops.chat.dataset import DataConfig, TokenizedDataset
+from lora_ops.chat.images import ImageReader
 from lora_ops.chat.template import features_of
 from lora_ops.chat.tokenizing import Tokenizing
 from lora_ops.choices import ObjectiveChoice
-from lora_ops.data.folders import data_files
+from lora_ops.data.folders import data_files, folders_with_images
 from lora_ops.data.format_finder import FormatFinder
 from lora_ops.data.limits import DEFAULT_MAX_LENGTH
 from lora_ops.data.messages import one_turn
 from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation, Pair
-from lora_ops.data.rows import Row, RowReader
+from lora_ops.data.records import InvalidRow
+from lora_ops.data.rows import Row, RowReader, content_of
 from lora_ops.data.sources import as_list, display_name
 from lora_ops.objectives import DEFAULT_OBJECTIVES, objective_class, samples_replies
 from mlkit_core.errors import BadInput
@@ -23,6 +25,9 @@ from mlkit_core.spelling import flag
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+MANY_IMAGES = 200
+"""Decoding this many images takes long enough to show its progress."""
 
 
 def load_dataset(
@@ -49,7 +54,38 @@ def read_dataset(located: str | Sequence[str], config: DataConfig, progress: Pro
     if config.system:
         rows = [_with_system_prompt(row, config.system, notes) for row in rows]
     dataset.rows = rows
+    _read_images(dataset, config, progress)
+    if not dataset.image_sources:
+        for folder in folders_with_images(sources):
+            notes.warn(f"{display_name(folder)}: its images were left out, because no row names one.")
     return dataset
+
+
+def _read_images(dataset: TokenizedDataset, config: DataConfig, progress: Progress) -> None:
+    """Decode the images of the dataset's rows. A row with one that is missing or broken is invalid."""
+    dataset.image_sources = {source for row in dataset.rows for source in row.images}
+    if not dataset.image_sources:
+        return
+
+    def on_image(done: int, total: int) -> None:
+        progress.check_stop()
+        if total >= MANY_IMAGES:
+            progress.advance(done, total, unit="file")
+
+    reader = ImageReader(config.image_layouts, config.image_size)
+    reader.read_all((chat for row in dataset.rows for chat in row.chats), on_image)
+    rows = []
+    for row in dataset.rows:
+        try:
+            chats = list(map(reader.with_images, row.chats))
+        except InvalidRow as problem:
+            dataset.notes.report_invalid(row.where, row.place, str(problem), [])
+        else:
+            rows.append(row._replace(content=content_of(chats)) if row.images else row)
+        if not row.images:
+            dataset.notes.remark(row.place, "without an image, among rows that have one")
+    dataset.rows = rows
+    dataset.images = reader.images
 
 
 def tokenize_dataset(
@@ -91,7 +127,7 @@ def _with_system_prompt(row: Row, system: str, notes: Notes) -> Row:
         notes.remark(row.place, f"with a system prompt of their own, which {flag('--system')} does not replace")
         return row
     chats = [one_turn("system", system) + chat for chat in row.chats]
-    return row._replace(content=chats[0] if len(chats) == 1 else Pair(*chats))
+    return row._replace(content=content_of(chats))
 
 
 def _takes_pairs(objective: ObjectiveChoice) -> bool:

@@ -134,7 +134,9 @@ class ReplyParser:
         return reasoning.strip(), rest.lstrip()
 
     def _end_of(self, prompt: list[int]) -> str:
-        return str(self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]))
+        # A negative id is an image's, and has no text.
+        text_ids = [token_id for token_id in prompt[-_PROMPT_END_TOKENS:] if token_id >= 0]
+        return str(self._tokenizer.decode(text_ids))
 
     def _without_markup(self, text: str) -> str:
         for markup in self._reply_markup:

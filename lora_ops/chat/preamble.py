@@ -58,8 +58,16 @@ _TOOLS = r"""
 {%- set mlkit.turns = [turn] if m.role == 'system' else [turn, m] %}
 """
 _JOIN_USERS = r"""
-{%- set turn = {'role': 'user', 'content': mlkit.turns[-1].content + '\n\n' + m.content} %}
-{%- set mlkit.turns = mlkit.turns[:-1] + [turn] %}
+{%- set earlier = mlkit.turns[-1].content %}
+{%- set joined = earlier + '\n\n' + m.content if earlier is string and m.content is string
+    else ([{'type': 'text', 'text': earlier}] if earlier is string else earlier) + [{'type': 'text', 'text': '\n\n'}]
+    + ([{'type': 'text', 'text': m.content}] if m.content is string else m.content) %}
+{%- set mlkit.turns = mlkit.turns[:-1] + [{'role': 'user', 'content': joined}] %}
+"""
+_AS_PARTS = r"""
+{%- set parts = [{'type': 'text', 'text': m.content}] %}
+{%- set turn = {'role': m.role, 'content': parts, 'tool_calls': m.tool_calls} if m.tool_calls
+    else {'role': m.role, 'content': parts} %}
 """
 _APPEND_AS_USER = _append_message("{'role': 'user', 'content': m.content}")
 
@@ -112,6 +120,9 @@ REWRITES = (
     ),
 )
 """The rewrites run in this order."""
+
+TEXTS_AS_PARTS = Rewrite("texts", _rewrite_if("m.content is string", _AS_PARTS + _append_message("turn")), warning="")
+"""The other rewrites read and write texts, so this follows them for a template that reads only lists of parts."""
 
 
 def preamble(rewrites: Iterable[Rewrite], defaults: Mapping[str, bool | str]) -> str:

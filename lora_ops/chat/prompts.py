@@ -13,6 +13,8 @@ from lora_ops.chat.parsing import ParsedReply, ReplyParser
 from lora_ops.chat.plain_text import TextEncoder
 from lora_ops.chat.renderer import Tools
 from lora_ops.chat.row_template import RowTemplate
+from lora_ops.data.images import Image
+from lora_ops.data.message_images import text_of
 from lora_ops.data.messages import Conversation, Message
 from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation
@@ -52,7 +54,7 @@ class Prompt:
         if self.token_ids:
             return tuple(self.token_ids)
         sent = [self.messages, self.tools or None, dict(self.arguments.values), self.arguments.thinking]
-        return json.dumps(sent, default=str)
+        return json.dumps(sent, default=lambda value: value.digest if isinstance(value, Image) else str(value))
 
     @property
     def originals(self) -> list["Prompt"]:
@@ -190,7 +192,7 @@ class _MessagesBuilder(_PromptBuilder):
             messages = chat.messages[:index]
             require_valid_unicode(json.dumps(messages, ensure_ascii=False, default=str))
             references = [ParsedReply.from_message(reply)] if reply else []
-            yield Prompt(row, messages[-1]["content"], [], tools, references, messages, arguments=arguments)
+            yield Prompt(row, text_of(messages[-1]), [], tools, references, messages, arguments=arguments)
 
 
 class _TokensBuilder(_PromptBuilder):
@@ -237,9 +239,9 @@ class _TokensBuilder(_PromptBuilder):
         messages = chat.messages
         tools = self._expected_tools(chat)
         for index, reply in _replies_to_prompt_for(chat, every_reply):
-            token_ids = self._token_ids(template.prompt(chat.up_to(index)))
+            token_ids = template.prompt_ids(chat.up_to(index))
             references = [self._parser.reference(reply, tools)] if reply else []
-            yield Prompt(row, messages[index - 1]["content"], token_ids, tools, references, messages[:index])
+            yield Prompt(row, text_of(messages[index - 1]), token_ids, tools, references, messages[:index])
 
     def _expected_tools(self, chat: Conversation) -> Tools:
         """Return the chat's tools, or an empty list if a call may come without any, or else None."""

@@ -22,6 +22,8 @@ def as_continuation(row: Row, markup: ChatMarkup, given_system: str | None, rema
         if opener := markup.foreign_opener(row.content):
             remark(f"of plain text that is rendered with {opener}, which this model's chat template does not use")
         return None
+    if row.images:
+        return None
     if isinstance(row.content, Continuation):
         return _from_whole_texts(row.content, markup, remark)
     return _from_chats(row.chats, markup, given_system, remark)

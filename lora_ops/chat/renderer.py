@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from lora_ops.chat.images import expand_marks
+from lora_ops.data.message_images import as_parts, images_of
 from lora_ops.data.messages import Message
 from lora_ops.data.records import InvalidRow
 from mlkit_core.errors import first_line
@@ -54,6 +56,10 @@ class Renderer:
         self._tokenizer = tokenizer
         self._sources = {name: _with_fixed_time(source, now) for name, source in sources.items()}
         self._variables: Mapping[str, Any] = {}
+        self.takes_only_parts = False
+        if "image" in sources["default"] and USER["content"] not in self.try_render([USER]):
+            # Some templates for images silently drop a message's text unless it is a list of parts.
+            self.takes_only_parts = True
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Renderer":
         """Return a renderer that gives these variables to the template whenever it renders."""
@@ -64,6 +70,9 @@ class Renderer:
     def render(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = False) -> str:
         """Return the chat as text. Raise InvalidRow if the template refuses it."""
         template_name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        images = images_of(messages)
+        if images or self.takes_only_parts:
+            messages = list(map(self._with_parts, messages))
         try:
             text = self._tokenizer.apply_chat_template(
                 list(messages),
@@ -75,7 +84,7 @@ class Renderer:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRow(f"the chat template refuses the row ({first_line(error)})") from error
-        return str(text)
+        return expand_marks(str(text), images) if images else str(text)
 
     def try_render(self, messages: Sequence[Message], tools: Tools = None, add_generation_prompt: bool = False) -> str:
         """Return the chat as text, or "" if the template refuses it."""
@@ -83,6 +92,11 @@ class Renderer:
             return self.render(messages, tools, add_generation_prompt)
         except InvalidRow:
             return ""
+
+    def _with_parts(self, message: Message) -> Message:
+        if "images" in message or self.takes_only_parts:
+            return as_parts(message, lambda image: {"type": "image"})
+        return message
 
 
 def _with_fixed_time(source: str, now: datetime) -> str:

@@ -8,12 +8,15 @@ from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING
 
 import jinja2
+import numpy as np
 
 from lora_ops.chat.capabilities import TemplateCapabilities
-from lora_ops.chat.preamble import REWRITES, Rewrite, preamble
+from lora_ops.chat.images import with_image_ids
+from lora_ops.chat.preamble import REWRITES, TEXTS_AS_PARTS, Rewrite, preamble
 from lora_ops.chat.renderer import Renderer
+from lora_ops.data.message_images import images_of
 from lora_ops.data.messages import Conversation, Message, split_reasoning
-from lora_ops.data.records import Warn
+from lora_ops.data.records import Warn, require_valid_unicode
 from mlkit_core.errors import BadInput
 from mlkit_core.spelling import flag
 
@@ -78,6 +81,8 @@ class ChatTemplate:
         self._use_preamble(preamble((), defaults))
         self._has_reasoning_field = self.capabilities.has("reasoning")
         rewrites = list(self._needed_rewrites(features))
+        if rewrites and self.renderer.takes_only_parts:
+            rewrites.append(TEXTS_AS_PARTS)
         self._use_preamble(preamble(rewrites, defaults))
 
     @property
@@ -121,6 +126,13 @@ class ChatTemplate:
         """Return the text that asks the model for the chat's next reply."""
         renderer = self.renderer.with_variables(chat.arguments.values)
         return renderer.render(self.fit(chat).messages, chat.tools, add_generation_prompt=True)
+
+    def prompt_ids(self, chat: Conversation) -> list[int]:
+        """Return the tokens of `prompt`, in which the chat's images have their own ids."""
+        text = self.prompt(chat)
+        require_valid_unicode(text)
+        token_ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(with_image_ids(np.array(token_ids, np.int32), images_of(chat.messages)).tolist())
 
     def _fit_reply(self, message: Message) -> Message:
         message = self._fit_reasoning(message)

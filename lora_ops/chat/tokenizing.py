@@ -1,12 +1,14 @@
 """Turns a dataset's rows into examples, and notes each row that is skipped or truncated."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
 from lora_ops.chat.dataset import DataConfig, TokenizedDataset
 from lora_ops.chat.encoder import ChatEncoder, RenderedChat
+from lora_ops.chat.images import with_image_ids
 from lora_ops.chat.plain_text import TextEncoder, text_sequences
 from lora_ops.chat.row_template import RowTemplate
 from lora_ops.data.examples import Example, TokenSequence, prompt_key_of
@@ -110,7 +112,15 @@ class Tokenizing:
             elif isinstance(text, Continuation):
                 self._add_replies(row, self._text_encoder.encode_continuation(text), rendered_chats=[])
             else:
-                self._add_replies(row, [next(encoded_chats) for _ in text], rendered_chats=text)
+                self._add_chats(row, text, [next(encoded_chats) for _ in text])
+
+    def _add_chats(self, row: Row, chats: list[RenderedChat], sides: _Sides) -> None:
+        try:
+            sides = [_with_images(side, chat) for side, chat in zip(sides, chats, strict=True)]
+        except InvalidRow as problem:
+            self._notes.report_invalid(row.where, row.place, str(problem), [])
+        else:
+            self._add_replies(row, sides, rendered_chats=chats)
 
     def _text_of(self, row: Row) -> _RowText:
         """Return the text to tokenize for a row, rendering its chats unless they are already rendered."""
@@ -185,6 +195,12 @@ class Tokenizing:
         self._dataset.examples.append(Example(place, tuple(sequences), prompt_key_of(prompt), rejected_sequences))
 
 
+def _with_images(sequences: list[TokenSequence], chat: RenderedChat) -> list[TokenSequence]:
+    if not chat.images:
+        return sequences
+    return [replace(each, token_ids=with_image_ids(each.token_ids, chat.images)) for each in sequences]
+
+
 def _truncate(sequences: list[TokenSequence], max_length: int) -> list[TokenSequence]:
     """Cut the sequences to `max_length`, and drop those that then have no supervised token."""
     truncated = (sequence.truncated(max_length) for sequence in sequences)
@@ -212,12 +228,12 @@ def _as_bytes(sequences: list[TokenSequence]) -> tuple[bytes, ...]:
 
 
 def _normalized_prompt(row: Row) -> bytes:
-    """Return all of the row's text that is not the assistant's, with each run of whitespace made one space."""
+    """Return the row's images and all its text that is not the assistant's, with each run of whitespace one space."""
     if isinstance(row.content, Continuation):
         text = row.content.prompt
     else:
         text = " \0 ".join(message["content"] for message in row.chats[0].messages if message["role"] != "assistant")
-    return " ".join(text.split()).encode(errors="replace")
+    return " ".join([*text.split(), *(image.digest for image in row.images)]).encode(errors="replace")
 
 
 def _remarks_on(chat: RenderedChat) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lora_ops.data.clearml_datasets import is_dataset, local_copy
+from lora_ops.data.images import IMAGE_SUFFIX
 from lora_ops.data.records import Warn, list_names
 from lora_ops.data.sources import DATA_SUFFIX, display_name
 from mlkit_core.errors import BadInput
@@ -29,6 +30,12 @@ def data_files(sources: Iterable[str], warn: Warn, progress: Progress) -> list[s
     return files
 
 
+def folders_with_images(sources: Iterable[str]) -> list[str]:
+    """Return the sources that are folders, and hold an image file."""
+    folders = [source for source in sources if Path(source).is_dir()]
+    return [folder for folder in folders if any(IMAGE_SUFFIX.search(path.name) for path in Path(folder).rglob("*"))]
+
+
 def _files_in_folder(folder: Path, warn: Warn) -> list[str]:
     folder_name = display_name(str(folder))
     all_paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
@@ -37,7 +44,7 @@ def _files_in_folder(folder: Path, warn: Warn) -> list[str]:
     if not files:
         message = f"The folder {folder_name} has no data files. Found: {list_names(map(str, visible))}."
         raise BadInput("bad_path", message, "Give JSONL, JSON, CSV, TSV, Parquet, Excel or text files.")
-    if others := [str(path) for path in visible if not _is_data_file(path)]:
+    if others := [str(path) for path in visible if not (_is_data_file(path) or IMAGE_SUFFIX.search(path.name))]:
         warn(f"{folder_name}: these are not data files, and were left out: {list_names(others)}.")
     return [str(folder / path) for path in _without_held_out_splits(files, folder_name, warn)]
 

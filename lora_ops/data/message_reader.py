@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lora_ops.data.images import MARK, ImageSource
 from lora_ops.data.media import refuse_media_keys
+from lora_ops.data.message_images import OpenPlace, is_image_part, source_of_part
 from lora_ops.data.messages import REASONING_KEYS, Conversation, Message, as_text, join_reasoning
 from lora_ops.data.records import MAX_MESSAGES, InvalidRow, column_key, describe_type, parsed
 from mlkit_core.text import shortened
@@ -156,11 +158,21 @@ def _read_message(raw: Any) -> Message:
     for key, name in _COPIED_KEYS.items():
         if values.get(key):
             message[name] = as_text(values[key], name)
+    if parts.images:
+        message["images"] = _checked_images(parts.images, message)
     if calls := _read_calls(raw_calls, parts.calls):
         message["tool_calls"] = calls
     if reasoning := join_reasoning(reasoning_texts + parts.reasoning):
         message["reasoning_content"] = reasoning
     return message
+
+
+def _checked_images(images: list[ImageSource | OpenPlace], message: Message) -> list[ImageSource | OpenPlace]:
+    if message["role"] != "user":
+        raise InvalidRow("there is an image, which only a user's message can have")
+    if message["content"].count(MARK) != len(images):
+        raise InvalidRow(f"there is a part for an image, and also {MARK} in the text. Keep only one of them")
+    return images
 
 
 class _ContentParts(NamedTuple):
@@ -169,16 +181,22 @@ class _ContentParts(NamedTuple):
     texts: list[str]
     reasoning: list[str]
     calls: list[Any]
+    images: list[ImageSource | OpenPlace]
+    """The texts have a mark for each."""
 
 
 def _read_content(content: Any) -> _ContentParts:
     """Sort a message's content by kind. OpenAI puts a part's text under `text`, and LlamaFactory under `value`."""
     if not isinstance(content, list):
-        return _ContentParts([as_text(content, "the content")], [], [])
-    parts = _ContentParts([], [], [])
+        return _ContentParts([as_text(content, "the content")], [], [], [])
+    parts = _ContentParts([], [], [], [])
     for part in content:
         if not isinstance(part, dict):
             parts.texts.append(as_text(part, "a part of the content"))
+            continue
+        if is_image_part(part):
+            parts.texts.append(MARK)
+            parts.images.append(source_of_part(part))
             continue
         refuse_media_keys(part)
         kind = part.get("type")

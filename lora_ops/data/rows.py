@@ -3,18 +3,21 @@
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from lora_ops.data.earlier_rules import fields_as_read_before
 from lora_ops.data.format_finder import ANSWER_KEYS, FormatFinder
 from lora_ops.data.formats import MESSAGE_COLUMNS, Content, Format, holds_turns
+from lora_ops.data.images import MARK
 from lora_ops.data.media import refuse_media_columns, refuse_media_placeholders
+from lora_ops.data.message_images import image_prompt, images_of, take_image_column, texts_of, with_column_images
 from lora_ops.data.messages import Conversation, as_text
 from lora_ops.data.notes import Notes
 from lora_ops.data.pairs import Continuation, Pair
 from lora_ops.data.records import InvalidRow, Record, column_key, list_names
-from lora_ops.data.sources import display_name, open_table
+from lora_ops.data.sources import STDIN, display_name, open_table
 from mlkit_core.spelling import flag
 from mlkit_core.units import counted
 
@@ -48,11 +51,12 @@ class Row(NamedTuple):
     @property
     def chats(self) -> list[Conversation]:
         """Return the row's one chat, or the chosen and the rejected chat of a pair. A text has none."""
-        if isinstance(self.content, Conversation):
-            return [self.content]
-        if isinstance(self.content, Pair):
-            return [self.content.chosen, self.content.rejected]
-        return []
+        return _chats_in(self.content)
+
+    @property
+    def images(self) -> list[Any]:
+        """Return the images of the row's prompts. Both chats of a pair have the same."""
+        return images_of(self.chats[0].messages) if self.chats else []
 
     @property
     def has_reply(self) -> bool:
@@ -77,6 +81,7 @@ class _FileState:
     """This holds what is known so far about the file that is being read."""
 
     name: str
+    located: str
     first_format: Format | None = None
     first_place: str = ""
     formats: set[Format] = field(default_factory=set)
@@ -108,7 +113,7 @@ class RowReader:
         """Yield the valid rows of the files, in order. An invalid row is reported to the notes, which may raise."""
         is_one_of_several = len(files) > 1
         for located in files:
-            file = _FileState(display_name(located))
+            file = _FileState(display_name(located), located)
             has_rows = False
             for row in self._read_file(located, file, is_one_of_several):
                 has_rows = True
@@ -152,11 +157,11 @@ class RowReader:
         for column, problem in record.broken_cells.items():
             if column not in unused or self._is_for_functions:
                 raise InvalidRow(problem)
-        content = row_format.read(fields)
+        images_as_prompt = {} if self._earlier_rules else image_prompt(fields, row_format.columns[0])
+        content = row_format.read({**fields, **dict.fromkeys(images_as_prompt, MARK)})
         if not self._earlier_rules:
-            refuse_media_columns(unused)
-            for prompt in _prompts_in(content):
-                refuse_media_placeholders(prompt)
+            unused |= images_as_prompt
+            content = _with_images(content, unused, file.located)
         elif isinstance(content, Continuation):
             raise InvalidRow("no column holds its prompt")
 
@@ -275,6 +280,32 @@ class RowReader:
                 )
 
 
+def _with_images(content: Content, unused: dict[str, Any], located: str) -> Content:
+    """Give a row's chats their images, and refuse any other media. A column of images is removed from `unused`."""
+    chats = _chats_in(content)
+    column = take_image_column(unused) if chats else []
+    refuse_media_columns(unused)
+    if column or any(images_of(chat.messages) for chat in chats):
+        data_file = located if located == STDIN or Path(located).is_absolute() else None
+        content = content_of([with_column_images(chat, column, data_file) for chat in chats])
+    for prompt in _prompts_in(content):
+        refuse_media_placeholders(prompt)
+    return content
+
+
+def _chats_in(content: Content) -> list[Conversation]:
+    if isinstance(content, Conversation):
+        return [content]
+    if isinstance(content, Pair):
+        return [content.chosen, content.rejected]
+    return []
+
+
+def content_of(chats: list[Conversation]) -> Conversation | Pair:
+    """Return the content of a row that has this one chat, or this chosen and this rejected chat."""
+    return chats[0] if len(chats) == 1 else Pair(*chats)
+
+
 def _is_blank(record: Record) -> bool:
     if record.problem or record.broken_cells:
         return False
@@ -295,4 +326,4 @@ def _prompts_in(content: Content) -> list[str]:
     if isinstance(content, Continuation):
         return [content.prompt]
     chat = content.chosen if isinstance(content, Pair) else content
-    return [message["content"] for message in chat.messages if message["role"] == "user"]
+    return [text for message in chat.messages if message["role"] == "user" for text in texts_of(message)]

@@ -64,7 +64,7 @@ def test_columns_can_be_named(inspect, marked):
         ([USER, "A"], "in message 2, there is text instead of an object"),
         ([USER, {"role": "robot", "content": "A"}], "the role is 'robot'"),
         ([USER, {"role": "assistant", "text": "A"}], "no content, only role, text"),
-        ([USER | {"content": [{"type": "image_url"}]}, REPLY], "of type image_url"),
+        ([USER | {"content": [{"type": "video_url"}]}, REPLY], "of type video_url"),
         ([USER, REPLY | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "not valid JSON"),
         ([USER] * (MAX_MESSAGES + 1), "limit of 1,000 messages"),
     ],

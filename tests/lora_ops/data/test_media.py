@@ -1,4 +1,4 @@
-"""A row with an image, audio or video is refused, in whichever layout it comes."""
+"""A row with audio, with video, or with an image in a place that mlkit does not read is refused."""
 
 import json
 from pathlib import Path
@@ -18,21 +18,16 @@ def with_part(part):
 
 
 LAYOUTS = {
-    "LLaVA": {"image": "1.jpg", "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
-    "a list of images": PLAIN | {"images": ["1"]},
     "videos": PLAIN | {"videos": ["1"]},
     "audios": PLAIN | {"audios": ["1"]},
     "rejected images": PLAIN | {"rejected_images": ["1"]},
-    "an address": {"question": "Q", "answer": "A", "Image URL": "https://example.com/1"},
-    "a file in any column": {"question": "Q", "answer": "A", "file_name": "scans/1.PNG"},
+    "a file in any column": {"question": "Q", "answer": "A", "scan": "scans/1.PNG"},
     "inline data in any column": {"question": "Q", "answer": "A", "figure": "data:image/png;base64,AAAA"},
     "base64 in any column": {"question": "Q", "answer": "A", "figure": "/9j/4AAQSkZJRg"},
     "an image in the metadata": {"question": "Q", "answer": "A", "metadata": {"image": "1.jpg"}},
     "inline data in Markdown": chat("What is this? ![](data:image/png;base64,AAAA)", "A kite."),
     "parts as text": chat(json.dumps([QUESTION, {"type": "image", "image": "1.jpg"}]), "A kite."),
     "a caption": {"text": "A kite.", "image": {"path": "1"}},
-    "a pair": {"prompt": "Q", "chosen": "A", "rejected": "B", "images": ["1"]},
-    "a part with an empty text": with_part({"type": "image", "image": "1.jpg", "text": ""}),
     "a part without a type": with_part({"image": "1.jpg", "text": "Q"}),
     "a LlamaFactory part": with_part({"type": "video_url", "value": "1.mp4"}),
     "a message's own images": {"messages": [USER | {"images": ["AAAA"]}, REPLY]},
@@ -45,7 +40,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_row_with_media_is_refused(inspect, layout):
-    assert "has an image, audio or video" in inspect(json.dumps(LAYOUTS[layout])).error(2)["message"]
+    assert "image, audio or video" in inspect(json.dumps(LAYOUTS[layout])).error(2)["message"]
 
 
 def test_only_the_rows_with_media_are_skipped(inspect):
@@ -72,6 +67,6 @@ def test_text_that_only_mentions_media_is_read(inspect, row):
 @pytest.mark.slow
 @pytest.mark.parametrize(("command", "output"), [("train", "out"), ("eval", None), ("predict", "replies.jsonl")])
 def test_every_command_refuses_it(mlkit, model, command, output):
-    data = write_jsonl(Path("rows.jsonl"), [LAYOUTS["LLaVA"]])
+    data = write_jsonl(Path("rows.jsonl"), [LAYOUTS["videos"]])
     options = {"output": output} if output else {}
     assert mlkit(f"optimize {command}", model=model, data=data, **options).error(2)["code"] == "invalid_row"
