@@ -19,7 +19,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lora_ops.data.image_tokens import image_runs, with_placeholders
 from lora_ops.engine.budget import free_bytes
+from lora_ops.engine.images import rope_axes
 from lora_ops.engine.meter import PeakMeter
 from lora_ops.failures import is_out_of_memory
 from lora_ops.inference.choice_of_runner import runner_for
@@ -85,6 +87,14 @@ class _Request(NamedTuple):
     sampler: Sampler
     prompt_scores: list[TokenScore]
     """These are collected until the first token is returned."""
+    plain_prompt: list[int] | None
+    """If the prompt has images, this is the prompt with the model's own placeholders for them."""
+
+    def history(self, sequence: GrowingSequence) -> list[int]:
+        """Return the tokens so far, as the sampler's processors take them."""
+        if self.plain_prompt is None:
+            return sequence.token_ids
+        return self.plain_prompt + sequence.token_ids[sequence.prompt_length :]
 
 
 class _Output(NamedTuple):
@@ -114,6 +124,7 @@ class Generator:
     ) -> None:
         engine = next(iter(models.values())).engine
         self._configs = {name: model.engine.model.generation_config for name, model in models.items()}
+        self._engine = engine
         self._spec = engine.spec
         self._device = engine.model.device
         self._dtype = engine.compute_dtype()
@@ -151,10 +162,15 @@ class Generator:
             message = f"The prompt has {counted(len(prompt), 'token')}, so the model cannot continue it."
             raise BadInput("bad_prompt", message, "Give a prompt that is neither empty nor as long as the context.")
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, context_length - len(prompt)))
-        sampler = Sampler(sampling, self._configs[adapter], prompt, self._device)
+        has_images = min(prompt) < 0
+        # A penalty on repeated tokens sees an image as transformers' does.
+        plain_prompt = with_placeholders(prompt, self._engine.model.config.image_token_id) if has_images else None
+        sampler = Sampler(sampling, self._configs[adapter], plain_prompt or prompt, self._device)
         logits_from = 0 if sampling.scores_prompt else len(prompt) - 1
         sequence = GrowingSequence(list(prompt), len(prompt), adapter, logits_from)
-        request = _Request(next(self._request_ids), sampler, prompt_scores=[])
+        if has_images:
+            self._lay_out_images(sequence)
+        request = _Request(next(self._request_ids), sampler, prompt_scores=[], plain_prompt=plain_prompt)
         self._requests[sequence] = request
         self._scheduler.waiting.append(sequence)
         return request.id
@@ -211,6 +227,14 @@ class Generator:
                     completion.finish_reason = result.finish_reason
                     yield unfinished.pop(result.request)
 
+    def _lay_out_images(self, sequence: GrowingSequence) -> None:
+        store = self._engine.image_features
+        assert store is not None, "A model that is given images needs their features."
+        if self._spec.sees_whole_images:
+            sequence.whole_images = list(image_runs(sequence.token_ids))
+        if self._spec.has_rope_axes:
+            sequence.rope_axes = rope_axes(sequence.token_ids, store)
+
     def _compute(self, scheduled: list[tuple[GrowingSequence, Chunk]]) -> dict[GrowingSequence, _Output]:
         """Run the chunks, choose a token after each that ends its sequence, and score the tokens that need it."""
         chunks = [chunk for _, chunk in scheduled]
@@ -243,7 +267,8 @@ class Generator:
         if len(last_rows) < len(logits):
             logits = logits[list(last_rows.values())]
         samplers = [self._requests[sequence].sampler for sequence in last_rows]
-        choices = choose_tokens(logits, samplers, [sequence.token_ids for sequence in last_rows])
+        histories = [self._requests[sequence].history(sequence) for sequence in last_rows]
+        choices = choose_tokens(logits, samplers, histories)
         return dict(zip(last_rows, choices, strict=True))
 
     def _output(self, sequence: GrowingSequence, logits: Tensor, choice: Choice | None) -> _Output:

@@ -26,6 +26,8 @@ class Chunk:
     """The runner updates this in place."""
     rope_length: int
     """RoPE takes the frequencies for a sequence of this length, or for each token's own position if that is higher."""
+    rope_axes: NDArray[np.int64] | None = None
+    """Under M-RoPE, a sequence with an image has its tokens' positions here, (3, tokens)."""
     logit_count: int
     """Logits are wanted after this many of the chunk's last tokens. It is at most 1, unless a prompt is scored."""
 

@@ -32,6 +32,10 @@ class GrowingSequence:
     adapter: AdapterName
     logits_from: int
     """Logits are still wanted after the tokens from this position on. That is the last, unless the prompt is scored."""
+    whole_images: list[slice] = field(default_factory=list)
+    """These stretches of the prompt attend in both directions, so no chunk may stop within one."""
+    rope_axes: NDArray[np.int64] | None = None
+    """Under M-RoPE, a prompt with an image has its tokens' positions here, (3, prompt_length)."""
     root: Node | None = None
     path: list[Node] = field(default_factory=list)
     """There is a node for each token that has been computed. A sequence is waiting as long as it has none."""
@@ -47,6 +51,19 @@ class GrowingSequence:
     def remaining(self) -> int:
         """Return the number of tokens that must be computed before the next one can be chosen."""
         return len(self.token_ids) - len(self.path)
+
+    def allowed_stop(self, stop: int) -> int:
+        """Return the first length from `stop` on at which a chunk may end."""
+        return next((image.stop for image in self.whole_images if image.start < stop < image.stop), stop)
+
+    def rope_axes_of(self, start: int, stop: int) -> NDArray[np.int64] | None:
+        """Return some tokens' positions under M-RoPE, (3, tokens). The reply's go on from the prompt's last."""
+        if self.rope_axes is None:
+            return None
+        places = np.arange(start, stop)
+        in_prompt = np.minimum(places, self.prompt_length - 1)
+        axes: NDArray[np.int64] = self.rope_axes[:, in_prompt] + (places - in_prompt)
+        return axes
 
 
 class Scheduler:
@@ -116,7 +133,8 @@ class Scheduler:
         if not self._takes_one_sequence and sequence.root is not self._root_for(sequence):
             self._preempt(sequence)  # LongRoPE has switched to its long frequencies, which changes every key.
             return None
-        while self.cache.room < min(sequence.remaining, tokens_left):
+        start = len(sequence.path)
+        while self.cache.room < sequence.allowed_stop(start + min(sequence.remaining, tokens_left)) - start:
             youngest = self.running[-1]
             self._preempt(youngest)
             if youngest is sequence:
@@ -163,6 +181,7 @@ class Scheduler:
         if not self._takes_one_sequence:
             stop = min(stop, start + tokens_left, *(point for point in sequence.branch_points if point > start))
             stop = min(stop, logits_start + max(1, tokens_left // self._tokens_per_row))
+            stop = sequence.allowed_stop(stop)
         self._computing.update(self._hold_next(sequence, stop - start))
         return Chunk(
             adapter=sequence.adapter,
@@ -170,6 +189,7 @@ class Scheduler:
             slots=sequence.slots[:stop],
             state=sequence.state,
             rope_length=self._rope_length(sequence),
+            rope_axes=sequence.rope_axes_of(start, stop),
             logit_count=max(0, stop - logits_start),
         )
 

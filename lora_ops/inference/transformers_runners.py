@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from lora_ops.engine.engine import require_adapter_in_layers
+from lora_ops.engine.images import model_inputs
 from lora_ops.engine.modules import Unsupported
 from lora_ops.engine.rope import forget_earlier_lengths, rope_depends_on_length
 from lora_ops.engine.sdpa import efficient_sdpa
@@ -36,6 +37,8 @@ def why_one_at_a_time(loaded: LoadedModel) -> str | None:
     model = loaded.engine.model
     if not _adapter_is_in_layers(loaded):
         return "this kind of adapter acts on the whole prompt"
+    if loaded.engine.image_features is not None:
+        return "off the fused path, a prompt with an image must be computed whole"
     if rope_depends_on_length(model):
         return "the model's RoPE would give a row the frequencies of the longest in its batch"
     if not {type(layer).__name__ for layer in DynamicCache(config=model.config).layers} <= _KV_LAYERS:
@@ -108,7 +111,8 @@ class BatchedRunner:
             inputs["position_ids"] = upload(mask.cumsum(axis=1)[:, -new_count:] - 1, self._device)
         model = self._models[chunks[0].adapter]
         logit_count = max(1, chunks[0].logit_count)
-        logits, _ = _call(model, [chunk.token_ids for chunk in chunks], cache, logit_count, **inputs)
+        inputs["input_ids"] = upload(np.array([chunk.token_ids for chunk in chunks]), self._device)
+        logits, _ = _call(model, cache, logit_count, **inputs)
         for (keys, values), layer in zip(self._slots.layers, cache.layers, strict=True):
             keys[new_slots] = layer.keys[:, :, -new_count:].transpose(1, 2)
             values[new_slots] = layer.values[:, :, -new_count:].transpose(1, 2)
@@ -147,17 +151,21 @@ class OneSequenceRunner:
         if chunk.start == 0:
             self._token_ids = []
         self._token_ids += chunk.token_ids
+        store = loaded.engine.image_features
         if not _adapter_is_in_layers(loaded):
-            whole = upload(np.array([self._token_ids]), model.device)
+            inputs = model_inputs(torch.tensor(self._token_ids), model, store)
             with efficient_sdpa():
-                return upcast(loaded.module(input_ids=whole, use_cache=False).logits[0, -chunk.logit_count :])
+                return upcast(loaded.module(**inputs, use_cache=False).logits[0, -chunk.logit_count :])
 
         switches_to_long_rope = chunk.start == spec.long_rope_from and not spec.dynamic_rope
         if chunk.start == 0 or switches_to_long_rope:
             self._cache = None
             forget_earlier_lengths(model)
+            if hasattr(model.base_model, "rope_deltas"):  # Qwen keeps here how far the last prompt's images shifted it.
+                model.base_model.rope_deltas = None
         token_ids = self._token_ids if self._cache is None else chunk.token_ids
-        logits, self._cache = _call(model, [token_ids], self._cache, chunk.logit_count)
+        inputs = model_inputs(torch.tensor(token_ids), model, store)
+        logits, self._cache = _call(model, self._cache, chunk.logit_count, **inputs)
         return logits[0]
 
 
@@ -173,7 +181,7 @@ def _cache_after_two_tokens(model: "PreTrainedModel") -> DynamicCache | None:
     """Return a cache that the model has filled with two tokens' keys and values, or None if it does not do that."""
     cache = DynamicCache()
     try:
-        _, returned = _call(model, [[0, 0]], cache, logit_count=1)
+        _, returned = _call(model, cache, logit_count=1, input_ids=torch.tensor([[0, 0]], device=model.device))
     except (AttributeError, IndexError, KeyError, TypeError, ValueError):
         return None  # The model has asked the cache for something that only its own kind has.
     is_used = returned is cache
@@ -182,16 +190,12 @@ def _cache_after_two_tokens(model: "PreTrainedModel") -> DynamicCache | None:
     return cache if is_filled else None
 
 
-def _call(
-    model: "PreTrainedModel", token_ids: list[list[int]], cache: ModelCache, logit_count: int, **inputs: Any
-) -> tuple[Tensor, ModelCache]:
+def _call(model: "PreTrainedModel", cache: ModelCache, logit_count: int, **inputs: Any) -> tuple[Tensor, ModelCache]:
     """Run the model on rows of new tokens. Return their last logits, (rows, logit_count, vocabulary), and the cache."""
     parameters = inspect.signature(type(model).forward).parameters
     cache_name = next((name for name in ("cache", "cache_params", "state") if name in parameters), "past_key_values")
     if "logits_to_keep" in parameters:
         inputs["logits_to_keep"] = logit_count
     with efficient_sdpa():
-        output = model(
-            input_ids=upload(np.array(token_ids), model.device), use_cache=True, **{cache_name: cache}, **inputs
-        )
+        output = model(use_cache=True, **{cache_name: cache}, **inputs)
     return upcast(output.logits[:, -logit_count:]), output.get(cache_name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lora_ops.data.image_tokens import image_runs
 from lora_ops.engine.blocks.attention import AttentionBlock, gate_and_merge_heads
 from lora_ops.engine.blocks.interface import Batch, LazyInput, Saved
 from lora_ops.engine.blocks.moe import MoeBlock
@@ -57,8 +58,10 @@ class CachedAttention(ForwardOnly):
         parts = []
         if decoding_count := len(step.layout.decoding):
             parts.append(kernels.decode_attention(q[:decoding_count], cache, step.inputs.decoding, options))
-        for (_, tokens), slots in zip(step.layout.prompts, step.prompt_slots, strict=True):
-            parts.append(prefill_attention(q[tokens], cache, slots, options, step.compute.tiling.prefill_scores))
+        max_scores = step.compute.tiling.prefill_scores
+        for (chunk, tokens), slots in zip(step.layout.prompts, step.prompt_slots, strict=True):
+            images = list(image_runs(chunk.token_ids)) if self.block.spec.sees_whole_images else []
+            parts.append(prefill_attention(q[tokens], cache, slots, options, max_scores, images))
         return torch.cat(parts)
 
 

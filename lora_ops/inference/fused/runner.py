@@ -15,6 +15,7 @@ from lora_ops.engine.engine import Engine
 from lora_ops.engine.frozen import quant_states
 from lora_ops.engine.fused import first_layer_inputs
 from lora_ops.engine.head import Head
+from lora_ops.engine.images import text_ids, with_image_embeddings
 from lora_ops.engine.modules import Unsupported, is_plain_linear
 from lora_ops.engine.rope import rope_tables
 from lora_ops.inference.fused.build import LayerBuilder
@@ -43,6 +44,7 @@ class FusedRunner:
         self._compute = engine.compute()
         self._device = engine.model.device
         self._weights = engine.weights
+        self._image_features = engine.image_features
         self._heads = {name: each.head for name, each in engines.items()}
         self._decoders = {name: read_decoder(each.model, each.spec, each.weights) for name, each in engines.items()}
         self._decoder = next(iter(self._decoders.values()))
@@ -106,13 +108,15 @@ class FusedRunner:
         """Embed the tokens, and put on the device all else that the layers read."""
         decoder = self._decoder
         dtype = self._compute.dtype
-        token_ids = layout.token_ids()
+        with_images = layout.token_ids()
+        token_ids = text_ids(with_images, decoder.backbone)
         if not self._weights.streamed_head:  # Streamed embeddings are looked up by the host.
             token_ids = upload(token_ids, self._device)
         parts = []
         for name, tokens in layout.adapter_spans():  # An adapter may have trained the embeddings too.
             own = self._decoders[name]
             embeddings = own.backbone.embed_tokens(token_ids[None, tokens])[0].to(dtype)
+            embeddings = with_image_embeddings(embeddings, with_images[tokens], self._image_features)
             parts.append(first_layer_inputs(own, token_ids[tokens], embeddings, self._compute))
         x = _joined([x for x, _ in parts])
         per_layer_inputs = tuple(_joined(layer) for layer in zip(*(inputs for _, inputs in parts), strict=True))

@@ -62,7 +62,13 @@ class Layout:
         own = np.concatenate([np.arange(chunk.start, len(chunk.slots)) for chunk in self.chunks])
         lengths = [len(chunk.token_ids) for chunk in self.chunks]
         last = np.repeat([chunk.rope_length - 1 for chunk in self.chunks], lengths)
-        return Positions(torch.from_numpy(own), torch.from_numpy(np.maximum(own, last)))
+        last = np.maximum(own, last)
+        if any(chunk.rope_axes is not None for chunk in self.chunks):
+            own = np.tile(own, (3, 1))
+            for chunk, span in zip(self.chunks, self.spans, strict=True):
+                if chunk.rope_axes is not None:
+                    own[:, span] = chunk.rope_axes
+        return Positions(torch.from_numpy(own), torch.from_numpy(last))
 
     def new_slots(self, device: torch.device) -> Tensor:
         """Return the slot that each token's keys and values go into, (tokens,)."""
