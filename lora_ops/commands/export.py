@@ -44,15 +44,23 @@ def export(request: ExportRequest, progress: Progress) -> ExportResult:
     files = [gguf]
     with sole_writer(folder), progress.collecting_warnings() as warnings:
         _require_replaceable(gguf, companion, request.overwrite)
+        projector = _projector_of(gguf)
+        if is_merged and os.path.lexists(projector):
+            _require_replaceable(projector, companion, request.overwrite)
         # The scratch folder is on the output's disk, because the merged weights may be more than /tmp holds.
         with staged(folder) as staging, tempfile.TemporaryDirectory(dir=folder / STAGING) as scratch:
             companion_text = _convert(request, pretrained, staging / gguf.name, Path(scratch), progress)
             if companion_text:
                 companion = _free_companion_path(companion, gguf, companion_text, progress)
                 (staging / companion.name).write_text(companion_text, encoding="utf-8")
+            has_projector = (staging / projector.name).exists()
         if companion_text:
             files.append(companion)
             remember(folder, [companion.name])
+        if has_projector:
+            files.append(projector)
+        elif is_merged and os.path.lexists(projector):
+            progress.warn(f"{projector} is from an earlier export, and may not belong to this model.")
         if companion_text and not is_merged:
             server_option = f"--chat-template-file {shlex.quote(str(companion))}"
             progress.note(f"A GGUF adapter has no chat template: pass llama-server {server_option}")
@@ -73,6 +81,11 @@ def _output_paths(output: str, is_merged: bool) -> tuple[Path, Path]:
         gguf /= "model.gguf" if is_merged else "adapter.gguf"
     companion = gguf.with_name("Modelfile") if is_merged else gguf.with_suffix(".jinja")
     return gguf, companion
+
+
+def _projector_of(gguf: Path) -> Path:
+    """Return the file for a model's vision tower, under the name by which llama.cpp's users know it."""
+    return gguf.with_name(f"mmproj-{gguf.name}")
 
 
 def _require_llama_cpp(gguf_type: GgufType, is_merged: bool) -> None:
@@ -123,8 +136,9 @@ def _convert(request: ExportRequest, pretrained: Pretrained, target: Path, scrat
             progress.warn("The adapter was trained on NF4 weights, so on a GGUF base model its results will differ.")
         gguf.convert_adapter(pretrained, target, request.gguf_type, scratch, progress)
         return chat.jinja if chat else ""
-    if pretrained.spec.multimodal:
-        progress.warn("Only the language model is exported, without its vision or audio tower.")
     quantize = quantization_for(request, pretrained.adapter, progress)
     decoding = gguf.convert_model(pretrained, target, request.gguf_type, quantize, chat, scratch, progress)
+    projector = _projector_of(target)
+    if pretrained.spec.multimodal and gguf.convert_projector(target, projector, scratch, progress):
+        progress.note(f"For images, pass llama-server --mmproj {projector.name}. The Modelfile is for text only.")
     return chat.modelfile(target.name, decoding) if chat else modelfile(target.name, decoding)

@@ -13,7 +13,8 @@ from typing import Any
 
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 
-from lora_ops.loading.pretrained import Pretrained
+from lora_ops.export.processor_files import write_processor_files
+from lora_ops.loading.pretrained import IMAGE_SIZE_KEY, Pretrained
 
 _COPIED_FILES = (
     "tokenizer.model",
@@ -21,9 +22,6 @@ _COPIED_FILES = (
     "merges.txt",
     "added_tokens.json",
     "tekken.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
 )
 
 
@@ -44,15 +42,16 @@ def carry_over_base_files(pretrained: Pretrained, merged: PreTrainedModel, folde
     for name in _COPIED_FILES:
         if source := base_file(pretrained, name):
             shutil.copyfile(source, folder / name)
+    write_processor_files(pretrained, pretrained.image_size, folder)
     tokenizer = pretrained.tokenizer
-    copy_json("config.json", lambda config: _update_config(config, merged))
+    copy_json("config.json", lambda config: _update_config(config, merged, pretrained.image_size))
     copy_json("chat_template.json", lambda content: content.update(chat_template=tokenizer.chat_template))
     copy_json("added_tokens.json", lambda tokens: _update_added_tokens(tokens, tokenizer))
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         copy_json(name, lambda config: _update_tokenizer_config(config, tokenizer))
 
 
-def _update_config(config: dict[str, Any], merged: PreTrainedModel) -> None:
+def _update_config(config: dict[str, Any], merged: PreTrainedModel, image_size: int | None) -> None:
     """Give the base model's config.json the merged model's dtype, tying and vocabulary size, and no quantization."""
     text_config = config.get("text_config", config)
     config.pop("transformers_weights", None)  # The merged files have the usual names.
@@ -63,6 +62,8 @@ def _update_config(config: dict[str, Any], merged: PreTrainedModel) -> None:
                 section[key] = str(merged.dtype).removeprefix("torch.")
         section["tie_word_embeddings"] = bool(getattr(merged.config, "tie_word_embeddings", False))
     text_config["vocab_size"] = merged.config.get_text_config().vocab_size
+    if image_size:
+        config[IMAGE_SIZE_KEY] = image_size
 
 
 def _update_added_tokens(token_ids: dict[str, int], tokenizer: PreTrainedTokenizerBase) -> None:

@@ -25,7 +25,7 @@ from lora_ops.export.vocabulary import match_tokenization, warn_of_base_tokeniza
 from lora_ops.inference.generation_config import stop_token_ids
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, Adapter
 from lora_ops.loading.pretrained import Pretrained
-from mlkit_core.errors import BadInput
+from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 
@@ -67,6 +67,24 @@ def convert_model(
         llama_cpp.run(converter, [folder, "--outfile", unquantized, "--outtype", "f32", *options], log, progress)
         llama_cpp.run(llama_cpp.find_quantizer(), [unquantized, target, gguf_type.upper()], log, progress)
     return decoding
+
+
+def convert_projector(target: Path, projector: Path, scratch: Path, progress: Progress) -> bool:
+    """Write the vision tower of the model that `convert_model` has just merged. Return False if llama.cpp cannot."""
+    progress.note("Converting the vision tower with llama.cpp")
+    # The converter adds its prefix to a name that lacks it, so the file is made in an empty folder and then moved.
+    folder = scratch / "projector"
+    folder.mkdir()
+    arguments: list[str | Path] = [scratch / "merged" / target.stem, "--mmproj", "--outtype", "f16"]
+    arguments += ["--outfile", folder / "mmproj.gguf"]
+    try:
+        llama_cpp.run(llama_cpp.find_converter(llama_cpp.MODEL_CONVERTER), arguments, scratch / "log", progress)
+    except Failed as error:
+        progress.warn(f"The GGUF is for text only, because the vision tower could not be converted. {error.message}")
+        return False
+    (written,) = folder.glob("*.gguf")
+    written.rename(projector)
+    return True
 
 
 def convert_adapter(

@@ -32,6 +32,7 @@ _SHOWN_SETTINGS = (
     "epochs",
     "max_steps",
     "max_length",
+    "image_size",
     "seed",
     "dtype",
     "quantize",
@@ -100,7 +101,7 @@ def _hub_metadata(base: BaseModel, settings: Mapping[str, Any], run: RecordedRun
         metadata["base_model"] = base.name
         metadata["base_model_relation"] = "finetune" if merged else "adapter"
     metadata["library_name"] = "transformers" if merged else "peft"
-    metadata["pipeline_tag"] = "text-generation"
+    metadata["pipeline_tag"] = "image-text-to-text" if base.multimodal else "text-generation"
     earlier_data = [source for parent in run.parents for source in parent.get("data", [])]
     if datasets := _hub_datasets(earlier_data + _public_names(settings.get("data"))):
         metadata["datasets"] = datasets

@@ -11,6 +11,7 @@ from mlkit_core.store.run_file import PARENT_FOLDER, REFERENCE_FILE, RUN_FILE
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _TOKENIZER_EXTRAS = (
     "tokenizer.model",
     "special_tokens_map.json",
@@ -53,14 +54,14 @@ class OutputKind:
 ADAPTER = OutputKind(
     name="adapter",
     needed_names=("adapter_config.json", "adapter_model.safetensors", *_TOKENIZER, "mlkit_settings.yaml", RUN_FILE),
-    loaded_names=(*_TOKENIZER_EXTRAS, REFERENCE_FILE),
+    loaded_names=(*_TOKENIZER_EXTRAS, *PROCESSOR_FILES, REFERENCE_FILE),
     subfolders=(TEMPLATES_FOLDER, PARENT_FOLDER),
     find_earlier=earlier_adapter,
 )
 MERGED_MODEL = OutputKind(
     name="merged model",
     needed_names=("config.json", "model.safetensors", "model.safetensors.index.json", *_TOKENIZER),
-    loaded_names=(*_TOKENIZER_EXTRAS, "preprocessor_config.json", "processor_config.json"),
+    loaded_names=(*_TOKENIZER_EXTRAS, *PROCESSOR_FILES),
     subfolders=(TEMPLATES_FOLDER,),
     find_earlier=earlier_model,
 )
