@@ -5,6 +5,7 @@ other functions here run in the child.
 """
 
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -72,10 +73,15 @@ def upload_dataset(project: str, name: str, tag: str, folder: str, files: list[s
     dataset = load_sdk().Dataset.create(
         dataset_name=name, dataset_project=project, dataset_tags=[tag], output_uri=destination
     )
-    for file in files:
-        dataset.add_files(file, local_base_folder=folder)
-    dataset.upload(show_progress=False)
-    dataset.finalize(raise_on_error=True)
+    # Each call of add_files uploads the dataset's whole state, so thousands of images are added as one folder of links.
+    with tempfile.TemporaryDirectory() as links:
+        for file in files:
+            link = Path(links, Path(file).relative_to(folder))
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
+        dataset.add_files(links)
+        dataset.upload(show_progress=False)
+        dataset.finalize(raise_on_error=True)
     return str(dataset.id)
 
 
