@@ -64,6 +64,9 @@ def _sample(sample: Sample) -> str:
     legend = "in green" if uses_colour() else "in ⟦ ⟧"
     title = f"{sample.row}, {sample.reply}" if sample.reply else sample.row
     parts = [click.style(f"{title}: {sample.tokens:,} tokens, supervised text {legend}\n", bold=True)]
+    for image in sample.images:
+        name = printable(image.path or "image")
+        parts.append(f"{name}: {image.width:,} x {image.height:,} pixels, {image.tokens:,} tokens\n")
     for segment in sample.segments:
         text = printable(segment.text)
         if segment.supervised:
@@ -133,7 +136,8 @@ def _worst_rows(rows: list[WorstRow]) -> str:
     lines = []
     for row in rows:
         texts = [shortened(" ".join((getattr(row, name) or "").split()), 40) for name in text_names]
-        lines.append((row.row, row.loss, *(row.scores.get(name) for name in rows[0].scores), *texts))
+        place = " ".join([row.row, *filter(None, row.images[:1])])
+        lines.append((place, row.loss, *(row.scores.get(name) for name in rows[0].scores), *texts))
     return table(lines, ("worst rows", "loss", *rows[0].scores, *text_names))
 
 

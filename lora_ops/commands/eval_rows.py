@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from lora_ops.chat.parsing import ParsedReply
 from lora_ops.commands.results import WorstRow
 from lora_ops.data.examples import row_place
+from lora_ops.data.message_images import text_of
 from lora_ops.data.pairs import Continuation
 from lora_ops.data.rows import Row
 from lora_ops.evaluation.metrics import as_text
@@ -35,6 +36,8 @@ def row_lines(rows: Sequence[Row], measured: "Measurements") -> Iterator[Line]:
 
     for row in {row.place: row for row in rows}.values():
         identity: Line = {"row": row.place} if row.id is None else {"row": row.place, "id": row.id}
+        if row.images:
+            identity["images"] = [image.source.path for image in row.images]
         losses = losses_by_row[row.place]
         if replies := replies_by_row[row.place]:
             yield from (
@@ -79,6 +82,7 @@ def worst_rows(lines: Sequence[Line], deciding_score: str | None) -> list[WorstR
             scores=line["scores"],
             prompt=shortened(line["prompt"], SHOWN_CHARACTERS),
             reference=shortened(line["reference"], SHOWN_CHARACTERS) if line["reference"] else None,
+            images=line.get("images", []),
             reply=shortened(line["reply"], SHOWN_CHARACTERS) if "reply" in line else None,
         )
         for line in worst_lines
@@ -111,5 +115,5 @@ def _last_exchange(row: Row) -> tuple[str, str]:
         return row.content.prompt, row.content.replies[0]
     chat = row.chats[0]
     index = max((index for index, is_learned in enumerate(chat.learned) if is_learned), default=0)
-    prompt = chat.messages[index - 1]["content"] if index else ""
+    prompt = text_of(chat.messages[index - 1]) if index else ""
     return prompt, as_text(ParsedReply.from_message(chat.messages[index]))

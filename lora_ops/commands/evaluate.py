@@ -137,7 +137,7 @@ def _measure(
             return own_endpoint.measure(), _Baseline(other_endpoint.measure()) if other_endpoint else None
 
         assert objective is not None
-        measurer = Measurer(subject, objective, beta, scorer, progress)
+        measurer = stack.enter_context(Measurer(subject, objective, beta, scorer, progress))
         examples = measurer.with_loss_inputs(subject.dataset.examples)
         own = measurer.measure(examples, "the adapter's" if subject.adapter_folder else "the model's")
         if subject.request.compare:
@@ -147,7 +147,7 @@ def _measure(
         if other is None:
             return own, None
 
-        others_measurer = Measurer(other, objective, beta, scorer, progress)
+        others_measurer = stack.enter_context(Measurer(other, objective, beta, scorer, progress))
         needs_reference = objective_class(objective).needs_reference
         has_like_loss = have_same_tokens(subject, other, with_prompts=needs_reference)
         if not has_like_loss:

@@ -1,6 +1,6 @@
 """Handles `optimize inspect`: it tokenizes data as training would, and describes the result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Literal
@@ -10,8 +10,10 @@ import numpy as np
 from lora_ops.chat.dataset import TokenizedDataset
 from lora_ops.chat.loader import load_dataset
 from lora_ops.commands.requests import InspectRequest
-from lora_ops.commands.results import InspectResult, LengthBin, RowNote, Sample, Segment
+from lora_ops.commands.results import InspectResult, LengthBin, RowNote, Sample, SampleImage, Segment
 from lora_ops.data.examples import Example, sequences_of
+from lora_ops.data.image_tokens import image_keys
+from lora_ops.data.images import Image
 from lora_ops.data.sources import locate
 from lora_ops.launch.recorded import data_config, tokenizer_for
 from lora_ops.launch.rollout_data import load_prompts
@@ -40,7 +42,7 @@ def inspect_data(request: InspectRequest, progress: Progress) -> InspectResult:
     lengths = [len(sequence) for sequence in sequences_of(dataset.examples)]
     samples: list[Sample] = []
     for example in dataset.examples[: request.samples]:
-        samples.extend(_samples(example, tokenizer))
+        samples.extend(_samples(example, dataset.images, tokenizer))
     return InspectResult(
         format=dataset.format,
         container=dataset.container,
@@ -49,11 +51,18 @@ def inspect_data(request: InspectRequest, progress: Progress) -> InspectResult:
         tokens=sum(lengths),
         supervised_tokens=sum(example.supervised_tokens for example in dataset.examples),
         max_length=dataset.max_length,
+        images=_count_images(dataset) or None,
         **dataset.counts(),
         row_notes=[RowNote(**note._asdict()) for note in dataset.notes.rows],
         lengths=_histogram(lengths),
         samples=samples,
     )
+
+
+def _count_images(dataset: TokenizedDataset) -> int:
+    """Return the number of distinct images that training would see, which leaves out those of skipped rows."""
+    sequences = sequences_of(dataset.examples) if dataset.images else []
+    return len({key for sequence in sequences for key in image_keys(sequence.token_ids)})
 
 
 def _histogram(lengths: list[int]) -> list[LengthBin]:
@@ -68,14 +77,15 @@ def _histogram(lengths: list[int]) -> list[LengthBin]:
     ]
 
 
-def _samples(example: Example, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Sample]:
+def _samples(example: Example, images: Mapping[int, Image], tokenizer: "PreTrainedTokenizerBase") -> Iterator[Sample]:
     """Yield each sequence of an example as text, split wherever its loss mask changes."""
     for index, sequence in enumerate(example.sequences):
+        shown = [images[key] for key in image_keys(sequence.token_ids)]
         segments = []
         start = 0
         for is_supervised, mask_values in groupby(sequence.supervised):
             end = start + len(list(mask_values))
-            text = tokenizer.decode(sequence.token_ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+            text = _decoded(sequence.token_ids[start:end].tolist(), tokenizer)
             segments.append(Segment(text=text, supervised=bool(is_supervised)))
             start = end
         yield Sample(
@@ -84,7 +94,25 @@ def _samples(example: Example, tokenizer: "PreTrainedTokenizerBase") -> Iterator
             tokens=len(sequence),
             supervised_text="".join(segment.text for segment in segments if segment.supervised),
             segments=segments,
+            images=list(map(_described, shown)),
         )
+
+
+def _decoded(token_ids: list[int], tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Return the text of some tokens, in which each stretch of an image's is only counted."""
+    texts = []
+    for is_image, group in groupby(token_ids, key=lambda token_id: token_id < 0):
+        ids = list(group)
+        texts.append(
+            f"[{len(ids):,} image tokens]" if is_image else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        )
+    return "".join(texts)
+
+
+def _described(image: Image) -> SampleImage:
+    assert image.layout is not None
+    width, height = image.size
+    return SampleImage(path=image.source.path, width=width, height=height, tokens=image.layout.token_count)
 
 
 def _side_of_pair(example: Example, sequence_index: int) -> Literal["chosen", "rejected"] | None:

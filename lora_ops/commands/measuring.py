@@ -3,9 +3,10 @@
 import gc
 import math
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from lora_ops.evaluation.loss import RowLoss, mean_loss, row_losses
 from lora_ops.evaluation.reference import reference_log_probs, with_reference
 from lora_ops.evaluation.scoring import Scorer, Scores
 from lora_ops.launch.objective import recorded_objective, require_exact_log_probs
+from lora_ops.loading.feature_stores import FeatureFolder, features_on_disk
 from lora_ops.loading.hardware import HardwareConfig, choose_hardware
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.loading.reference_adapter import reference_of
@@ -87,7 +89,7 @@ class Measurer:
     def __init__(
         self, subject: Subject, objective: ObjectiveName, beta: float | None, scorer: Scorer, progress: Progress
     ) -> None:
-        request, pretrained, _, prompts = subject
+        request, pretrained, dataset, prompts = subject
         assert isinstance(pretrained, Pretrained)
         self._objective_name = objective
         self._objective = objective_class(objective)(beta=beta or 0)
@@ -98,6 +100,18 @@ class Measurer:
         self._stream_weights = request.stream_weights
         self._progress = progress
         self._advance = partial(progress.advance, unit="batch")
+        self._images = dataset.images
+        self._image_features: FeatureFolder | None = None
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        """Compute the features of the images, which all the models share."""
+        on_disk = features_on_disk(self._images, self._pretrained, self._hardware, self._progress)
+        self._image_features = self._stack.enter_context(on_disk)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
     def with_loss_inputs(self, examples: list[Example]) -> list[Example]:
         """Return the examples with the reference model's log-probabilities, if the objective needs those."""
@@ -140,7 +154,7 @@ class Measurer:
             reply_tokens=self._generation.max_tokens,
             samples=self._generation.drawing.samples,
         )
-        model = load_frozen_model(source, self._hardware, work, self._progress)
+        model = load_frozen_model(source, self._hardware, work, self._image_features, self._progress)
         report = model.replica.engine.report
         require_exact_log_probs(self._objective_name, report.path, report.path_reason)
         return model

@@ -20,6 +20,7 @@ _LOCAL_OPTIONS = (
     "trust_remote_code",
     "chat_template",
     "max_length",
+    "image_size",
     "split_text",
     "objective",
     "beta",

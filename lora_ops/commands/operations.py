@@ -70,6 +70,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         headings={
             "Model": "model adapter revision trust_remote_code",
             "Data": "data prompt_column response_column encoding skip_invalid max_length split_text max_rows",
+            "Images": "image_size",
             "Chat template": "system thinking chat_template",
             "LoRA": "rank alpha targets dropout rslora dora train_tokens",
             "Objective": "objective beta",

@@ -54,6 +54,8 @@ def plan_data(request: PlanRequest, model: str, progress: Progress) -> PlannedDa
     data = load_training_data(settings, pretrained, TrainingState.new(task_id=""), progress)
     chosen = {"objective": objective_for(settings.objective, data.dataset), "max_length": data.dataset.max_length}
     schedule = Schedule(len(data.train), settings.pick(ScheduleConfig))
+    if data.images:
+        progress.warn("The plan leaves out the vision tower, which runs on each image once, before training begins.")
     examples = data.train
     if data.rollout_prompts:
         if settings.teacher:

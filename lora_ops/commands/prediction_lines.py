@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic_core import to_jsonable_python
 
 from lora_ops.chat.prompts import Prompt
+from lora_ops.data.message_images import for_a_file, images_of
 from lora_ops.data.messages import Message
 from lora_ops.evaluation.metrics import as_text
 from lora_ops.evaluation.predictions import Line
@@ -22,6 +23,8 @@ def prediction_line(prompt: Prompt, sample: int, answer: "Answer", references: S
     line: Line = {"row": prompt.row.place, "prompt": prompt.text, "prediction": reply.text}
     if prompt.row.id is not None:
         line["id"] = prompt.row.id
+    if paths := [image.source.path for image in images_of(prompt.messages or ())]:
+        line["images"] = paths
     if prompt.tools is not None:
         line["tool_calls"] = [call._asdict() for call in reply.calls]
     if reply.reasoning:
@@ -41,7 +44,7 @@ def prediction_line(prompt: Prompt, sample: int, answer: "Answer", references: S
 def chat_line(prompt: Prompt, answer: "Answer") -> Line:
     """Return the whole chat as `train` reads it. Only the new reply is trained on, and only if it is whole."""
     assert prompt.messages is not None
-    earlier = [_not_trained(each) if each["role"] == "assistant" else each for each in prompt.messages]
+    earlier = [_not_trained(each) if each["role"] == "assistant" else each for each in for_a_file(prompt.messages)]
     reply: Message = {"role": "assistant", "content": answer.reply.text}
     if answer.reply.reasoning:
         reply["reasoning_content"] = answer.reply.reasoning

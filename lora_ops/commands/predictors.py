@@ -10,9 +10,11 @@ from lora_ops.commands.endpoint_work import answers_from, describe_endpoint_work
 from lora_ops.commands.frozen_model import load_frozen_model
 from lora_ops.commands.model_or_endpoint import warn_of_unused_concurrency
 from lora_ops.commands.requests import PredictRequest
+from lora_ops.data.message_images import images_of
 from lora_ops.evaluation.generation import Answer, Drawing, GenerationEvaluator
 from lora_ops.launch.recorded import quantization_for
 from lora_ops.loading.adapter_files import file_stamps
+from lora_ops.loading.feature_stores import features_on_disk
 from lora_ops.loading.hardware import HardwareConfig, choose_hardware
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.training.memory_fit import Workload
@@ -80,10 +82,15 @@ class _LocalPredictor:
             reply_tokens=request.max_tokens,
             samples=request.samples,
         )
-        model = load_frozen_model(self._pretrained, self._hardware, work, self._progress)
         drawing = request.pick(Drawing)
         evaluator = GenerationEvaluator(self._prompts, request.max_tokens, self._pretrained, self._progress, drawing)
-        yield from evaluator.answers(model, done)
+        unanswered = {index // request.samples for index in range(evaluator.reply_count) if index not in done}
+        images = {
+            each.key: each for index in sorted(unanswered) for each in images_of(self._prompts[index].messages or ())
+        }
+        with features_on_disk(images, self._pretrained, self._hardware, self._progress) as features:
+            model = load_frozen_model(self._pretrained, self._hardware, work, features, self._progress)
+            yield from evaluator.answers(model, done)
         self.execution = model.replica.execution()
 
 

@@ -67,6 +67,8 @@ class WorstRow(Result):
     """The reply that the data gives."""
     reply: str | None
     """The model's worst reply, if any was generated."""
+    images: list[str | None] = []
+    """The paths of the row's images."""
 
 
 class OtherAdapterScores(Result):
@@ -155,7 +157,7 @@ class PredictResult(Result):
 
     output: str
     """The file. A line is a chat with {--format messages}. Otherwise it has row, prompt, prediction, finish_reason,
-    sample and references, and any id, reference, tool_calls, reasoning and columns."""
+    sample and references, and any id, images, reference, tool_calls, reasoning and columns."""
     rows: int
     """The number of lines in the file."""
     cut_replies: int
@@ -184,7 +186,7 @@ class ExportResult(Result):
     """The files of an exported model."""
 
     files: list[str]
-    """The GGUF, then its Modelfile or an adapter's chat template."""
+    """The GGUF, then its Modelfile or an adapter's chat template, and then any projector for images."""
     format: Literal["gguf", "gguf-adapter"]
     """What the GGUF holds."""
     gguf_type: GgufType
@@ -255,6 +257,19 @@ class Segment(Result):
     """Whether the loss covers it."""
 
 
+class SampleImage(Result):
+    """One image of a sequence."""
+
+    path: str | None
+    """Its path as the row gives it; null if the row holds the image itself."""
+    width: int
+    """Its width in pixels, before {--image-size}."""
+    height: int
+    """Its height."""
+    tokens: int
+    """The tokens that it takes, with the model's markup."""
+
+
 class Sample(Result):
     """One sequence of the data, as training would see it."""
 
@@ -268,6 +283,8 @@ class Sample(Result):
     """The text that the loss covers."""
     segments: list[Segment]
     """The whole sequence as the model sees it."""
+    images: list[SampleImage] = []
+    """The sequence's images."""
 
 
 class LengthBin(Result):
@@ -299,6 +316,8 @@ class _DataSummary(Result):
     """The tokens that the loss covers."""
     max_length: int
     """The maximum sequence length."""
+    images: int | None = None
+    """The distinct images, if there are any."""
 
 
 class InspectResult(DataCounts, _DataSummary):

@@ -26,7 +26,7 @@ from mlkit_core.text import digest_of
 if TYPE_CHECKING:
     from lora_ops.commands.measuring import Measurements
 
-_PROMPT_SETTINGS = {"prompt_column", "system", "thinking"}
+_PROMPT_SETTINGS = {"prompt_column", "system", "thinking", "image_size"}
 """These decide what the model is given, and so affect every figure."""
 _REPLY_SETTINGS = {"max_tokens", "samples", "temperature", "top_p"}
 _NOT_DESCRIBED = {"adapter", "data", "metrics", "check", "compare", "compare_with", "output", "overwrite"}
@@ -122,6 +122,8 @@ def _evaluation(subject: Subject, data: str | list[str], measured: "Measurements
         return digest_of(json.dumps([files, given, *others], sort_keys=True))
 
     files = data_digest(data) or data
+    if subject.dataset.images:
+        files = [*as_list(files), *(image.digest for image in subject.dataset.images.values())]
     supervised = [each.token_ids[each.supervised].tolist() for each in sequences_of(subject.dataset.examples)]
     methods = dict.fromkeys(measured.loss_metrics, digest(set(), scoring.objective, scoring.beta, supervised))
     exchanges = [(prompt.text, prompt.references) for prompt in subject.prompts]

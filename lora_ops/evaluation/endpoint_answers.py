@@ -23,6 +23,7 @@ from tenacity import (
 from lora_ops.chat.call_syntax import Call
 from lora_ops.chat.parsing import ParsedReply
 from lora_ops.chat.prompts import Prompt
+from lora_ops.data.message_images import for_an_endpoint
 from lora_ops.evaluation.generation import Answer, Drawing
 from mlkit_core.endpoints.client import EndpointClient
 from mlkit_core.endpoints.request_body import ChatRequest
@@ -144,7 +145,7 @@ class EndpointAnswers:
             # Each sample needs a seed of its own, and some servers take no more than 31 bits.
             seed = int(np.random.default_rng([self.drawing.seed, prompt_index, sample]).integers(2**31))
         return ChatRequest(
-            messages=prompt.messages,
+            messages=for_an_endpoint(prompt.messages),
             tools=prompt.tools,
             max_tokens=self.max_tokens,
             temperature=self.drawing.temperature,

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from lora_ops.chat.prompts import Prompt
+from lora_ops.data.message_images import for_a_file
 from lora_ops.data.messages import Message
 from lora_ops.data.records import list_names
 from lora_ops.evaluation.function_file import FunctionFailure, FunctionFile, FunctionOutput
@@ -126,7 +127,7 @@ def _error(function: FunctionName, failure: FunctionFailure, replies: Sequence[G
 
 def _prompt_argument(prompt: Prompt) -> str | list[Message]:
     """Return a prompt in the form that the data gives it in: as its messages, or as a string."""
-    return prompt.messages if prompt.row.has_turns and prompt.messages else prompt.text
+    return for_a_file(prompt.messages) if prompt.row.has_turns and prompt.messages else prompt.text
 
 
 def _completion_argument(reply: GeneratedReply) -> str | list[Message]:

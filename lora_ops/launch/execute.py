@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from lora_ops.launch.rollouts import RolloutSetup
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.launch.training_data import TrainingData, load_training_data
 from lora_ops.loading.assembly import Recipe, load_for_training
+from lora_ops.loading.feature_stores import features_on_disk
 from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_hardware, sharing_cores
 from lora_ops.loading.untrained_tokens import untrained_tokens
 from lora_ops.model.batching import BatchLimits
@@ -37,7 +38,7 @@ from lora_ops.model.local import LocalModel
 from lora_ops.model.replica import Replica
 from lora_ops.objectives import objective_class, samples_replies
 from lora_ops.objectives.interface import Objective
-from lora_ops.training.allocator import keep_freed_memory
+from lora_ops.training.allocator import keep_freed_memory, return_freed_memory
 from lora_ops.training.batches import BatchSource, PairsWithReference, ShuffledExamples
 from lora_ops.training.checkpoints import Checkpoints
 from lora_ops.training.distributed.group import broadcast
@@ -60,7 +61,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
     state = job.resumed or TrainingState.new(job.task_id)
     # A user's file is loaded first, so that a mistake in it is reported at once.
     functions = UserFunctions(functions_in(scores_of(job.settings)), job.settings.function_timeout, progress)
-    with translating_oom_errors(), sharing_cores(job.rank), functions:
+    with translating_oom_errors(), sharing_cores(job.rank), functions, ExitStack() as stack:
         write_parent = _parent_writer(job)
         recipe = _recipe(job, state, progress)
         data = load_training_data(job.settings, job.pretrained, state, progress)
@@ -75,7 +76,11 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             rollouts = RolloutSetup(settings, recipe, data.rollout_prompts, functions, state, progress)
         work = rollouts.workload(data, job.rank.world_size) if rollouts else _workload(job, data)
         fit = _plan_memory(job, recipe, work, state, progress)
-        recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming)
+        with progress.polling(recorder.stop_wanted):
+            features = stack.enter_context(features_on_disk(data.images, job.pretrained, recipe.hardware, progress))
+        if features:
+            return_freed_memory()
+        recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming, image_features=features)
         if rollouts:
             rollouts.load_teacher(fit)
 

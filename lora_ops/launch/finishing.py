@@ -5,6 +5,7 @@ from typing import Any
 
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.export.model_card import write_model_card
+from lora_ops.export.processor_files import write_processor_files
 from lora_ops.launch.job import Job
 from lora_ops.launch.parent import kept_parent, lineage_of, write_reference
 from lora_ops.launch.results import SampleReply, TrainResult
@@ -38,6 +39,8 @@ def finish(job: Job, settings: TrainSettings, lora: LoraSpec, data: TrainingData
 
     def write_companions(staging: Path) -> None:
         pretrained.tokenizer.save_pretrained(staging)
+        if data.images:
+            write_processor_files(pretrained, settings.image_size, staging)
         write_settings(settings, staging)
         run.write(staging)
         write_model_card(staging, job.output.name, pretrained, trainer.state.settings, run, merged=False)

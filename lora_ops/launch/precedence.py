@@ -89,7 +89,7 @@ def merge_settings(
     4. The `flags`, or a tool's arguments.
     5. The `config` file.
     6. The `plan`.
-    7. The quantization and the system prompt that the `parent` was trained with, unless the run is resumed.
+    7. The quantization, system prompt and image size that the `parent` was trained with, unless the run is resumed.
     8. The `defaults`, and with them an alpha of twice the rank.
 
     The sources become known one after another: the config file may name the output folder that holds the checkpoint,
@@ -202,7 +202,7 @@ def _require_same_shape(shape: Settings, requested: Settings) -> None:
 
 def _inherited_from(adapter: Adapter) -> Settings:
     """Return the settings of an adapter that are the defaults of a run that continues it."""
-    return {name: adapter.settings[name] for name in ("quantize", "system") if adapter.settings.get(name)}
+    return {name: adapter.settings[name] for name in ("quantize", "system", "image_size") if adapter.settings.get(name)}
 
 
 def _is_same_value(first: Any, second: Any) -> bool:

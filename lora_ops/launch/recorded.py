@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lora_ops.architectures.vision import vision_spec
 from lora_ops.chat.dataset import DataConfig
 from lora_ops.chat.template_files import read_template
 from lora_ops.choices import Quantization
@@ -84,7 +85,21 @@ def data_config(options: DataOptions, pretrained: Pretrained, progress: Progress
         max_positions=pretrained.spec.max_positions,
         system=system_for(options.system, pretrained.adapter, progress),
         thinking=thinking,
+        image_size=image_size_for(options.image_size, pretrained, progress),
+        image_layouts=pretrained.image_layouts,
     )
+
+
+def image_size_for(given: int | None, pretrained: Pretrained, progress: Progress) -> int | None:
+    """Return the given image size, or else the one that the adapter was trained with."""
+    recorded = pretrained.image_size
+    if given and recorded and given != recorded:
+        progress.warn(f"The adapter was trained with {flag('--image-size', recorded)}, so its results will differ.")
+    if given and not pretrained.spec.multimodal:
+        progress.warn(f"{flag('--image-size')} was not used, because the model takes no images.")
+    elif given and vision_spec(pretrained.config.model_type).has_fixed_token_count:
+        progress.warn(f"The model gives every image the same number of tokens, so {flag('--image-size')} saves none.")
+    return given or recorded
 
 
 def tokenizer_for(options: DataOptions, pretrained: Pretrained) -> "PreTrainedTokenizerBase":

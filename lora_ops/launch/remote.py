@@ -1,6 +1,8 @@
 """Puts a run on a ClearML queue, after checking it here and making its inputs reachable for a worker."""
 
+import os
 import shlex
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from clearml_ops.tracking.tasks import create_once, create_task
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.data.digests import files_digest
 from lora_ops.data.folders import data_files
+from lora_ops.data.images import ImageSource
 from lora_ops.data.sources import STDIN, as_list
 from lora_ops.evaluation.function_names import functions_in, without_folder
 from lora_ops.evaluation.user_functions import UserFunctions
@@ -56,7 +59,7 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
             functions.use_columns_of(data.scored_prompts)
         changes["objective"] = objective_for(settings.objective, data.dataset)
         changes["lr"] = learning_rate_for(settings, changes["objective"])
-        changes |= _reachable_data(source, settings, progress)
+        changes |= _reachable_data(source, settings, data.image_sources, progress)
 
     upload_package(source.client)
     name = settings.name or f"{Path(pretrained.name).name} on {Path(as_list(settings.data)[0]).name}"
@@ -156,24 +159,47 @@ def _user_code(settings: TrainSettings) -> UserCode:
     return UserCode(files, function_flags(settings, with_folders=False))
 
 
-def _reachable_data(source: ServerSource, settings: TrainSettings, progress: Progress) -> dict[str, Any]:
+def _reachable_data(
+    source: ServerSource, settings: TrainSettings, images: Set[ImageSource], progress: Progress
+) -> dict[str, Any]:
     """Upload the local data and template, and return the settings that name them, as a worker can read them."""
     changes = {}
     for name in ("data", "eval_data", "chat_template"):
         locations = as_list(getattr(settings, name))
-        reachable = [_upload_if_local(source, location, settings.project, progress) for location in locations]
+        reachable = [_upload_if_local(source, location, images, settings.project, progress) for location in locations]
         if reachable:
             changes[name] = reachable[0] if len(reachable) == 1 else reachable
     return changes
 
 
-def _upload_if_local(source: ServerSource, location: str, project: str, progress: Progress) -> str:
-    """Upload a local file or folder as a ClearML Dataset, and return clearml://ID. Return anything else as it is."""
+def _upload_if_local(
+    source: ServerSource, location: str, images: Set[ImageSource], project: str, progress: Progress
+) -> str:
+    """Upload a local file or folder with its images as a Dataset, and return clearml://ID. Leave anything else."""
     path = Path(location)
     if not path.is_absolute():  # Local paths in the settings have been made absolute.
         return location
     files = data_files([location], progress.warn, progress)
     # A file's suffix, and in a folder its name, decide how it is read, so they are part of the digest.
     names = [str(Path(each).relative_to(path)) for each in files] if path.is_dir() else path.suffixes[-2:]
+    folder = path if path.is_dir() else path.parent
+    image_files = _image_files([image for image in images if image.data_file in files], folder)
+    names += [str(Path(each).relative_to(folder)) for each in image_files]
+    files += image_files
     digest = f"{files_digest(files)}-{digest_of(str(names))[:8]}"
     return DATASET_SCHEME + upload_dataset(source, path, files, digest, project, progress)
+
+
+def _image_files(images: list[ImageSource], folder: Path) -> list[str]:
+    """Return the files that the rows name, or raise if a worker would not find one at the same relative path."""
+    files = set()
+    for image in images:
+        if image.file is None or not image.file.is_file():
+            continue
+        file = os.path.normpath(image.file)
+        if not image.has_relative_path or not Path(file).is_relative_to(folder):
+            message = f"{image.data_file} names the image {image.name}, which a worker would not find there."
+            hint = f"Keep the images in {folder} or below it, and give their paths relative to the data's file."
+            raise BadInput("invalid_argument", message, hint)
+        files.add(file)
+    return sorted(files)

@@ -15,6 +15,7 @@ from lora_ops.chat.parsing import ReplyParser
 from lora_ops.chat.prompts import Prompt, prompts_to_answer
 from lora_ops.choices import MetricName
 from lora_ops.data.examples import Example, TokenSequence, prompt_key_of
+from lora_ops.data.image_tokens import as_id_array
 from lora_ops.launch.scored_prompts import scorable_prompts
 from mlkit_core.progress import Progress
 
@@ -80,12 +81,12 @@ def longest_group(prompt: Example, group_size: int, max_tokens: int) -> Example:
     (start,) = prompt.sequences
     supervised = np.arange(len(start) + max_tokens) >= len(start)
     # Only neighbours share tokens, so two different replies in turn cost as much as if all were different.
-    replies = [np.full(max_tokens, token_id, np.int32) for token_id in (0, 1)]
-    sequences = [TokenSequence(np.concatenate([start.token_ids, reply]), supervised) for reply in replies]
+    replies = [[token_id] * max_tokens for token_id in (0, 1)]
+    sequences = [TokenSequence(as_id_array([*start.token_ids, *reply]), supervised) for reply in replies]
     return Example(prompt.place, tuple(islice(cycle(sequences), group_size)), is_group=True)
 
 
 def _as_example(prompt: Prompt) -> Example:
-    token_ids = np.array(prompt.token_ids, np.int32)
+    token_ids = as_id_array(prompt.token_ids)
     sequence = TokenSequence(token_ids, supervised=np.zeros(len(token_ids), bool))
     return Example(prompt.row.place, (sequence,), prompt_key_of(token_ids.tobytes()))

@@ -118,6 +118,9 @@ class ObjectiveOption(Request):
     read only the prompts, and train on the model's own replies."""
 
 
+ImageSize = Annotated[Annotated[int, Field(ge=16, le=16_384)] | None, Flag("PIXELS")]
+
+
 class DataOptions(ObjectiveOption, ModelOptions):
     """The options that say which rows are read, and how they are tokenized."""
 
@@ -145,6 +148,8 @@ class DataOptions(ObjectiveOption, ModelOptions):
     """The thinking mode. off drops reasoning. auto follows the adapter, or else the data."""
     chat_template: Annotated[Text | None, Flag("FILE")] = None
     """A Jinja template to replace the model's."""
+    image_size: ImageSize = None
+    """Reduce images to this longest side, in pixels, for fewer tokens. By default the adapter's."""
 
     @field_validator("data")
     @classmethod

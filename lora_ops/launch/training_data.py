@@ -1,5 +1,6 @@
 """Loads a run's training and validation examples, and checks that a resumed run gets the same ones."""
 
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,6 +9,7 @@ from lora_ops.chat.encoder import tokenize
 from lora_ops.chat.loader import load_dataset
 from lora_ops.chat.prompts import Prompt
 from lora_ops.data.examples import Example, count_supervised, count_tokens, fingerprint, row_place
+from lora_ops.data.images import Image, ImageSource
 from lora_ops.data.rows import Row
 from lora_ops.evaluation.function_names import metrics_in
 from lora_ops.evaluation.metrics import as_text, metric_warnings
@@ -22,9 +24,10 @@ from lora_ops.objectives import samples_replies
 from lora_ops.training.older_checkpoints import TOKENS_CHANGED_WARNING, split_by_row
 from lora_ops.training.split import split_by_prompt
 from lora_ops.training.state import TrainingState, require_unchanged
+from mlkit_core.errors import BadInput
 from mlkit_core.operation import flag_name
 from mlkit_core.progress import Progress
-from mlkit_core.spelling import flag
+from mlkit_core.spelling import command, flag
 from mlkit_core.units import counted
 
 if TYPE_CHECKING:
@@ -41,6 +44,9 @@ class TrainingData(NamedTuple):
     """This many validation examples have a prompt that is also trained on."""
     rollout_prompts: RolloutPrompts | None = None
     """If the objective samples its own replies, these are its prompts, and the examples hold only their tokens."""
+    images: Mapping[int, Image] = {}
+    """This has the images of both the training and the validation rows, under their keys."""
+    image_sources: Set[ImageSource] = frozenset()
 
     def reply_limit(self, tokenizer: "PreTrainedTokenizerBase") -> int:
         """Return the token limit for validation replies: twice the longest reference, plus 32.
@@ -108,7 +114,12 @@ def load_training_data(
         prompts = prompts_for_metrics(metrics, validation_dataset, rows, config, tokenizer)
         progress.warn_all(metric_warnings(metrics, prompts))
     dataset.rows.clear()  # Their text is no longer needed, and may be large.
-    return TrainingData(dataset, train, validation, prompts, overlap, rollout_prompts)
+    images = dataset.images | validation_dataset.images
+    if images and settings.teacher:
+        hint = f"Train on rewards, or on the replies that {command('optimize predict')} gets from the teacher."
+        raise BadInput("invalid_argument", "A teacher cannot be shown images, and the rows have some.", hint)
+    sources = dataset.image_sources | validation_dataset.image_sources
+    return TrainingData(dataset, train, validation, prompts, overlap, rollout_prompts, images, sources)
 
 
 def _training_config(

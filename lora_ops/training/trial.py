@@ -175,8 +175,9 @@ class Trial:
         optimizer = Optimizer(module, OptimizerConfig(weight_decay=0.0, max_grad_norm=1.0), self.hardware)
         started = time.perf_counter()
         for examples in self.steps:
+            as_text = [_without_images(example, self.footprint.setup.spec.vocab_size) for example in examples]
             # Every objective costs the same as SFT on all the sequences, which needs no reference model.
-            model.forward_backward(examples, Sft(), loss_scale=optimizer.loss_scale())
+            model.forward_backward(as_text, Sft(), loss_scale=optimizer.loss_scale())
             optimizer.step(learning_rate=0.0)
         return time.perf_counter() - started
 
@@ -245,6 +246,12 @@ class Trial:
         with measuring_peak(token_ids.device) as peak:
             seconds = step(token_ids)
         return held_bytes(model) + peak.bytes, seconds
+
+
+def _without_images(example: Example, vocabulary: int) -> Example:
+    """Turn the negative ids of images into ordinary ones, which cost the language model as much."""
+    sequences = (replace(sequence, token_ids=sequence.token_ids % vocabulary) for sequence in example.sequences)
+    return replace(example, sequences=tuple(sequences))
 
 
 def _gradient(model: PeftModel) -> Tensor:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lora_ops.chat.prompts import Prompt
 from lora_ops.data.examples import SAMPLER_LOG_PROBS, Example, TokenSequence
+from lora_ops.data.image_tokens import as_id_array
 from lora_ops.inference.generator import Completion
 from lora_ops.inference.sampling import Sampling
 from lora_ops.model.interface import Model
@@ -82,7 +83,7 @@ class GroupSampler:
 
 
 def _as_rollout(prompt: Prompt, completion: Completion) -> Rollout:
-    token_ids = np.array(prompt.token_ids + completion.token_ids, np.int32)
+    token_ids = as_id_array(prompt.token_ids + completion.token_ids)
     sequence = TokenSequence(
         token_ids,
         supervised=np.arange(len(token_ids)) >= len(prompt.token_ids),
