@@ -42,9 +42,11 @@ class GuardedPort:
         self.socket = _listen(options.host, options.port)
         self.url = f"http://{_bracketed(options.host)}:{self.socket.getsockname()[1]}"
 
-    def server_for(self, app: ASGIApp, describe: DescribeError = MlkitError.document) -> uvicorn.Server:
+    def server_for(
+        self, app: ASGIApp, describe: DescribeError = MlkitError.document, max_body_bytes: int = MAX_BODY_BYTES
+    ) -> uvicorn.Server:
         """Return a server that has the application behind the guards. Run it on `socket`."""
-        guard = _Guard(app, self._token, self._options, describe)
+        guard = _Guard(app, self._token, self._options, describe, max_body_bytes)
         # uvicorn's own configuration of logging would close the handlers of every other library in the process.
         config = uvicorn.Config(guard, log_config=None, log_level="warning", timeout_graceful_shutdown=2)
         return uvicorn.Server(config)
@@ -84,9 +86,12 @@ class _Refusal(NamedTuple):
 class _Guard:
     """Lets a request through only if it passes every check. The rate is limited by a bucket of a minute's requests."""
 
-    def __init__(self, app: ASGIApp, token: str, options: HttpOptions, describe: DescribeError) -> None:
+    def __init__(
+        self, app: ASGIApp, token: str, options: HttpOptions, describe: DescribeError, max_body_bytes: int
+    ) -> None:
         # The middleware also stops a body that does not declare its length.
-        self._app = RequestBodyLimitMiddleware(app, MAX_BODY_BYTES)
+        self._app = RequestBodyLimitMiddleware(app, max_body_bytes)
+        self._max_body_bytes = max_body_bytes
         self._token = token.encode()
         self._names = TransportSecurityMiddleware(_allowed_names(options))
         self._describe = describe
@@ -116,8 +121,8 @@ class _Guard:
                 "unknown_host", message, f"Start the server with that name as {flag('--allow-host')}."
             )
             return _Refusal(response.status_code, error)
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            message = f"The request's body is larger than {format_bytes(MAX_BODY_BYTES)}."
+        if int(request.headers.get("content-length", 0)) > self._max_body_bytes:
+            message = f"The request's body is larger than {format_bytes(self._max_body_bytes)}."
             return _Refusal(413, BadInput("body_too_large", message, "Send less in one request."))
         return None
 
