@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,7 +24,8 @@ from .progress import terminal_progress
 GENERATE = next(each for each in OPERATIONS if each.command == "session generate")
 
 
-HELP = """/tool RESULT  Answer the model's tool call; once for each call.
+HELP = """/image FILE   Send an image with your next message.
+/tool RESULT  Answer the model's tool call; once for each call.
 /help         Show this.
 /exit         Leave, as Ctrl-D does. Ctrl-C only stops a reply.
 //TEXT        Send /TEXT to the model."""
@@ -62,13 +64,18 @@ def _take_turn(arguments: dict[str, Any], options: OutputOptions) -> None:
         if conversation_has_ended or not sys.stdin.isatty():
             raise
         report_error(error, options.as_json, debug=False)
+        if arguments.get("image"):
+            echo("To send that turn's images, name them again with /image.", err=True)
 
 
 def _read_turns(session_id: str) -> Iterator[dict[str, Any]]:
     """Yield the arguments of each turn that the user types: a prompt, or the results of all the model's tool calls."""
     tool_results: list[str] = []
+    images: list[str] = []
     for line in _read_lines():
-        if line.startswith("/tool "):
+        if line.startswith("/image "):
+            images += _named_image(line.removeprefix("/image "))
+        elif line.startswith("/tool "):
             tool_results.append(line.removeprefix("/tool "))
             if len(tool_results) >= _open_tool_calls(session_id):
                 yield {"tool_result": tool_results}
@@ -79,7 +86,17 @@ def _read_turns(session_id: str) -> Iterator[dict[str, Any]]:
             if tool_results:
                 echo("Not every call had its result, so none was sent.", err=True)
                 tool_results = []
-            yield {"prompt": line[1:] if line.startswith("//") else line}
+            yield {"prompt": line[1:] if line.startswith("//") else line, "image": images}
+            images = []
+
+
+def _named_image(typed: str) -> list[str]:
+    """Return the file that /image names. At a terminal, say at once if there is no such file, and return none."""
+    path = typed.strip(" '\"").replace("\\ ", " ")  # A terminal quotes a file that is dropped on it.
+    if sys.stdin.isatty() and not Path(path).expanduser().is_file():
+        echo(f"There is no file {path}.", err=True)
+        return []
+    return [path]
 
 
 def _open_tool_calls(session_id: str) -> int:

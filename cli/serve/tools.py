@@ -35,6 +35,7 @@ _EXAMPLES: dict[str, Any] = {
     "experiment_pattern": "alpaca",
     "framework": "PyTorch",
     "gpu": "H100",
+    "image": ["photo.jpg"],
     "memory_limit": "24GiB",
     "metrics": ["loss/val"],
     "model": "Qwen/Qwen3-8B",

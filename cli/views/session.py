@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from mlkit_core.text import printable
+from mlkit_core.units import counted
 from session_ops.backends.interface import ToolCall
 from session_ops.commands import results
 from session_ops.commands.turns import messages_of
@@ -45,7 +46,9 @@ def _transcript(result: results.Transcript) -> str:
         if turn.tool_results:
             messages += [("tool", text) for text in turn.tool_results]
         else:
-            messages.append(("user", turn.prompt))
+            messages.append(
+                ("user", f"[{counted(turn.images, 'image')}] {turn.prompt}" if turn.images else turn.prompt)
+            )
         if turn.reasoning:
             messages.append(("reasoning", turn.reasoning))
         messages.append(("assistant", _reply_text(turn.reply, turn.tool_calls)))

@@ -44,6 +44,8 @@ class StoredTurn(NamedTuple):
     request_id: str | None
     arguments_digest: str
     tool_results: list[str]
+    images: list[str]
+    """The prompt's images are kept as data URIs, so that the conversation outlives their files."""
 
 
 def create(
@@ -98,8 +100,10 @@ def turns_of(conversation_id: str) -> list[StoredTurn]:
     with transaction() as db:
         rows = db.execute("SELECT * FROM turns WHERE conversation_id = ? ORDER BY number", (conversation_id,))
         return [
-            StoredTurn(number, prompt, json.loads(result), request_id, digest, json.loads(tool_results))
-            for _, number, prompt, result, request_id, digest, tool_results in rows
+            StoredTurn(
+                number, prompt, json.loads(result), request_id, digest, json.loads(tool_results), json.loads(images)
+            )
+            for _, number, prompt, result, request_id, digest, tool_results, images in rows
         ]
 
 
@@ -116,8 +120,9 @@ def add_turn(conversation_id: str, turn: StoredTurn) -> None:
             turn.request_id,
             turn.arguments_digest,
             json.dumps(turn.tool_results),
+            json.dumps(turn.images),
         )
-        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
 
 def touch(conversation_id: str) -> None:

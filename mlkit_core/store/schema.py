@@ -162,4 +162,8 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE TABLE store (id TEXT NOT NULL);  -- one row
     INSERT INTO store VALUES (hex(randomblob(16)))
     """,
+    """
+    -- A turn's images are a JSON array of data URIs.
+    ALTER TABLE turns ADD images TEXT NOT NULL DEFAULT '[]'
+    """,
 )

@@ -133,6 +133,7 @@ class LocalModelConfig(BaseModel, frozen=True):
     device: str
     dtype: DType
     quantize: Quantization
+    image_size: int | None = None
 
 
 class Backend(Protocol):

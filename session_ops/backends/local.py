@@ -1,8 +1,12 @@
 """Generates replies with a model in this process."""
 
+from typing import NamedTuple
+
 from lora_ops.chat.template import ChatTemplate, features_of
-from lora_ops.data.messages import Conversation
+from lora_ops.data.message_reader import read_messages
+from lora_ops.data.messages import Conversation, Message
 from lora_ops.data.records import InvalidRow
+from lora_ops.engine.images import ImageFeatures
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generator import Failure
 from lora_ops.inference.sampling import Sampling
@@ -24,6 +28,14 @@ from session_ops.backends.model_cache import ChatModel, load
 _UNLIMITED_CONTEXT = 2**31
 
 
+class _Prompt(NamedTuple):
+    token_ids: list[int]
+    dropped: int
+    """This many of the earliest turns were left out, to leave room for the reply."""
+    features: list[ImageFeatures]
+    """The generator finds the features of the prompt's images for as long as they are held here."""
+
+
 class LocalBackend:
     """The back end for a model in this process. The worker uses it too, for the questions that it is sent."""
 
@@ -33,12 +45,15 @@ class LocalBackend:
     def reply(self, question: Question, on_text: OnText, progress: Progress) -> Reply:
         """Load the model unless this process already holds it, and generate the reply to `question`."""
         with translating_oom_errors():
-            loaded = load(self._model, question.with_adapter, progress)
-            return _reply(loaded, question, ReplyText(question.sampling.stop, on_text), progress)
+            has_images = any(_has_parts(message) for message in question.messages(question.dropped))
+            loaded = load(self._model, question.with_adapter, has_images, progress)
+            text = ReplyText(question.sampling.stop, on_text)
+            prompt = _prompt_that_fits(loaded, question, self._model.image_size, progress)
+            return _reply(loaded, question, prompt, text, progress)
 
 
-def _reply(loaded: ChatModel, question: Question, text: ReplyText, progress: Progress) -> Reply:
-    prompt, dropped = _prompt_that_fits(loaded, question, progress)
+def _reply(loaded: ChatModel, question: Question, fitting: _Prompt, text: ReplyText, progress: Progress) -> Reply:
+    prompt = fitting.token_ids
     if question.tools and not loaded.parser.reads_calls:
         progress.warn("mlkit cannot read this chat template's tool calls, so they stay in the text.")
     tokens, cached_tokens = _generate_tokens(loaded, question, prompt, text)
@@ -66,7 +81,7 @@ def _reply(loaded: ChatModel, question: Question, text: ReplyText, progress: Pro
         prompt_tokens=len(prompt),
         cached_tokens=cached_tokens,
         completion_tokens=len(tokens),
-        dropped_turns=list(range(1, dropped + 1)),
+        dropped_turns=list(range(1, fitting.dropped + 1)),
         device="{device}, {dtype}".format(**loaded.hardware.described()),
     )
 
@@ -98,8 +113,7 @@ def _with_session_hint(error: MlkitError) -> MlkitError:
     return error
 
 
-def _prompt_that_fits(loaded: ChatModel, question: Question, progress: Progress) -> tuple[list[int], int]:
-    """Return the prompt's tokens, and how many of the earliest turns were dropped to leave room for the reply."""
+def _prompt_that_fits(loaded: ChatModel, question: Question, image_size: int | None, progress: Progress) -> _Prompt:
     # A template that has no place for earlier reasoning may leave it out, so it is not rewritten to show it.
     features = features_of(_conversation(question, dropped=0)) - {"reasoning"}
     template = ChatTemplate(loaded.tokenizer, features, progress.warn, question.thinking)
@@ -110,11 +124,11 @@ def _prompt_that_fits(loaded: ChatModel, question: Question, progress: Progress)
     room_for_reply = min(question.sampling.max_tokens, context_length // 2)
     for dropped in question.drop_counts():
         try:
-            rendered = template.prompt(_conversation(question, dropped))
+            chat = loaded.images.read(_conversation(question, dropped), image_size)
+            prompt = template.prompt_ids(chat)
         except InvalidRow as problem:
             message = f"Cannot write the prompt: {problem}."
-            raise BadInput("bad_prompt", message, "Check the chat template.") from problem
-        prompt = list(loaded.tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"])
+            raise BadInput("bad_prompt", message, "Check the prompt, the model and its chat template.") from problem
         if len(prompt) + room_for_reply <= context_length:
             break
 
@@ -124,13 +138,21 @@ def _prompt_that_fits(loaded: ChatModel, question: Question, progress: Progress)
             f"model's context of {context_length:,}."
         )
         raise BadInput("prompt_too_long", message, "Shorten it.")
-    return prompt, dropped
+    return _Prompt(prompt, dropped, loaded.images.features_for(chat))
 
 
 def _conversation(question: Question, dropped: int) -> Conversation:
-    messages = question.messages(dropped)
+    messages = [
+        read_messages([message], "the prompt").messages[0] if _has_parts(message) else message
+        for message in question.messages(dropped)
+    ]
     is_supervised = [False] * len(messages)
     return Conversation(messages, is_supervised, question.tools)
+
+
+def _has_parts(message: Message) -> bool:
+    """Return whether a message's content is a list of parts, which it is only if it has an image."""
+    return isinstance(message["content"], list)
 
 
 def _context_length(loaded: ChatModel) -> int:

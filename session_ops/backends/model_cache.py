@@ -8,6 +8,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,11 +16,13 @@ from lora_ops.chat.parsing import ReplyParser
 from lora_ops.inference.generation_config import stop_token_ids
 from lora_ops.inference.generator import Generator
 from lora_ops.loading.adapter_files import file_stamps
+from lora_ops.loading.feature_stores import RecentFeatures
 from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_device, choose_hardware
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
+from session_ops.backends.images import ChatImages
 from session_ops.backends.interface import LocalModelConfig
 from session_ops.backends.shared_base import BaseForm, load_shared_base, load_variant
 
@@ -45,6 +48,7 @@ class ChatModel:
     max_positions: int | None
     """This is the length of the model's context, or None if its config gives no limit."""
     stop_ids: list[int]
+    images: ChatImages
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class _Base:
 _bases: OrderedDict[Hashable, _Base] = OrderedDict()
 
 
-def load(wanted: LocalModelConfig, with_adapter: bool, progress: Progress) -> ChatModel:
+def load(wanted: LocalModelConfig, with_adapter: bool, has_images: bool, progress: Progress) -> ChatModel:
     """Return a model that is ready to generate, and load only what is not in memory yet.
 
     Without its adapter, the model still uses the adapter's chat template, so that a comparison sends the same prompt.
@@ -67,15 +71,16 @@ def load(wanted: LocalModelConfig, with_adapter: bool, progress: Progress) -> Ch
     pretrained = find_pretrained(wanted.name, wanted.adapter, wanted.trust_remote_code)
     hardware = _choose_hardware(pretrained, wanted)
     form = BaseForm.for_all([pretrained], hardware)
-    base_options = wanted.model_copy(update={"adapter": None})
+    base_options = wanted.model_copy(update={"adapter": None, "image_size": None})
     base_files = (pretrained.revision, file_stamps(Path(wanted.name), "*"))
     base_key = (base_options, base_files, form)
     base = _get_or_load(_bases, base_key, MAX_BASES, lambda: _load_base(pretrained, hardware, form, progress))
 
-    variant_key = (pretrained.adapter.digest(), with_adapter) if pretrained.adapter else None
-    return _get_or_load(
-        base.variants, variant_key, MAX_ADAPTERS, lambda: _load_variant(base.model, pretrained, hardware, with_adapter)
-    )
+    # Off the fused path, a generator that can take images keeps no KV cache, so text alone gets another.
+    takes_images = has_images or hardware.execution.path == "fused"
+    adapter_key = (pretrained.adapter.digest(), with_adapter) if pretrained.adapter else None
+    load_new = partial(_load_variant, base.model, pretrained, hardware, with_adapter, takes_images)
+    return _get_or_load(base.variants, (adapter_key, takes_images), MAX_ADAPTERS, load_new)
 
 
 def _get_or_load(
@@ -115,12 +120,18 @@ def _choose_hardware(pretrained: Pretrained, wanted: LocalModelConfig) -> Hardwa
     return choose_hardware(config, pretrained.spec, pretrained.lora)
 
 
-def _load_variant(base: "PreTrainedModel", pretrained: Pretrained, hardware: Hardware, with_adapter: bool) -> ChatModel:
+def _load_variant(
+    base: "PreTrainedModel", pretrained: Pretrained, hardware: Hardware, with_adapter: bool, takes_images: bool
+) -> ChatModel:
     """Return a copy of `base` with the adapter's tokenizer and stop tokens, and its weights if `with_adapter`."""
     loaded = load_variant(base, pretrained, hardware, with_adapter)
+    store = RecentFeatures(pretrained, hardware)
+    if takes_images and pretrained.spec.multimodal:
+        loaded.engine.image_features = store
+    images = ChatImages(pretrained, hardware, store)
     tokenizer = pretrained.tokenizer
     parser = ReplyParser(tokenizer)
     stop_ids = stop_token_ids(loaded.engine.model.generation_config, tokenizer) + parser.stop_ids
     # The generator outlives this reply's `Progress`. A Python warning goes to whichever reply is under way.
     generator = Generator({None: loaded}, warnings.warn, kept_tokens=KEPT_TOKENS)
-    return ChatModel(generator, loaded.hardware, tokenizer, parser, pretrained.spec.max_positions, stop_ids)
+    return ChatModel(generator, loaded.hardware, tokenizer, parser, pretrained.spec.max_positions, stop_ids, images)

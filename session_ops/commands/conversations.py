@@ -55,6 +55,8 @@ def _choose_model(request: CreateRequest, progress: Progress) -> _ChosenModel:
             message = f"{registered.name} is an endpoint, which cannot be given an adapter."
             hint = f"Leave {flag('--model')} out, or serve the adapter at that endpoint."
             raise BadInput("invalid_argument", message, hint)
+        if request.image_size:
+            progress.warn(f"{flag('--image-size')} was not used, because an endpoint is sent each image as it is.")
         return _ChosenModel(registered.name, request.system)
 
     local = find_local(request.model, request.adapter)
@@ -62,6 +64,7 @@ def _choose_model(request: CreateRequest, progress: Progress) -> _ChosenModel:
         "device": request.device,
         "dtype": request.dtype,
         "quantize": quantization_for(request, local.adapter, progress),
+        "image_size": request.image_size,
         "base_from_adapter": local.adapter is not None and request.model is None,
     }
     system = system_for(request.system, local.adapter, progress)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from lora_ops.data.images import MARK, Image, ImageSource
+from lora_ops.data.records import InvalidRow
 from lora_ops.loading.pretrained import find_pretrained
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.locks import waiting_for
@@ -30,7 +32,8 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
             raise BadInput("invalid_argument", "The conversation has no adapter to compare with its base model.", hint)
 
         store.touch(session_id)
-        result = _answer(request, conversation, turns, progress)
+        images = _read_images(request)
+        result = _answer(request, images, conversation, turns, progress)
         turn = store.StoredTurn(
             number=result.turn,
             prompt=request.prompt or "",
@@ -38,6 +41,7 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
             request_id=request.request_id,
             arguments_digest=request.arguments_digest(),
             tool_results=request.tool_result,
+            images=images,
         )
         store.add_turn(session_id, turn)
     return result
@@ -58,11 +62,27 @@ def _result_of_earlier_try(request: GenerateRequest, turns: list[store.StoredTur
     return None
 
 
+def _read_images(request: GenerateRequest) -> list[str]:
+    """Return the request's images as data URIs."""
+    marks = (request.prompt or "").count(MARK)
+    if request.image and marks not in (0, len(request.image)):
+        message = f"The prompt has {MARK} {counted(marks, 'time')}, for {counted(len(request.image), 'image')}."
+        raise BadInput("invalid_argument", message, "Write it once for each image, or not at all.")
+    try:
+        return [Image.read(ImageSource.of(given), max_side=None).source.data_uri() for given in request.image]
+    except InvalidRow as problem:
+        raise BadInput("bad_image", f"Cannot use the prompt: {problem}.", f"Check {flag('--image')}.") from None
+
+
 def _answer(
-    request: GenerateRequest, conversation: store.StoredSession, turns: list[store.StoredTurn], progress: Progress
+    request: GenerateRequest,
+    images: list[str],
+    conversation: store.StoredSession,
+    turns: list[store.StoredTurn],
+    progress: Progress,
 ) -> Generated:
     """Generate the next reply, and also the base model's if the request compares the two."""
-    question = _question(conversation, turns, request)
+    question = _question(conversation, turns, request, images)
     ran_in, backend = _backend(conversation, request)
 
     def on_text(text: str) -> None:
@@ -87,7 +107,9 @@ def _answer(
     )
 
 
-def _question(conversation: store.StoredSession, stored: list[store.StoredTurn], request: GenerateRequest) -> Question:
+def _question(
+    conversation: store.StoredSession, stored: list[store.StoredTurn], request: GenerateRequest, images: list[str]
+) -> Question:
     """Build what the back end is asked: the earlier turns, followed by the request's prompt or tool results."""
     turns = [turn_of(turn) for turn in stored]
     open_calls = turns[-1].tool_calls if turns else []
@@ -95,7 +117,7 @@ def _question(conversation: store.StoredSession, stored: list[store.StoredTurn],
         message = f"The last reply made {counted(len(open_calls), 'tool call')}, not {len(request.tool_result)}."
         hint = f"Give {flag('--tool-result')} once for each call, or else a prompt."
         raise BadInput("invalid_argument", message, hint)
-    new_messages = input_messages(request.prompt or "", request.tool_result, open_calls)
+    new_messages = input_messages(request.prompt or "", images, request.tool_result, open_calls)
     return Question(
         system=conversation.system,
         turns=[*messages_of(turns), new_messages],

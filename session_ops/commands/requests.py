@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, model_validator
 
 from lora_ops.choices import DType, Quantization, Thinking
-from lora_ops.launch.settings import Device, RemoteCodeOption
+from lora_ops.launch.settings import Device, ImageSize, RemoteCodeOption
 from mlkit_core.http_options import HttpOptions
 from mlkit_core.operation import Flag, OneOrMany, Repeatable, Request, Text
 from mlkit_core.page import PageRequest
@@ -48,6 +48,8 @@ class _ConversationOptions(Request):
     """The functions that the model may call: a JSON list in OpenAI's form, or a file that holds one."""
     thinking: Thinking = "auto"
     """The chat template's thinking mode. auto is as the adapter was trained, or else the template's default."""
+    image_size: ImageSize = None
+    """Reduce images to this longest side, in pixels. By default the adapter's."""
 
 
 class CreateRequest(Repeatable, _ConversationOptions):
@@ -80,6 +82,8 @@ class GenerateRequest(Repeatable, _ReplyOptions, SessionRequest):
 
     prompt: Annotated[Prose | None, Flag(from_stdin=True, unless="tool_result")] = None
     """The user's next message. Needed unless there is a tool_result."""
+    image: Annotated[list[Text], OneOrMany, Field(max_length=32), Flag("FILE")] = []
+    """An image for the prompt. It goes first, unless the prompt has <image> in its place."""
     compare: bool = False
     """Also give the base model's reply. Only the adapter's joins the conversation."""
     tool_result: Annotated[list[_ToolResult], OneOrMany] = []
@@ -89,6 +93,8 @@ class GenerateRequest(Repeatable, _ReplyOptions, SessionRequest):
     def _check_combinations(self) -> Self:
         if bool(self.prompt) == bool(self.tool_result):
             raise ValueError(f"Give either a prompt or {flag('--tool-result')}")
+        if self.image and not self.prompt:
+            raise ValueError(f"{flag('--image')} needs a prompt")
         return self
 
 
@@ -118,6 +124,8 @@ class _ServedModels(Request):
     """The compute dtype. auto is float32 on a CPU, and 16 bits on a GPU unless the model would overflow."""
     quantize: Quantization = "none"
     """nf4 holds the layers in 4 bits. By default as the adapters were trained."""
+    image_size: ImageSize = None
+    """Reduce images to this longest side, in pixels. By default each adapter's own."""
 
 
 class ServeModelsRequest(RemoteCodeOption, HttpOptions, _ServedModels):

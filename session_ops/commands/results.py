@@ -1,7 +1,10 @@
 """Declares what the `session` operations return. The docstring of each field is its help text."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from mlkit_core.operation import Result
 from mlkit_core.page import Page
@@ -36,6 +39,10 @@ class Turn(Result):
     """The turn's number, from 1."""
     prompt: str
     """What the user wrote; empty in a turn of tool results."""
+    images: int = 0
+    """The images that came with the prompt."""
+    image_uris: Annotated[SkipJsonSchema[list[str]], Field(exclude=True)] = []
+    """Only a row of training data holds the images themselves."""
     tool_results: list[str]
     """The results of the tool calls that the previous turn made."""
     reply: str

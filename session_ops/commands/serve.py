@@ -11,13 +11,14 @@ from lora_ops.failures import translating_oom_errors
 from lora_ops.launch.recorded import quantization_for
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from mlkit_core.errors import BadInput, Failed
-from mlkit_core.http_server import GuardedPort
+from mlkit_core.http_server import MAX_BODY_BYTES, GuardedPort
 from mlkit_core.operation import Silence
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from session_ops.commands.catalog import find_local
 from session_ops.commands.requests import ServeModelsRequest
 
+MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 _NAMED_ADAPTER = re.compile(r"(?P<name>[^=]*)=(?P<adapter>.*)")
 
 
@@ -47,9 +48,11 @@ def _load_and_serve(
 
     config = request.pick(HardwareConfig, quantize=quantize, float32_on_cpu=True)
     with translating_oom_errors():
-        loaded = load_models(by_name, config, progress)
+        loaded = load_models(by_name, config, request.image_size, progress)
     batch = Batch(loaded.generator, request.max_pending, progress)
-    server = port.server_for(build_app(loaded.models, batch), describe_error)
+    takes_images = any(each.spec.multimodal for each in by_name.values())
+    max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
+    server = port.server_for(build_app(loaded.models, batch), describe_error, max_body_bytes)
 
     def answer_http() -> None:
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
+from lora_ops.engine.images import ImageFeatures
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generator import Failure, Generator, RequestId, Token
 from lora_ops.inference.sampling import Sampling
@@ -23,6 +24,10 @@ class Job:
     model: str
     prompt: list[int]
     sampling: Sampling
+    compute_features: Callable[[], Sequence[ImageFeatures]] = tuple
+    """The generator's thread calls this before the job starts, to run the prompt's images through the vision tower."""
+    features: Sequence[ImageFeatures] = ()
+    """The generator finds those features for as long as the job holds them."""
 
 
 class Inbox:
@@ -117,6 +122,7 @@ class Batch:
             if not self._generator.has_work:
                 self._generator.renew_budget()  # Other programs may have taken or freed memory meanwhile.
             for job in jobs:
+                job.features = job.compute_features()
                 request = self._generator.add(job.prompt, job.sampling, job.model)
                 self._running[request] = (job, inbox)
         except Exception as error:  # noqa: BLE001 - One request must not end the server.

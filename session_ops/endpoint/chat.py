@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from lora_ops.chat.call_syntax import Call
 from lora_ops.chat.renderer import Tools
@@ -37,13 +38,14 @@ def chat_choices(parameters: ChatParameters, model: ServedModel) -> list[Growing
         stop_ids=model.chat_stop_ids,
         top_log_probs=parameters.top_logprobs if parameters.logprobs else None,
     )
-    jobs = jobs_for(parameters, model, prompt, sampling)
+    compute_features = partial(model.images.features_for, chat)
+    jobs = [replace(job, compute_features=compute_features) for job in jobs_for(parameters, model, prompt, sampling)]
     return [_ChatChoice(index, job, model, parameters, chat.tools) for index, job in enumerate(jobs)]
 
 
 def _read_chat(parameters: ChatParameters, model: ServedModel) -> Conversation:
     try:
-        chat = read_messages(parameters.messages, "messages")
+        chat = model.images.read(read_messages(parameters.messages, "messages"), model.image_size)
     except InvalidRow as problem:
         raise BadParameter("messages", f"Cannot read the messages: {problem}.", "Change them.") from None
     if unread_keys := chat.unread_keys - _KEYS_WITHOUT_EFFECT:

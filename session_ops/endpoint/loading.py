@@ -5,10 +5,13 @@ from functools import cache
 from typing import NamedTuple
 
 from lora_ops.inference.generator import Generator
+from lora_ops.launch.recorded import image_size_for
+from lora_ops.loading.feature_stores import RecentFeatures
 from lora_ops.loading.hardware import Hardware, HardwareConfig, choose_hardware
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
+from session_ops.backends.images import ChatImages
 from session_ops.backends.model_cache import KEPT_TOKENS
 from session_ops.backends.shared_base import BaseForm, load_shared_base, load_variant
 from session_ops.endpoint.served_model import ServedModel
@@ -22,7 +25,9 @@ class LoadedModels(NamedTuple):
     hardware: Hardware
 
 
-def load_models(by_name: Mapping[str, Pretrained], config: HardwareConfig, progress: Progress) -> LoadedModels:
+def load_models(
+    by_name: Mapping[str, Pretrained], config: HardwareConfig, image_size: int | None, progress: Progress
+) -> LoadedModels:
     """Load one base model, which is the first of `by_name`, and a variant that shares its weights for each name."""
     base, *_ = by_name.values()
     hardware = _hardware_for_all(list(by_name.values()), config)
@@ -31,7 +36,14 @@ def load_models(by_name: Mapping[str, Pretrained], config: HardwareConfig, progr
     variants = {name: load_variant(shared, pretrained, hardware) for name, pretrained in by_name.items()}
 
     warn_once = cache(progress.warn)
-    models = {name: ServedModel(name, by_name[name], each.engine.model, warn_once) for name, each in variants.items()}
+    store = RecentFeatures(base, hardware)
+    models = {}
+    for name, pretrained in by_name.items():
+        engine = variants[name].engine
+        engine.image_features = store if base.spec.multimodal else None
+        images = ChatImages(pretrained, hardware, store)
+        own_size = image_size_for(image_size, pretrained, progress)
+        models[name] = ServedModel(name, pretrained, engine.model, images, own_size, warn_once)
     models = _with_one_vocabulary_size(models, progress)
     generator = Generator({name: variants[name] for name in models}, warn_once, kept_tokens=KEPT_TOKENS)
     return LoadedModels(models, generator, hardware)

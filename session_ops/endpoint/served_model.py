@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import llguidance.hf
 
-from lora_ops.chat.encoder import tokenize
 from lora_ops.chat.markup import ChatMarkup
 from lora_ops.chat.parsing import ReplyParser
 from lora_ops.chat.plain_text import TextEncoder
@@ -18,6 +17,7 @@ from lora_ops.data.records import InvalidRow
 from lora_ops.inference.generation_config import stop_token_ids
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.errors import Failed, first_line
+from session_ops.backends.images import ChatImages
 from session_ops.endpoint.errors import BadParameter, unsupported
 
 if TYPE_CHECKING:
@@ -30,9 +30,17 @@ class ServedModel:
     """Stands for the base model or one adapter, under the name that requests use. Only the event loop calls it."""
 
     def __init__(
-        self, name: str, pretrained: Pretrained, model: "PreTrainedModel", warn: Callable[[str], None]
+        self,
+        name: str,
+        pretrained: Pretrained,
+        model: "PreTrainedModel",
+        images: ChatImages,
+        image_size: int | None,
+        warn: Callable[[str], None],
     ) -> None:
         self.name = name
+        self.images = images
+        self.image_size = image_size
         self.tokenizer = pretrained.tokenizer
         self.parser = ReplyParser(self.tokenizer)
         self.generation_config = model.generation_config
@@ -72,10 +80,9 @@ class ServedModel:
         template = self._template(features, chat.arguments.thinking, date.today())
         _require_known_arguments(chat, template)
         try:
-            text = template.prompt(chat)
+            return template.prompt_ids(chat)
         except InvalidRow as problem:
             raise BadParameter("messages", f"Cannot write the prompt: {problem}.", "Change the messages.") from None
-        return list(tokenize(self.tokenizer, [text])[0].ids)
 
     def _make_template(self, features: frozenset[str], thinking: bool | None, today: date) -> ChatTemplate:
         """Return the template for such chats. `today` only keys the cache, since some templates write the date."""

@@ -26,7 +26,7 @@ PROMPT = [5, 6, 7, 8, 9]
 def as_a_session_loads(model, adapter):
     options = {"device": "cpu", "dtype": "auto", "quantize": "none", "trust_remote_code": False}
     wanted = LocalModelConfig(name=str(model), adapter=adapter and str(adapter), **options)
-    return model_cache.load(wanted, True, Progress()).generator
+    return model_cache.load(wanted, with_adapter=True, has_images=False, progress=Progress()).generator
 
 
 def as_predict_loads(model, adapter):
