@@ -22,3 +22,9 @@ def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), eos=
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token=eos, pad_token=eos, chat_template=template
     )
+
+
+def favour_ascii(model, tokenizer):
+    """Make a model avoid the bytes that all decode to one character, which would make different replies look alike."""
+    not_ascii = [token_id for token_id in range(len(tokenizer)) if not tokenizer.decode([token_id]).isascii()]
+    model.get_output_embeddings().weight.data[not_ascii] *= 0.1

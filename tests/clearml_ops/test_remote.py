@@ -16,8 +16,9 @@ from clearml_ops.sources import datasets
 from lora_ops.launch import remote
 from lora_ops.training.trainer import Trainer
 from mlkit_core.store.runs import find_run
+from tests.images import save_image, save_vision_model
 from tests.rollouts import REWARDS, SMALL, write_prompts, write_rewards
-from tests.workspace import wait_until
+from tests.workspace import wait_until, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -33,9 +34,10 @@ def sdk(team, monkeypatch, tmp_path_factory):
         project = team.call("projects.create", name=f"{given['project']}/.datasets/{given['name']}")["id"]
         fields = {"name": given["name"], "tags": [given["tag"]], "system_tags": ["dataset"], "status": "completed"}
         dataset_id = team.call("tasks.create", project=project, **fields)["id"]
-        (kept / dataset_id).mkdir()
         for file in given["files"]:
-            shutil.copy(file, kept / dataset_id)
+            copy = kept / dataset_id / Path(file).relative_to(given["folder"])
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
         return dataset_id
 
     monkeypatch.setattr(datasets, "through_sdk", through_sdk)
@@ -169,6 +171,23 @@ def test_the_same_data_is_uploaded_once_and_linked(team, enqueue, mlkit, data, m
     assert in_another_project.error(3)["code"] == "data_not_found"
     downloaded = mlkit("tasks download", dataset["id"], output="d").result["files"]
     assert [Path(file["path"]).name for file in downloaded] == [data.name]
+
+
+def test_images_travel_with_their_rows(enqueue, worker, mlkit, train):
+    model = save_vision_model(Path("vision").absolute(), "idefics3")
+    Path("local").mkdir()
+    for number in range(2):
+        save_image(f"local/photos/{number}.png", seed=number)
+    rows = [{"prompt": "What?", "completion": "A cat", "image": f"photos/{number}.png"} for number in range(2)]
+    options = {"model": model, "data": write_jsonl(Path("local/rows.jsonl"), rows), "max_steps": 1}
+    expected = weights(train(no_track=True, **options).result["adapter"])
+    task_id = enqueue(**options)
+
+    write_jsonl(options["data"], [rows[0] | {"image": save_image(Path("outside.png").absolute())}])
+    assert "relative to the data's file" in train(clearml_queue="gpu", output=None, **options).error(2)["hint"]
+    shutil.rmtree("local")
+    with worker(task_id):
+        assert weights(mlkit("optimize train").result["adapter"]) == expected
 
 
 def test_what_a_worker_cannot_run_is_refused_here(team, train, monkeypatch):

@@ -16,6 +16,7 @@ from lora_ops.export.chat_formats import ChatFormat
 from lora_ops.export.decoding import GreedyDecoding
 from lora_ops.export.gguf import for_adapter_converter
 from mlkit_core.progress import Progress
+from tests.images import save_vision_model
 from tests.lora_ops.saved_files import adapter_in_out, read_json  # noqa: F401
 from tests.tokenizer import CHATML, byte_tokenizer
 
@@ -25,6 +26,8 @@ target = sys.argv[sys.argv.index("--outfile") + 1]
 shutil.move(shutil.make_archive(target, "zip", sys.argv[1]), target)
 if "q8_0" in sys.argv:
     sys.exit("Model Tiny is not supported")
+if "--mmproj" in sys.argv and "llava" in open(sys.argv[1] + "/config.json").read():
+    sys.exit("The tower is not supported")
 """
 
 
@@ -42,6 +45,16 @@ def converter_input(result):
     """Unpack the folder that the stand-in converter was given, and return its path."""
     zipfile.ZipFile(result["files"][0]).extractall("seen")
     return Path("seen")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "has_projector"), [("idefics3", True), ("llava", False)])
+def test_a_vision_model_gets_its_projector_or_a_warning(train, export, model_type, has_projector):
+    train(model=save_vision_model("vision", model_type), max_steps=1)
+    result = export().result
+    assert Path("gguf/mmproj-model.gguf").exists() == has_projector
+    assert result["files"][-1].endswith("mmproj-model.gguf") == has_projector
+    assert any("for text only" in warning for warning in result.get("warnings", [])) != has_projector
 
 
 @pytest.mark.parametrize("tokenizer_adds_it", [True, False])
