@@ -12,8 +12,9 @@ from transformers import (
     PreTrainedModel,
 )
 
+from tests.images import save_vision_model
 from tests.models import FAMILIES, TOWERS, tiny_model
-from tests.tokenizer import VOCABULARY, byte_tokenizer
+from tests.tokenizer import VOCABULARY, byte_tokenizer, favour_ascii
 from tests.workspace import save_mxfp4_model
 
 UNKNOWN_FAMILY = "gpt2"
@@ -28,20 +29,23 @@ MULTIMODAL_TYPES = {
     "mistral": "mistral3",
 }
 """These families are also the language model of a multimodal architecture, which has this `model_type`."""
+IMAGE_TYPES = MULTIMODAL_TYPES | {"llama": "idefics3"}
+"""These are saved with a processor too, and are shown images."""
 
 
-def language_model(family: str, tied: bool = False) -> PreTrainedModel:
-    settings = FAMILIES.get(family, {}) | {"vocab_size": VOCABULARY, "tie_word_embeddings": tied}
+def settings_for(family: str) -> dict:
+    settings = dict(FAMILIES.get(family, {}))
     if "moe_intermediate_size" in settings:
         # On some CPUs, bitsandbytes dequantizes a width of 16 wrongly, and so differs from the Triton kernel.
         settings["moe_intermediate_size"] = 20
     if family == "gpt_oss":
         settings["intermediate_size"] = 36  # The reference's grouped matmul needs rows of a multiple of 16 bytes.
-    model = tiny_model(family, **settings)
-    # Bytes that are not valid UTF-8 all decode to one character, which would make different replies look alike.
-    tokenizer = byte_tokenizer()
-    not_ascii = [token_id for token_id in range(VOCABULARY) if not tokenizer.decode([token_id]).isascii()]
-    model.get_output_embeddings().weight.data[not_ascii] *= 0.1
+    return settings
+
+
+def language_model(family: str, tied: bool = False) -> PreTrainedModel:
+    model = tiny_model(family, **settings_for(family) | {"vocab_size": VOCABULARY, "tie_word_embeddings": tied})
+    favour_ascii(model, byte_tokenizer())
     return model
 
 
@@ -85,6 +89,12 @@ def save_multimodal(family: str, folder: Path) -> None:
     model.save_pretrained(folder)
 
 
+def save_with_processor(family: str, folder: Path) -> None:
+    """Save a multimodal model with its own tokenizer and its processor."""
+    sizes = {name: value for name, value in settings_for(family).items() if "vocab" not in name}
+    save_vision_model(folder, IMAGE_TYPES[family], family, **sizes | {"tie_word_embeddings": False})
+
+
 def save_prequantized(family: str, folder: Path) -> None:
     """Save the linear modules in bitsandbytes' NF4, as transformers does."""
     dense_folder = folder.with_name("dense")
@@ -105,6 +115,7 @@ FORMS = {
     "tied": save_tied,
     "bfloat16": save_bfloat16,
     "multimodal": save_multimodal,
+    "with images": save_with_processor,
     "prequantized": save_prequantized,
     "mxfp4": save_mxfp4,
 }
@@ -113,4 +124,5 @@ FORMS = {
 def save_checkpoint(family: str, form: str, folder: Path) -> None:
     """Save a model and its tokenizer."""
     FORMS[form](family, folder)
-    byte_tokenizer().save_pretrained(folder)
+    if not (folder / "tokenizer.json").exists():
+        byte_tokenizer().save_pretrained(folder)

@@ -4,6 +4,7 @@ import copy
 import shutil
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
@@ -11,21 +12,55 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Mxfp4Config,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.pytorch_utils import Conv1D
 
-from lora_ops.data.examples import TokenSequence
+from tests.images import asked, load_processor, processed, save_image
 from tests.tokenizer import byte_tokenizer
 
-ROWS = [
-    {"prompt": "Hi", "chosen": "Hello", "rejected": "No"},
-    {"prompt": "2 + 2?", "chosen": "4.", "rejected": "Five"},
-]
 BETA = 0.1
 SIMPO_MARGIN = 0.5
 REPLY_TOKENS = 8
-TOKENIZER = byte_tokenizer()
-END_OF_TURN = TOKENIZER.convert_tokens_to_ids("<|im_end|>")
+MULTIMODAL_FORMS = ("multimodal", "with images")
+END_OF_TURN = byte_tokenizer().convert_tokens_to_ids("<|im_end|>")
+
+
+class Row(NamedTuple):
+    """Holds a preference pair, and what transformers makes of its prompt."""
+
+    prompt: str
+    image: str | None
+    chosen: str
+    rejected: str
+    tokenizer: PreTrainedTokenizerBase
+    inputs: dict[str, Tensor]
+
+    def columns(self, **replies: str) -> dict:
+        """Return the row as a data file has it, with these columns for its replies."""
+        return {"prompt": self.prompt, **replies} | ({"image": self.image} if self.image else {})
+
+
+def make_rows(folder: Path, form: str) -> list[Row]:
+    """Return two rows. If they have images, their prompts differ in nothing else."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    rows = []
+    for number, (prompt, chosen, rejected) in enumerate([("Hi", "Hello", "No"), ("2 + 2?", "4.", "Five")]):
+        if form == "with images":
+            prompt, image = "Hi", save_image(f"{number}.png", seed=number)
+            inputs = processed(load_processor(folder), [asked(prompt, image)], add_generation_prompt=True)
+        else:
+            image = None
+            messages = [{"role": "user", "content": prompt}]
+            inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        rows.append(Row(prompt, image, chosen, rejected, tokenizer, dict(inputs)))
+    return rows
 
 
 def load_model(folder: Path, multimodal: bool, **options) -> PreTrainedModel:
@@ -44,7 +79,7 @@ def load_base_model(folder: Path, form: str, quantize: str) -> PreTrainedModel:
         for parameter in model.parameters():
             parameter.data = parameter.data.float()  # The experts come in bfloat16.
     else:
-        model = load_model(folder, multimodal=form == "multimodal")
+        model = load_model(folder, multimodal=form in MULTIMODAL_FORMS)
     if quantize == "nf4" or form == "prequantized":
         round_weights_to_nf4(model)
     return model
@@ -52,10 +87,10 @@ def load_base_model(folder: Path, form: str, quantize: str) -> PreTrainedModel:
 
 @torch.no_grad()
 def round_weights_to_nf4(model: PreTrainedModel) -> None:
-    """Round every linear module but the head, and every expert's matrices, to the values that NF4 can hold."""
+    """Round the decoder's linear modules, and every expert's matrices, to the values that NF4 can hold."""
     matrices = []
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and module is not model.get_output_embeddings():
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.Linear):
             matrices.append(module.weight)
         elif isinstance(module, Conv1D):
             matrices.append(module.weight.T)
@@ -101,38 +136,39 @@ def adapter_weights(model: PeftModel) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
-def prompt_ids(prompt: str) -> list[int]:
-    messages = [{"role": "user", "content": prompt}]
-    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+def logits(model: nn.Module, row: Row, reply: list[int]) -> Tensor:
+    """Return the logits of a row's prompt and of these tokens after it, of shape (tokens, vocabulary)."""
+    reply_ids = torch.tensor([reply], dtype=torch.long)
+    inputs = {name: value for name, value in row.inputs.items() if name != "attention_mask"}
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], reply_ids], dim=1)
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = torch.cat([inputs[name], torch.zeros_like(reply_ids)], dim=1)
+    return model(**inputs, use_cache=False).logits[0]
 
 
-def logits(model: nn.Module, ids: list[int]) -> Tensor:
-    """Return the logits of one sequence, of shape (tokens, vocabulary)."""
-    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+def log_probs_of(model: nn.Module, row: Row, reply: list[int]) -> Tensor:
+    """Return the log-probability of each token of a reply to the row's prompt."""
+    return logits(model, row, reply[:-1])[-len(reply) :].log_softmax(-1)[range(len(reply)), reply]
 
 
-def reply_log_probs(model: nn.Module, column: str) -> list[Tensor]:
+def reply_log_probs(model: nn.Module, rows: list[Row], column: str) -> list[Tensor]:
     """Return, for each row, the log-probability of each token of its reply in `column`, and of the end of the turn."""
-    log_probs = []
-    for row in ROWS:
-        reply = [*TOKENIZER.encode(row[column], add_special_tokens=False), END_OF_TURN]
-        reply_logits = logits(model, prompt_ids(row["prompt"]) + reply[:-1])[-len(reply) :]
-        log_probs.append(reply_logits.log_softmax(-1)[range(len(reply)), reply])
-    return log_probs
+    replies = [[*row.tokenizer.encode(getattr(row, column), add_special_tokens=False), END_OF_TURN] for row in rows]
+    return [log_probs_of(model, row, reply) for row, reply in zip(rows, replies, strict=True)]
 
 
-def loss(objective: str, model: nn.Module, reference_model: nn.Module) -> Tensor:
+def loss(objective: str, rows: list[Row], model: nn.Module, reference_model: nn.Module) -> Tensor:
     """Return the loss over all rows, by the formulas in docs/preferences.md. Only DPO uses the reference model."""
-    chosen = reply_log_probs(model, "chosen")
+    chosen = reply_log_probs(model, rows, "chosen")
     chosen_nll = -torch.cat(chosen).mean()
     if objective == "sft":
         return chosen_nll
 
-    rejected = reply_log_probs(model, "rejected")
+    rejected = reply_log_probs(model, rows, "rejected")
     if objective == "dpo":
         with torch.no_grad():
-            reference_lead = sums(reply_log_probs(reference_model, "chosen"))
-            reference_lead -= sums(reply_log_probs(reference_model, "rejected"))
+            reference_lead = sums(reply_log_probs(reference_model, rows, "chosen"))
+            reference_lead -= sums(reply_log_probs(reference_model, rows, "rejected"))
         return -logsigmoid(BETA * (sums(chosen) - sums(rejected) - reference_lead)).mean()
     if objective == "simpo":
         return -logsigmoid(BETA * (means(chosen) - means(rejected)) - SIMPO_MARGIN).mean()
@@ -141,23 +177,18 @@ def loss(objective: str, model: nn.Module, reference_model: nn.Module) -> Tensor
     return chosen_nll - BETA * logsigmoid(lead_in_log_odds).mean()
 
 
-def sampled_loss(model: nn.Module, groups: list[list[TokenSequence]], teacher: nn.Module | None) -> Tensor:
+def sampled_loss(model: nn.Module, groups: list[tuple[Row, list[list[int]]]], teacher: nn.Module | None) -> Tensor:
     """Return the loss of distillation, or without a teacher of GRPO, by the formulas in docs/rewards.md."""
-    sequences = [sequence for group in groups for sequence in group]
-    log_probs = [sampled_log_probs(model, sequence) for sequence in sequences]
+    samples = [(row, reply) for row, replies in groups for reply in replies]
+    log_probs = [log_probs_of(model, *sample) for sample in samples]
     if teacher:
-        advantages = torch.cat([sampled_log_probs(teacher, each) for each in sequences]) - torch.cat(log_probs)
+        advantages = torch.cat([log_probs_of(teacher, *sample) for sample in samples]) - torch.cat(log_probs)
     else:
-        rewards = torch.tensor([[each.token_ids[each.supervised].sum() % 5.0 for each in group] for group in groups])
+        rewards = torch.tensor([[sum(reply) % 5.0 for reply in replies] for _, replies in groups])
         by_reply = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
         advantages = by_reply.flatten().repeat_interleave(torch.tensor(list(map(len, log_probs))))
     policy = torch.cat(log_probs)
     return -(advantages.detach() * (policy - policy.detach()).exp()).mean()
-
-
-def sampled_log_probs(model: nn.Module, sequence: TokenSequence) -> Tensor:
-    ids = sequence.token_ids.tolist()
-    return logits(model, ids[:-1]).log_softmax(-1)[range(len(ids) - 1), ids[1:]][sequence.supervised[1:]]
 
 
 def sums(log_probs: list[Tensor]) -> Tensor:
@@ -172,17 +203,11 @@ def log_odds(log_probs: Tensor) -> Tensor:
     return log_probs - torch.log1p(-log_probs.exp())
 
 
-def greedy_replies(model: nn.Module) -> list[str]:
+def greedy_replies(model: nn.Module, rows: list[Row]) -> list[str]:
     """Return the model's greedy reply to each row's prompt."""
     replies = []
-    for row in ROWS:
-        prompt = torch.tensor([prompt_ids(row["prompt"])])
-        output = model.generate(
-            input_ids=prompt,
-            attention_mask=torch.ones_like(prompt),
-            do_sample=False,
-            max_new_tokens=REPLY_TOKENS,
-            eos_token_id=[TOKENIZER.eos_token_id, END_OF_TURN],
-        )
-        replies.append(TOKENIZER.decode(output[0, prompt.shape[1] :], skip_special_tokens=True))
+    for row in rows:
+        stop_ids = [row.tokenizer.eos_token_id, END_OF_TURN]
+        output = model.generate(**row.inputs, do_sample=False, max_new_tokens=REPLY_TOKENS, eos_token_id=stop_ids)
+        replies.append(row.tokenizer.decode(output[0, row.inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     return replies

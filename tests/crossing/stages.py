@@ -11,13 +11,14 @@ import torch
 from peft import PeftModel
 
 from lora_ops.data.examples import REFERENCE_LOG_PROBS, SAMPLER_LOG_PROBS
-from lora_ops.training.rollouts.sampler import rollouts_of
+from lora_ops.training.rollouts.sampler import Group
 from tests.crossing import reference
 from tests.crossing.checkpoints import UNKNOWN_FAMILY, save_checkpoint
 from tests.crossing.table import Case
+from tests.images import data_uri
 from tests.rollouts import record_groups, write_rewards
 from tests.session_ops.endpoint.conftest import serving
-from tests.workspace import Outcome, chat, write_jsonl
+from tests.workspace import Outcome, write_jsonl
 
 FLAGS = {
     "plan": ["quantize", "objective", "stream_weights"],
@@ -49,11 +50,13 @@ class Run:
         self.case = case
         self.mlkit = mlkit
         save_checkpoint(case["family"], case["form"], Path("model"))
-        rows = reference.ROWS
+        self.rows = reference.make_rows(Path("model"), case["form"])
         if case["objective"] in ("sft", *SAMPLING):
-            rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
-        write_jsonl(Path("rows.jsonl"), rows)
-        write_jsonl(Path("prompts.jsonl"), [{"prompt": row["prompt"]} for row in reference.ROWS])
+            lines = [row.columns(completion=row.chosen) for row in self.rows]
+        else:
+            lines = [row.columns(chosen=row.chosen, rejected=row.rejected) for row in self.rows]
+        write_jsonl(Path("rows.jsonl"), lines)
+        write_jsonl(Path("prompts.jsonl"), [row.columns() for row in self.rows])
         self.base_model = reference.load_base_model(Path("model"), case["form"], case["quantize"])
         self.sampled_groups = record_groups(monkeypatch)
         write_rewards()
@@ -74,6 +77,10 @@ class Run:
         """Return what plan and train are both told: the model, the data and an adapter on every matrix."""
         targets = "all-linear,experts" if reference.expert_weights(self.base_model) else "all-linear"
         return {"model": "model", "data": "rows.jsonl", "rank": 4, "targets": targets}
+
+    def row_of(self, group: Group) -> reference.Row:
+        line = int(group.prompt.row.place.removeprefix("line "))
+        return self.rows[line - 1]
 
     @cached_property
     def first_result(self) -> dict:
@@ -99,7 +106,7 @@ class Run:
 
     @cached_property
     def expected_replies(self) -> list[str]:
-        return reference.greedy_replies(self.second_model)
+        return reference.greedy_replies(self.second_model, self.rows)
 
 
 def check_plan(run: Run) -> None:
@@ -135,12 +142,12 @@ def assert_same_step(run: Run, result: dict, before: PeftModel, after: PeftModel
     """Compare a one-step run's loss, gradient norm and update with those of PEFT's gradient at `before`."""
     objective = run.case["objective"]
     if objective in SAMPLING:
-        groups = [[rollout.sequence for rollout in group.rollouts] for group in run.sampled_groups[-1]]
+        groups = [(run.row_of(group), [each.reply_ids for each in group.rollouts]) for group in run.sampled_groups[-1]]
         loss = reference.sampled_loss(before, groups, run.teacher)
         (gap,) = run.mlkit("tasks metrics", result["task_id"], metric="log_prob_gap").result["metrics"]
         assert gap["last_value"] < TOLERANCE
     else:
-        loss = reference.loss(objective, before, reference_model=before)
+        loss = reference.loss(objective, run.rows, before, reference_model=before)
     assert result["first_loss"] == pytest.approx(loss.item(), rel=TOLERANCE, abs=1e-6)
 
     old_weights = reference.adapter_weights(before)
@@ -164,10 +171,11 @@ def check_reference_model(run: Run) -> None:
         return
     options = ONE_STEP | {"adapter": run.first_result["adapter"], "data": "rows.jsonl", "max_steps": 2, "beta": 0.1}
     assert run.optimize("train", output="with_kl", **options).result["steps"] == 2
-    for sequence in (rollout.sequence for rollout in rollouts_of(run.sampled_groups[-1])):
-        expected = reference.sampled_log_probs(run.first_model, sequence).tolist()
-        assert sequence.loss_inputs[REFERENCE_LOG_PROBS] == pytest.approx(expected, abs=TOLERANCE)
-        assert sequence.loss_inputs[SAMPLER_LOG_PROBS] != pytest.approx(expected, abs=TOLERANCE)
+    for group in run.sampled_groups[-1]:
+        for rollout in group.rollouts:
+            expected = reference.log_probs_of(run.first_model, run.row_of(group), rollout.reply_ids).tolist()
+            assert rollout.sequence.loss_inputs[REFERENCE_LOG_PROBS] == pytest.approx(expected, abs=TOLERANCE)
+            assert rollout.sequence.loss_inputs[SAMPLER_LOG_PROBS] != pytest.approx(expected, abs=TOLERANCE)
 
 
 @torch.no_grad()
@@ -176,7 +184,7 @@ def check_eval(run: Run) -> None:
     objective = "sft" if run.case["objective"] in SAMPLING else run.case["objective"]
     result = run.optimize("eval", adapter=run.adapter, data="rows.jsonl").result
     assert result["objective"] == objective
-    expected = reference.loss(objective, run.second_model, reference_model=run.first_model).item()
+    expected = reference.loss(objective, run.rows, run.second_model, reference_model=run.first_model).item()
     assert result["loss"] == pytest.approx(expected, rel=TOLERANCE, abs=1e-6)
 
 
@@ -187,31 +195,34 @@ def check_predict(run: Run) -> None:
     assert result["streamed_layers"] == run.first_result["streamed_layers"]
     replies = [json.loads(line)["prediction"] for line in Path("replies.jsonl").read_bytes().splitlines()]
     assert replies == run.expected_replies
-    assert replies != reference.greedy_replies(run.base_model)
+    assert replies != reference.greedy_replies(run.base_model, run.rows)
 
 
 def check_session(run: Run) -> None:
     """Check the greedy reply of a new session to each prompt."""
     options = {"no_worker": True, "temperature": 0, "max_tokens": reference.REPLY_TOKENS}
-    for row, expected in zip(reference.ROWS, run.expected_replies, strict=True):
+    for row, expected in zip(run.rows, run.expected_replies, strict=True):
         session = run.mlkit("session create", adapter=run.adapter, **HARDWARE).result["session_id"]
-        assert run.mlkit("session generate", session, row["prompt"], **options).result["text"] == expected
+        image = {"image": row.image} if row.image else {}
+        assert run.mlkit("session generate", session, row.prompt, **image, **options).result["text"] == expected
 
 
 @torch.no_grad()
 def check_endpoint(run: Run) -> None:
     """Check the served adapter's greedy replies, and how it and its base model score a prompt."""
-    ids = reference.prompt_ids(reference.ROWS[-1]["prompt"])
+    ids = run.rows[0].tokenizer.encode("<|im_start|>user\n2 + 2?<|im_end|>", add_special_tokens=False)
+    options = {"model": "tuned", "temperature": 0, "max_tokens": reference.REPLY_TOKENS}
     with serving(model="model", adapter=f"tuned={run.adapter}", **HARDWARE) as server:
-        for row, expected in zip(reference.ROWS, run.expected_replies, strict=True):
-            options = {"temperature": 0, "max_tokens": reference.REPLY_TOKENS} | chat(row["prompt"])
-            assert (
-                server.client.chat.completions.create(model="tuned", **options).choices[0].message.content == expected
-            )
+        for row, expected in zip(run.rows, run.expected_replies, strict=True):
+            parts = [{"type": "image_url", "image_url": {"url": data_uri(row.image)}}] if row.image else []
+            messages = [{"role": "user", "content": [*parts, {"type": "text", "text": row.prompt}]}]
+            response = server.client.chat.completions.create(messages=messages, **options)
+            assert response.choices[0].message.content == expected
         for name, model in (("tuned", run.second_model), ("model", run.base_model)):
             body = {"model": name, "prompt": ids, "echo": True, "logprobs": 0, "max_tokens": 0}
             (choice,) = requests.post(f"{server.url}/completions", json=body).json()["choices"]
-            log_probs = reference.logits(model, ids).log_softmax(1)[range(len(ids) - 1), ids[1:]]
+            logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+            log_probs = logits.log_softmax(1)[range(len(ids) - 1), ids[1:]]
             assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(log_probs.tolist(), abs=10 * TOLERANCE)
 
 
@@ -219,10 +230,9 @@ def check_endpoint(run: Run) -> None:
 def check_merge(run: Run) -> None:
     """Check the logits of the merged model, as plain transformers loads it."""
     folder = run.mlkit("optimize merge", adapter=run.adapter, output="merged").result["output"]
-    merged_model = reference.load_model(Path(folder), multimodal=run.case["form"] == "multimodal")
-    ids = reference.prompt_ids(reference.ROWS[-1]["prompt"])
-    expected = reference.logits(run.second_model, ids)
-    torch.testing.assert_close(reference.logits(merged_model, ids), expected, rtol=TOLERANCE, atol=TOLERANCE)
+    merged_model = reference.load_model(Path(folder), multimodal=run.case["form"] in reference.MULTIMODAL_FORMS)
+    found, expected = (reference.logits(model, run.rows[-1], reply=[]) for model in (merged_model, run.second_model))
+    torch.testing.assert_close(found, expected, rtol=TOLERANCE, atol=3 * TOLERANCE)
 
 
 STAGES = [

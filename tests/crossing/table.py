@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import get_args
 
 from lora_ops.choices import ObjectiveName
-from tests.crossing.checkpoints import FORMS, MULTIMODAL_TYPES, UNKNOWN_FAMILY
+from tests.crossing.checkpoints import FORMS, IMAGE_TYPES, MULTIMODAL_TYPES, UNKNOWN_FAMILY
 from tests.models import FAMILIES
 
 Case = dict[str, str]
@@ -28,7 +28,10 @@ COLUMNS = {
 EXPENSIVE = {("backend", "triton")}
 """These values are used only where coverage needs them. Triton's interpreter takes seconds for a step."""
 
-REFUSALS = [({"family": UNKNOWN_FAMILY, "stream_weights": "on"}, "cannot_stream")]
+REFUSALS = [
+    ({"family": UNKNOWN_FAMILY, "stream_weights": "on"}, "cannot_stream"),
+    ({"form": "with images", "objective": "distill"}, "invalid_argument"),
+]
 """mlkit refuses these pairs by design, with these error codes."""
 
 DANGEROUS = [
@@ -39,9 +42,10 @@ DANGEROUS = [
     {"family": "qwen3_moe", "quantize": "nf4", "stream_weights": "off"},
     {"family": "qwen3_5_moe_text", "quantize": "nf4", "stream_weights": "on", "backend": "triton"},
     {"family": "gpt_oss", "form": "mxfp4", "quantize": "nf4", "stream_weights": "on"},
-    {"family": "llama", "quantize": "nf4", "stream_weights": "on", "backend": "triton"},
+    {"family": "llama", "quantize": "nf4", "stream_weights": "on", "backend": "triton", "objective": "sft"},
     {"family": "qwen3_5_moe_text", "form": "multimodal", "quantize": "nf4", "objective": "grpo"},
     {"family": "gemma4_text with experts", "form": "multimodal", "stream_weights": "on", "objective": "distill"},
+    {"family": "qwen3_5_moe_text", "form": "with images", "quantize": "nf4", "objective": "grpo"},
 ]
 """These partial cases are among the quick ones, because a release had a fault there or at a similar place."""
 
@@ -54,6 +58,8 @@ def why_impossible(case: Case) -> str | None:
         return None
     if form == "multimodal" and family not in MULTIMODAL_TYPES:
         return f"No multimodal architecture that mlkit accepts has {family} as its language model."
+    if form == "with images" and family not in IMAGE_TYPES:
+        return f"No architecture that takes images on the fused path has {family} as its language model."
     if form == "mxfp4" and family != "gpt_oss":
         return "transformers reads MXFP4 only for gpt-oss's experts."
     return None
