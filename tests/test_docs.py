@@ -19,6 +19,7 @@ from mlkit_cli.doctor.operations import OPERATIONS as DOCTOR
 from mlkit_cli.main import run
 from mlkit_cli.serve.operations import OPERATIONS as SERVE
 from session_ops.commands.operations import OPERATIONS as SESSIONS
+from tests.images import save_image, save_vision_model
 from tests.workspace import write_jsonl
 
 ROOT = Path(__file__).parents[1]
@@ -79,6 +80,11 @@ def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
     write_jsonl(Path("pairs.jsonl"), [{"prompt": f"Q{n}", "chosen": "Yes", "rejected": "No"} for n in range(4)])
     stand_ins = {DEFAULT_MODEL: str(model), "<0.9": "<99", "baseline+2%": "baseline+99", "chrf>=50": "chrf>=0"}
     stand_ins["HuggingFaceTB/SmolLM2-1.7B-Instruct"] = str(model)
+    if page.name == "images.md":
+        stand_ins["HuggingFaceTB/SmolVLM-256M-Instruct"] = str(save_vision_model(Path("vision").absolute(), "idefics3"))
+        save_image("digits/images/0.png")
+        for split in ("train", "test"):
+            write_jsonl(Path(f"digits/{split}.jsonl"), [{"question": "Which?", "answer": "0", "image": "images/0.png"}])
     for example_id in ("4bed24f3", "3b70fc36"):
         trained = train(output=example_id, project="LLM", eval_fraction=0.2, max_steps=1)
         stand_ins[example_id] = trained.result["task_id"]
