@@ -17,6 +17,8 @@ def teacher_dtypes(student_dtype: str, spec: ModelSpec) -> tuple[DType, DType]:
         return "bfloat16", "auto"
     if student_dtype == "float16":  # This teacher may overflow in float16, although the student does not.
         return "auto", "auto"
+    if spec.scaled_embedding_module:  # With 16-bit weights, that module would round its output.
+        return "float32", "auto"
     stored_dtypes: dict[str | None, DType] = {"bfloat16": "bfloat16", "float16": "float16"}
     return "float32", stored_dtypes.get(spec.stored_dtype, "auto")
 
