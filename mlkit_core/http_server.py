@@ -117,9 +117,8 @@ class _Guard:
             return _Refusal(429, error, {"Retry-After": str(math.ceil(60 / self._per_minute))})
         if response := await self._names.validate_request(request):
             message = "The request's Host or Origin is not a name of this server."
-            error = Misconfigured(
-                "unknown_host", message, f"Start the server with that name as {flag('--allow-host')}."
-            )
+            hint = f"Start the server with that name as {flag('--allow-host')}."
+            error = Misconfigured("unknown_host", message, hint)
             return _Refusal(response.status_code, error)
         if int(request.headers.get("content-length", 0)) > self._max_body_bytes:
             message = f"The request's body is larger than {format_bytes(self._max_body_bytes)}."

@@ -89,9 +89,8 @@ class Batch:
         """Refuse a request that even an idle server could not take."""
         if job_count > self._max_pending:
             message = f"The request asks for {job_count:,} replies, and the server takes at most {self._max_pending:,}."
-            raise BadParameter(
-                "n", message, f"Ask for fewer, or start the server with a higher {flag('--max-pending')}."
-            )
+            hint = f"Ask for fewer, or start the server with a higher {flag('--max-pending')}."
+            raise BadParameter("n", message, hint)
 
     def cancel(self, jobs: Sequence[Job]) -> None:
         """End these jobs, if they have not ended by themselves."""
