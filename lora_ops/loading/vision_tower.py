@@ -11,13 +11,12 @@ from transformers import PreTrainedModel
 from lora_ops.data.images import Image
 from lora_ops.data.records import InvalidRow
 from lora_ops.engine.images import ImageFeatures, takes_features
-from lora_ops.loading.adapter_files import renamed
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.image_processor import ImageProcessor
 from lora_ops.loading.model_files import UnreadableInParts, WeightFiles
 from lora_ops.loading.placeholders import build_with_placeholders
 from lora_ops.loading.pretrained import Pretrained
-from lora_ops.loading.weights import build_skeleton, is_language_model, load_base
+from lora_ops.loading.weights import adapted_in_towers, build_skeleton, is_language_model, load_base
 from mlkit_core.errors import BadInput, Failed, first_line
 from mlkit_core.spelling import command, flag
 
@@ -63,8 +62,7 @@ def require_can_see(pretrained: Pretrained, hardware: Hardware) -> None:
         message = f"transformers' code for {pretrained.name} cannot be given the features of an image."
         raise BadInput("bad_model", message, "Upgrade transformers, or use a model that mlkit's fused path covers.")
     adapter = pretrained.adapter
-    spec = pretrained.spec
-    in_tower = [name for name in adapter.shapes if not is_language_model(renamed(name, spec), spec)] if adapter else []
+    in_tower = adapted_in_towers(pretrained)
     if adapter is None or not in_tower:
         return
     # Training on text alone leaves the B matrices of a tower at zero.

@@ -26,6 +26,7 @@ from lora_ops.engine.budget import free_bytes
 from lora_ops.engine.weights.files import StoredTensor
 from lora_ops.kernels import flash_linear_attention
 from lora_ops.loading.acceptance import require_no_unread_scales, warn_of_dequantizing
+from lora_ops.loading.adapter_files import renamed
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.prequantized import finish_prequantized
 from lora_ops.loading.pretrained import Pretrained
@@ -161,6 +162,13 @@ def _reading_instead_of_mapping() -> AbstractContextManager[None]:
         return safe_open(*arguments, **options)
 
     return overriding(modeling_utils, safe_open=open_for_reading)
+
+
+def adapted_in_towers(pretrained: Pretrained) -> list[str]:
+    """Return the names of the adapter's tensors that belong to a vision or audio tower. Without one, there are none."""
+    spec = pretrained.spec
+    names = pretrained.adapter.shapes if pretrained.adapter else ()
+    return [name for name in names if not is_language_model(renamed(name, spec), spec)]
 
 
 def drop_other_modalities(model: nn.Module, spec: ModelSpec) -> None:

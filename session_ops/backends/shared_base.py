@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from lora_ops.loading.adapter_files import renamed
 from lora_ops.loading.assembly import LoadedModel, copy_with_adapter
 from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.narrowing import gains_by_narrowing, narrow_matrices
 from lora_ops.loading.pretrained import Pretrained
-from lora_ops.loading.weights import drop_other_modalities, is_language_model, load_base
+from lora_ops.loading.weights import adapted_in_towers, drop_other_modalities, load_base
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -56,9 +55,7 @@ def _needs_towers(pretrained: Pretrained) -> bool:
     adapter = pretrained.adapter
     if adapter is None:
         return False
-    in_towers = [
-        name for name in adapter.shapes if not is_language_model(renamed(name, pretrained.spec), pretrained.spec)
-    ]
+    in_towers = adapted_in_towers(pretrained)
     if adapter.initializes_from_base_weights:
         return bool(in_towers)
     return any(not name.endswith(("lora_A.weight", "lora_B.weight")) for name in in_towers)
