@@ -4,7 +4,9 @@ Both keep their weights for the whole run, and take turns with the memory that i
 """
 
 from dataclasses import replace
+from typing import cast
 
+from lora_ops.architectures.execution import choose_precision
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.choices import DType
 from lora_ops.memory.footprint import CheckpointPolicy
@@ -17,10 +19,9 @@ def teacher_dtypes(student_dtype: str, spec: ModelSpec) -> tuple[DType, DType]:
         return "bfloat16", "auto"
     if student_dtype == "float16":  # This teacher may overflow in float16, although the student does not.
         return "auto", "auto"
-    if spec.scaled_embedding_module:  # With 16-bit weights, that module would round its output.
-        return "float32", "auto"
-    stored_dtypes: dict[str | None, DType] = {"bfloat16": "bfloat16", "float16": "float16"}
-    return "float32", stored_dtypes.get(spec.stored_dtype, "auto")
+    # The weights are held as they would be on a device whose own dtype is float32.
+    precision = choose_precision("auto", "auto", "float32", spec)
+    return "float32", cast(DType, precision.weight_dtype)
 
 
 def with_teacher(student: Planner, teacher: Planner, step_tokens: int) -> tuple[Planner, MemoryPlan]:
