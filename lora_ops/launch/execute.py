@@ -79,7 +79,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         with progress.polling(recorder.stop_wanted):
             features = stack.enter_context(features_on_disk(data.images, job.pretrained, recipe.hardware, progress))
         if features:
-            return_freed_memory()
+            return_freed_memory()  # The threads that load the model would not reuse what the tower has freed.
         recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming, image_features=features)
         if rollouts:
             rollouts.load_teacher(fit)

@@ -30,10 +30,10 @@ def keep_freed_memory(is_memory_scarce: bool) -> None:
         libc.mallopt(M_TRIM_THRESHOLD, -1)
         libc.mallopt(M_MMAP_THRESHOLD, FRUGAL_MMAP_THRESHOLD if is_memory_scarce else LARGEST_MMAP_THRESHOLD)
         # What loading has freed is in pieces too small for activations. For a large tokenizer that is about 90 MiB.
-        libc.malloc_trim(0)
+        return_freed_memory()
 
 
 def return_freed_memory() -> None:
-    """Give the system the memory that glibc has kept, which the threads that load a model would not use again."""
+    """Give the system the memory that glibc has kept, although it has been freed."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
