@@ -33,7 +33,8 @@ def write_shapes(folder: Path, rows: int) -> Path:
     for number in range(rows):
         colour = generator.choice(["red", "green", "blue", "orange", "purple"])
         shape = generator.choice(["ellipse", "rectangle"])
-        left, top = generator.randrange(200), generator.randrange(150)
+        left = generator.randrange(200)
+        top = generator.randrange(150)
         picture = Image.new("RGB", (640, 480), "white")
         getattr(ImageDraw.Draw(picture), shape)((left, top, left + 400, top + 300), fill=colour)
         picture.save(folder / f"{number}.png")

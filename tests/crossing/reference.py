@@ -53,7 +53,8 @@ def make_rows(folder: Path, form: str) -> list[Row]:
     rows = []
     for number, (prompt, chosen, rejected) in enumerate([("Hi", "Hello", "No"), ("2 + 2?", "4.", "Five")]):
         if form == "with images":
-            prompt, image = "Hi", save_image(f"{number}.png", seed=number)
+            prompt = "Hi"
+            image = save_image(f"{number}.png", seed=number)
             inputs = processed(load_processor(folder), [asked(prompt, image)], add_generation_prompt=True)
         else:
             image = None

@@ -30,9 +30,11 @@ def test_a_line_has_its_rows_other_columns_and_all_of_its_prompts_references(pre
     write_jsonl(Path("rows.jsonl"), rows)
     assert predict().result["rows"] == 2
     first, second = lines_of("out.jsonl")
-    assert (first["sample"], first["columns"]) == (0, {"sample": "mine"})
+    assert first["sample"] == 0
+    assert first["columns"] == {"sample": "mine"}
     assert "columns" not in second
-    assert (second["reference"], second["references"]) == ("Hey", ["Hello", "Hey"])
+    assert second["reference"] == "Hey"
+    assert second["references"] == ["Hello", "Hey"]
 
 
 def test_columns_that_json_has_no_form_for_are_still_json(predict):

@@ -87,7 +87,8 @@ def test_pairs_and_rewards_see_their_images(train, mlkit, model, chats):
     write_jsonl(Path("pairs.jsonl"), pairs)
     result = train(data="pairs.jsonl", objective="simpo", max_steps=1, output="pairs").result
     train(data="pairs.jsonl", max_steps=2, output="dpo")
-    tuned, base = Reference(model, "dpo"), Reference(model)
+    tuned = Reference(model, "dpo")
+    base = Reference(model)
 
     def reward(messages):
         return 0.1 * (tuned.reply_log_probs(messages).sum() - base.reply_log_probs(messages).sum())

@@ -248,7 +248,9 @@ def test_inspect_shows_each_image_in_a_process_without_torch(mlkit, model):
     result = json.loads(output)
     assert result == mlkit("optimize inspect", model=model, data="rows.jsonl").result
     (image,) = result["samples"][0]["images"]
-    assert (image["path"], image["width"], image["height"]) == ("cat.png", 64, 48)
+    assert image["path"] == "cat.png"
+    assert image["width"] == 64
+    assert image["height"] == 48
     smaller = mlkit("optimize inspect", model=model, data="rows.jsonl", image_size=16).result
     assert result["tokens"] - smaller["tokens"] == image["tokens"] - smaller["samples"][0]["images"][0]["tokens"] > 0
     assert "cat.png: 64 x 48 pixels" in mlkit("optimize inspect", model=model, data="rows.jsonl", json=False).out

@@ -62,7 +62,8 @@ def test_logits_that_are_not_finite_are_noticed_in_their_own_row(broken, samplin
     logits = torch.tensor([broken, [-math.inf, 2.0]])
     bad, good = choose_tokens(logits, [sampler(**sampling), sampler(**sampling)], [[0], [0]])
     assert math.isnan(bad.log_prob)
-    assert (good.token_id, good.log_prob) == (1, 0.0)
+    assert good.token_id == 1
+    assert good.log_prob == 0.0
 
 
 def test_a_request_with_broken_logits_fails_alone():

@@ -276,7 +276,9 @@ def test_eval_finds_the_same_answer(mlkit, policy):
 def test_inspect_and_plan_see_the_prompts_and_plan_bounds_the_run(sample_and_train, mlkit, policy):
     given = {"model": policy, "data": "prompts.jsonl", "objective": "grpo"}
     inspected = mlkit("optimize inspect", **given).result
-    assert (inspected["rows"], inspected["supervised_tokens"], inspected["warnings"]) == (6, 0, [])
+    assert inspected["rows"] == 6
+    assert inspected["supervised_tokens"] == 0
+    assert inspected["warnings"] == []
     assert inspected["samples"][0]["segments"][-1]["text"].endswith("assistant\n")
 
     plan = mlkit("optimize plan", **given, **SMALL | {"max_tokens": 40}, dtype="float32").result

@@ -161,7 +161,8 @@ def test_each_file_behaves_as_a_script_of_its_own_and_leaves_nothing_running(sam
         write_rewards(STARTS_PROCESSES.replace("NAME", name), f"{name}/rewards.v2.py")
         write_rewards(f"VALUE = {value}", f"{name}/helper.py")
     result = sample_and_train("--reward=f/rewards.v2.py:f", "--reward=g/rewards.v2.py:g", max_steps=1).result
-    assert (result["rollout_metrics"]["rewards.f"], result["rollout_metrics"]["rewards.g"]) == (0, 1)
+    assert result["rollout_metrics"]["rewards.f"] == 0
+    assert result["rollout_metrics"]["rewards.g"] == 1
     left_behind = int(Path("log-1").read_text())
     wait_until(lambda: not psutil.pid_exists(left_behind) or psutil.Process(left_behind).status() == "zombie", 10)
 
