@@ -15,8 +15,9 @@ from lora_ops.commands.results import (
     WorstRow,
 )
 from lora_ops.launch.results import SampleReply, TrainResult
+from lora_ops.objectives import samples_replies
 from mlkit_core.text import printable, shortened
-from mlkit_core.units import format_bytes
+from mlkit_core.units import format_bytes, format_duration
 
 from ..output import uses_colour
 from .plan import plan_report
@@ -35,6 +36,11 @@ _IN_THE_SCORE_TABLE = (
     "pass_at_k",
     "compared_with",
     "differences",
+)
+_SHOWN_BEFORE_THE_DETAILS = (
+    *("adapter", "task_id", "steps", "train_seconds", "best_step", "first_loss", "final_loss", "peak_bytes"),
+    *("eval_loss", "base_eval_loss", "reward", "base_reward", "kl", "base_kl", "reward_accuracy", "reward_margin"),
+    *("metrics", "base_metrics", "rollout_metrics", "function_files"),
 )
 
 
@@ -143,19 +149,50 @@ def _worst_rows(rows: list[WorstRow]) -> str:
 
 @render.register
 def _training(result: TrainResult) -> str:
-    in_other_tables = dict.fromkeys(["metrics", "base_metrics", "rollout_metrics", "function_files"])
-    sections = [field_table(result.model_copy(update=in_other_tables))]
-    if result.rollout_metrics:
-        heading = "the last step's replies" if result.best_step is None else "the validation replies"
-        sections.append(table(result.rollout_metrics.items(), (heading, "")))
-    if result.metrics:
-        rows = [(name, result.base_metrics.get(name), value) for name, value in result.metrics.items()]
-        sections.append(table(rows, ("validation", "before", "after")))
+    """Return what a run made and how good that is, and then how it ran."""
+    is_finished = result.steps is not None
+    if not is_finished:
+        return field_table(result)
+    scores = _training_scores(result)
+    sections = [_training_summary(result), table(scores, ("validation", "before", "after")) if scores else ""]
     if result.samples:
         sample = result.samples[0]
         label = "after" if sample.reward is None else f"reward {sample.reward:g}"
         sections.append(_sample_reply(sample, base_label="before", reply_label=label))
-    return join_sections(*sections)
+    if result.rollout_metrics:
+        heading = "the last step's replies" if result.best_step is None else "the validation replies"
+        sections.append(table(result.rollout_metrics.items(), (heading, "")))
+    details = field_table(result.model_copy(update=dict.fromkeys(_SHOWN_BEFORE_THE_DETAILS)))
+    return join_sections(*sections, f"Details\n{details}")
+
+
+def _training_summary(result: TrainResult) -> str:
+    steps = f"{result.steps:,} in {format_duration(result.train_seconds or 0)}"
+    if result.best_step is not None:
+        steps += f"; the adapter is from step {result.best_step:,}"
+    rows = [("adapter", result.adapter), ("task id", result.task_id), ("steps", steps)]
+    if not samples_replies(result.objective or "sft"):  # The loss of sampled replies says nothing about progress.
+        rows.append(("training loss", f"{cell(result.first_loss)} at first, {cell(result.final_loss)} at last"))
+    if result.best_step is None:
+        last_step = {"reward": result.reward, "kl": result.kl}
+        rows += [(name, f"{cell(value)} at last") for name, value in last_step.items() if value is not None]
+    rows.append(("peak memory", format_bytes(result.peak_bytes or 0)))
+    return table(rows)
+
+
+def _training_scores(result: TrainResult) -> list[tuple[str, float | None, float]]:
+    """Return each validation figure's name, its value before training, and the saved adapter's value."""
+    if result.best_step is None:
+        return []
+    scores = [
+        ("loss", result.base_eval_loss, result.eval_loss),
+        ("reward", result.base_reward, result.reward),
+        ("kl", result.base_kl, result.kl),
+        ("reward accuracy", None, result.reward_accuracy),
+        ("reward margin", None, result.reward_margin),
+        *((name, result.base_metrics.get(name), value) for name, value in result.metrics.items()),
+    ]
+    return [(name, before, after) for name, before, after in scores if after is not None]
 
 
 def _sample_reply(sample: SampleReply, base_label: str = "base model", reply_label: str = "reply") -> str:

@@ -28,7 +28,7 @@ def finish(job: Job, settings: TrainSettings, lora: LoraSpec, data: TrainingData
     pretrained = job.pretrained
     saved = trainer.checkpoints.take_best()
     _warn_of_passed_limit(settings, trainer)
-    _warn_of_worse_replies(trainer, saved)
+    _warn_if_worse_than_before(trainer, saved)
     if not trainer.state.tokens:
         trainer.progress.warn("No step had a reply to train on, so the adapter has learned nothing.")
     result = _result(job, settings, lora, data, trainer, saved)
@@ -72,7 +72,7 @@ def _warn_of_passed_limit(settings: TrainSettings, trainer: Trainer) -> None:
         trainer.progress.warn(f"The run's peak of {format_bytes(peak_bytes)} passed {limit}.")
 
 
-def _warn_of_worse_replies(trainer: Trainer, saved: ValidationResult | None) -> None:
+def _warn_if_worse_than_before(trainer: Trainer, saved: ValidationResult | None) -> None:
     before = trainer.state.first_validated
     if not saved or not before:
         return
@@ -111,6 +111,7 @@ def _result(
         first_loss=state.first_loss,
         final_loss=state.last_loss,
         eval_loss=metrics.get("loss"),
+        base_eval_loss=before.metrics.get("loss") if before else None,
         best_step=saved.step if saved else None,
         reward_accuracy=metrics.get("reward_accuracy"),
         reward_margin=metrics.get("reward_margin"),

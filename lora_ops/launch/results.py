@@ -128,6 +128,8 @@ class _TrainMetrics(RunState):
     """The last step's loss."""
     eval_loss: float | None = None
     """The saved adapter's validation loss."""
+    base_eval_loss: float | None = None
+    """The validation loss before the first step."""
     metrics: dict[str, float] = {}
     """The saved adapter's validation score for each metric in {--eval-metric}."""
     base_metrics: dict[str, float] = {}

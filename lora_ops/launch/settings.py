@@ -291,9 +291,9 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     eval_fraction: Fraction | None = None
     """Hold out this fraction of the data for validation instead. Rows with the same prompt stay together."""
     eval_every: Count | None = None
-    """Steps between validations. By default one epoch. The last step is always validated."""
+    """Steps between validations. By default one epoch. Step 0 and the last step are always validated."""
     eval_metric: Annotated[MetricNames, Flag(command_help=FUNCTION_HELP)] = []
-    """Also score generated replies at each validation, from step 0. The first metric picks the adapter."""
+    """Also score generated replies at each validation. The first metric picks the adapter."""
     patience: Count | None = None
     """Stop early, after this many validations without improvement."""
     checkpoint_every: Count | None = None

@@ -81,7 +81,7 @@ class TrainingState(BaseModel):
     offloaded: bool = False
     loss_scaler: dict[str, float | int] = {}
     first_validated: ValidationResult | None = None
-    """This is the validation before the first step, which a run has only if it scores or samples replies."""
+    """This is the validation before the first step. A run that an earlier release began may lack it."""
     last_validated: ValidationResult | None = None
     best: ValidationResult | None = None
     copied_from: str | None = None

@@ -159,8 +159,6 @@ class Trainer:
         last = self.state.last_validated
         if not self.validation.has_examples or (last and last.step == step):
             return False
-        if step == 0:
-            return self.validation.needs_baseline
         return step % self._validation_interval == 0 or step == self.schedule.total_steps
 
     def _validate_if_due(self) -> None:

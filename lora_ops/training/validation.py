@@ -32,11 +32,6 @@ class Validation:
         return self.source.has_validation
 
     @property
-    def needs_baseline(self) -> bool:
-        """Return whether the untrained model is measured too, which it is wherever replies are generated."""
-        return bool(self.reply_metrics) or self.objective.data_kind == "prompts"
-
-    @property
     def deciding_metric(self) -> str:
         return self.reply_metrics[0] if self.reply_metrics else self.objective.main_metric
 
