@@ -1,17 +1,21 @@
 """Lets a handler report what it is doing, and learn that it should stop."""
 
+import os
 import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Literal
 
-from mlkit_core.errors import Interrupted
+from mlkit_core.errors import Interrupted, MlkitError
 from mlkit_core.text import printable
 
 Level = Literal["info", "warning"]
 Listener = Callable[[str, Level], None]
+
+INTERRUPT_SECONDS = 0.5
 
 
 class Progress:
@@ -111,6 +115,35 @@ class Progress:
             yield
         finally:
             self._stop_wanted = previous
+
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """Raise KeyboardInterrupt in work that should stop and does not poll, such as loading a model.
+
+        A thread polls `should_stop`, and sends this process a SIGTERM. It waits for a second poll, so that work which
+        does poll can stop by itself. Outside `handling_signals`, nothing is sent.
+        """
+        has_ended = threading.Event()
+
+        def watch() -> None:
+            was_wanted = False
+            while not has_ended.wait(INTERRUPT_SECONDS):
+                if was_wanted:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+                with suppress(MlkitError):  # The store may be busy.
+                    was_wanted = self.should_stop()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        if signal.getsignal(signal.SIGTERM) != self._on_signal:
+            yield
+            return
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Handles `tasks delete`, which removes a run from the local store and may delete the files that it wrote."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from clearml_ops.sources.lookup import find_task
 from mlkit_core.errors import BadInput
 from mlkit_core.files import sole_writer
 from mlkit_core.home import home_folder
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, remove_checkpoint_adapter, writer_of
 from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import withdraw
 from mlkit_core.progress import Progress
@@ -65,12 +65,12 @@ def _mark_adapter_with_its_run(run: Run, folder: Path) -> None:
 def _delete_files(run: Run, folder: Path, progress: Progress) -> list[str]:
     """Delete the files that the run wrote and that have not changed since, and return their names."""
     kinds = []
-    names = [name for name in (BEST_FILE, CHECKPOINT_FILE) if _writer_of(folder / name) == run.id]
+    names = [name for name in (BEST_FILE, CHECKPOINT_FILE) if writer_of(folder / name) == run.id]
     if CHECKPOINT_FILE in names:
         kinds.append(PARENT_COPY)
         names += PARENT_COPY.own_files(folder)
         # A run that began as a copy of another writes its best weights in that one's name.
-        if BEST_FILE not in names and _writer_of(folder / BEST_FILE):
+        if BEST_FILE not in names and writer_of(folder / BEST_FILE):
             names.append(BEST_FILE)
 
     if run.status == "completed" and not run.overwritten_by():
@@ -82,17 +82,7 @@ def _delete_files(run: Run, folder: Path, progress: Progress) -> list[str]:
             names += unchanged
             if changed := [name for name in ADAPTER.present_files(folder) if name not in unchanged]:
                 progress.warn(f"These files in {folder} may have been edited, so they stay: {', '.join(changed)}.")
-    return withdraw(folder, kinds, names)
-
-
-def _writer_of(path: Path) -> str | None:
-    """Return the id of the run that a checkpoint or a file of best weights names as its own."""
-    from safetensors import SafetensorError, safe_open
-
-    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
-        with safe_open(path, framework="numpy") as file:
-            metadata = file.metadata()
-        # A checkpoint keeps the id in its training state, and the best weights keep it in the metadata itself.
-        fields = json.loads(metadata["state"]) if "state" in metadata else metadata
-        return str(fields["task_id"])
-    return None
+    deleted = withdraw(folder, kinds, names)
+    for checkpoint in checkpoint_adapters(folder, run.id):
+        deleted += [str(path.relative_to(folder)) for path in remove_checkpoint_adapter(checkpoint, progress.warn)]
+    return deleted

@@ -25,6 +25,8 @@ SUCCEEDED = ("completed", *FROZEN)
 ENDED = (*SUCCEEDED, "failed", "stopped")
 CHECKPOINT = "checkpoint"
 """This is the key of the artifact that a job resumes from."""
+SAVE_TAG = "mlkit-cancel-and-save"
+"""A run on another machine ends and saves its adapter when its task gets this tag."""
 LOCAL_ID_PREFIX = "local-"
 """The id of every run in the local store begins with this."""
 DATASET_SCHEME = "clearml://"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clearml_ops.domain.entities import FROZEN, PARAMETER_SECTION
+from clearml_ops.domain.entities import FROZEN, PARAMETER_SECTION, SAVE_TAG
 from clearml_ops.server.client import Client
 from clearml_ops.sources.local import adapter_files, speed_fields
 from clearml_ops.sources.server_documents import RUN_MARK, STATUS_MARK, Document, nested_get
@@ -29,12 +29,13 @@ from mlkit_core.store import mirrors
 from mlkit_core.store.evaluations import METHODS_FACT
 from mlkit_core.store.mirrors import Link
 from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE
-from mlkit_core.store.runs import ALIVE, Run, find_run, is_run_id, request_stop
+from mlkit_core.store.runs import ALIVE, GIVEN_SETTINGS_FACT, Run, StopRequest, find_run, is_run_id, request_stop
 
 HEARTBEAT_SECONDS = 15
 ABORT_SECONDS = 600
 """After an Abort, an agent is asked to wait this long for the step to end and its checkpoint to be uploaded."""
 _FIELDS = [*uploads.TASK_FIELDS, "status", "status_reason", "status_message", "runtime", "last_worker", "tags"]
+_LOCAL_FACTS = ("request", METHODS_FACT, GIVEN_SETTINGS_FACT)
 _WATCHDOG_REASON = "non-responsive"
 """A task's status reason contains this if the server stopped the task because it heard nothing from it."""
 
@@ -96,6 +97,7 @@ class Mirror:
             is_aborted = run.status in ALIVE and _was_asked_to_stop(task, link, run)
             if is_aborted:
                 request_stop(run.id)
+            self._pass_on_request_to_save(run, task)
             link = self._send_progress(run, link, task)
             try:
                 link = self._send_files(run, link, task)
@@ -226,6 +228,12 @@ class Mirror:
         self._write_runtime(run, task)
         return mirrors.save_link(run.id, link._replace(status="in_progress", attempt=run.attempt))
 
+    def _pass_on_request_to_save(self, run: Run, task: Document) -> None:
+        """Make the run end and save if its task has the tag for that. The tag is removed, or a clone would get it."""
+        if SAVE_TAG in task.get("tags", ()):
+            request_stop(run.id, StopRequest.SAVE)
+            self.client.call("tasks.update_tags", ids=[task["id"]], remove_tags=[SAVE_TAG])
+
     def _send_progress(self, run: Run, link: Link, task: Document) -> Link:
         """Send changed parameters, new points and new log lines, and a heartbeat if one is due."""
         sent_parameters = json.loads(link.state) if link.state else None
@@ -295,7 +303,7 @@ class Mirror:
     def _write_runtime(self, run: Run, task: Document) -> None:
         """Write the run's facts, its progress and mlkit's marks into the task's runtime properties."""
         runtime = dict(task.get("runtime") or {})
-        runtime |= {name: value for name, value in run.facts.items() if name not in ("request", METHODS_FACT)}
+        runtime |= {name: value for name, value in run.facts.items() if name not in _LOCAL_FACTS}
         runtime["total_steps"] = run.total_steps
         runtime["progress"] = 100 * run.step // (run.total_steps or 1)
         runtime |= speed_fields(run)

@@ -1,21 +1,28 @@
 """Handles `optimize cancel`.
 
-No signal is sent. The request to stop is left in the local store or on the server, and the run looks for it before
-each step.
+The request to stop is left in the local store or on the server, and the run polls for it. A run that is asked to save
+ends as it would after its last step. To save a run that has already stopped, it is resumed with that request in place.
 """
 
 import time
+from pathlib import Path
 
-from clearml_ops.domain.entities import ENDED, TaskDetails
+from clearml_ops.domain.entities import CHECKPOINT, ENDED, SAVE_TAG, SUCCEEDED, TaskDetails
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
 from clearml_ops.sources.lookup import find_task, read_task, server_source
 from lora_ops.commands.requests import CancelRequest
 from lora_ops.commands.results import CancelResult
-from mlkit_core.errors import BadInput, Unavailable
+from lora_ops.evaluation.function_names import functions_in
+from lora_ops.launch.detached import start_detached
+from lora_ops.launch.function_flags import scores_of
+from lora_ops.launch.settings import TrainRequest, TrainSettings
+from lora_ops.training.state import read_state
+from mlkit_core.errors import BadInput, Failed, Unavailable
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.progress import Progress
-from mlkit_core.spelling import command
-from mlkit_core.store.runs import ALIVE, find_run, request_stop, runs_starting_with
+from mlkit_core.spelling import command, flag
+from mlkit_core.store.runs import ALIVE, StopRequest, find_run, is_run_id, request_stop, runs_starting_with
 
 POLL_SECONDS = {"local": 0.2, "clearml": 1.0}
 
@@ -25,21 +32,76 @@ def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
     source, record = _find_task_to_stop(request.task_id)
     task_id = record.details.id
     if source.name == "local":
-        request_stop(task_id)
+        request_stop(task_id, StopRequest.SAVE if request.save else StopRequest.STOP)
     elif record.details.status in ALIVE:
-        if not request.may_change_clearml:
-            message = "The run is on another machine, and this MCP server may not change tasks in ClearML."
-            raise BadInput("read_only", message, "Ask the operator for the toolset manage.")
-        server_source().client.call("tasks.stop", task=task_id, status_reason="Cancelled with mlkit.")
+        _stop_on_server(record.details, request)
+    record = _wait_until_stopped(source, task_id, request.timeout, progress)
 
-    task = _wait_until_stopped(source, task_id, request.timeout, progress)
+    if request.save and record.details.status not in SUCCEEDED:
+        record = _save_from_checkpoint(record, request.timeout, progress)
+    task = record.details
+    adapter = _adapter_of(record)
+    warnings = ["The run has no adapter to save."] if request.save and not adapter else []
     return CancelResult(
         task_id=task.local_id or task.id,
         clearml_task_id=task.clearml_id,
         status=task.status,
         step=task.step or 0,
         reason=task.status_reason,
+        adapter=adapter,
+        warnings=progress.warn_all(warnings),
     )
+
+
+def _stop_on_server(task: TaskDetails, request: CancelRequest) -> None:
+    if not request.may_change_clearml:
+        message = "The run is on another machine, and this MCP server may not change tasks in ClearML."
+        raise BadInput("read_only", message, "Ask the operator for the toolset manage.")
+    client = server_source().client
+    is_training = task.status == "in_progress" and task.local_id is not None
+    if request.save and is_training:
+        # An Abort would make the agent mark the task as stopped, however the run ends.
+        client.call("tasks.update_tags", ids=[task.id], add_tags=[SAVE_TAG], remove_tags=[])
+    else:
+        client.call("tasks.stop", task=task.id, status_reason="Cancelled with mlkit.")
+
+
+def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress) -> TaskRecord:
+    """Finish a run that has stopped or failed, and return its new record. One that took no step stays as it is."""
+    task = record.details
+    if any(artifact.key == CHECKPOINT for artifact in record.artifacts):
+        message = f"The job is {task.status}, and only a worker can finish it. Its id already works as an adapter."
+        enqueue = f"{command('tasks update')} {task.id} {flag('--clearml-queue', 'NAME')}"
+        raise BadInput("run_unfinished", message, f"To finish it, cancel it again once it trains after: {enqueue}")
+    runs = runs_starting_with(task.local_id or task.id)
+    state = read_state(Path(runs[0].output)) if runs else None
+    if state is None or state.task_id != runs[0].id or state.step == 0:
+        return record
+
+    run = runs[0]
+    if functions_in(scores_of(TrainSettings.parse(state.settings))):
+        message = "Saving a stopped run resumes it, and only a flag can name this run's functions."
+        hint = f"Resume it with {command('optimize train')}, and cancel it with {flag('--save')} while it runs."
+        if checkpoints := checkpoint_adapters(Path(run.output), run.id):
+            hint += f" Its latest adapter is already in {checkpoints[-1].folder}."
+        raise BadInput("run_unfinished", message, hint)
+    progress.note("Loading the run's checkpoint, to save its adapter")
+    start_detached(TrainRequest(output=run.output, resume=True, detach=True))
+    request_stop(run.id, StopRequest.SAVE)
+    local_source, _ = find_task("local", run.id)
+    saved = _wait_until_stopped(local_source, run.id, timeout, progress)
+    if saved.details.status != "completed":
+        message = f"The adapter was not saved. {saved.details.status_reason}"
+        raise Failed("task_failed", message, f"Read the run's log with: {command('tasks logs')} {run.id}")
+    return saved
+
+
+def _adapter_of(record: TaskRecord) -> str | None:
+    """Return what names the task's finished adapter: a local run's folder, or else the task's id."""
+    if not record.output_model_ids:
+        return None
+    task_id = record.details.id
+    return find_run(task_id).output if is_run_id(task_id) else task_id
 
 
 def _find_task_to_stop(reference: str) -> tuple[Source, TaskRecord]:
@@ -57,13 +119,14 @@ def _find_task_to_stop(reference: str) -> tuple[Source, TaskRecord]:
     return find_task("auto", reference)
 
 
-def _wait_until_stopped(source: Source, task_id: str, timeout: float, progress: Progress) -> TaskDetails:
-    """Poll a task until it has ended or is a draft, and return its state."""
+def _wait_until_stopped(source: Source, task_id: str, timeout: float, progress: Progress) -> TaskRecord:
+    """Poll a task until it has ended or is a draft, and return its record."""
     deadline = time.monotonic() + timeout
     while True:
-        task = read_task(source, task_id).details
+        record = read_task(source, task_id)
+        task = record.details
         if task.status in (*ENDED, "created"):
-            return task
+            return record
         if time.monotonic() >= deadline:
             message = f"{task.id} has been asked to stop, and is still finishing its step."
             raise Unavailable("still_stopping", message, f"Run {command('optimize cancel')} again to keep waiting.")

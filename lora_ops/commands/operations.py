@@ -81,7 +81,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Validation": "eval_data eval_fraction eval_every eval_metric patience",
             "Memory and precision": "memory memory_limit stream_weights dtype weight_dtype quantize",
             "Hardware and multi-GPU": "device backend nproc shard",
-            "Output and checkpoints": "output overwrite checkpoint_every resume",
+            "Output and checkpoints": "output overwrite checkpoint_every keep_checkpoints resume",
             "Tracking": "name project tag track",
             "Launching": "config plan detach queue clearml_queue request_id",
         },
@@ -98,16 +98,17 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     Operation(
         command="optimize cancel",
         tool="cancel_lora_training",
-        description="Stop a run, with a checkpoint to resume from. A run that has already ended is left as it is.",
-        guidance="Stop a run[ from {optimize train}], with a checkpoint that its resume argument continues. A run "
-        "that has ended is left alone. Returns the status.",
+        description="Stop a run, with a checkpoint to resume from. "
+        "With {--save}, end it for good and save its adapter. A run that has completed is left as it is.",
+        guidance="Stop a run[ from {optimize train}], with a checkpoint that its resume argument continues. "
+        "With save, end it and keep its best adapter. Returns the status and the adapter.",
         request=requests.CancelRequest,
         result=results.CancelResult,
         safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=False),
         handler="lora_ops.commands.cancel:cancel",
         positional=("task_id",),
         tool_defaults={"timeout": 50},
-        examples=("local-3f9c2a71d0be",),
+        examples=("local-3f9c2a71d0be", "my-adapter --save"),
     ),
     Operation(
         command="optimize eval",

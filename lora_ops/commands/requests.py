@@ -220,7 +220,9 @@ class CancelRequest(Request):
     """The arguments of `optimize cancel`."""
 
     task_id: Text
-    """The run to stop, by its local or its ClearML id."""
+    """The run to stop, by its id or its name."""
+    save: bool = False
+    """End the run for good, with its best adapter so far, or its latest. A stopped or failed run can be saved too."""
     may_change_clearml: Annotated[bool, _HIDDEN] = True
     """An MCP server without the toolset manage sets this to false."""
     timeout: Annotated[float, Field(ge=0), Flag("SECONDS")] = 120.0

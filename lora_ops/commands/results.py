@@ -32,6 +32,10 @@ class CancelResult(RunState):
     """The steps that the run has taken."""
     reason: str | None
     """Why the run ended, and what to do next."""
+    adapter: str | None = None
+    """The adapter of a run that has completed: its folder, or for a job its task's id."""
+    warnings: list[str] = []
+    """The warnings, such as why no adapter was saved."""
 
 
 class _EvalLoss(Result):

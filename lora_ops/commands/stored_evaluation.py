@@ -54,8 +54,12 @@ def store_with_run(
     if not isinstance(pretrained, Pretrained) or pretrained.adapter is None:
         return None
     folder = pretrained.adapter.folder
-    run_id = recorded_run(folder).task_id
+    recorded = recorded_run(folder)
+    run_id = recorded.task_id
     if run_id is None:
+        return None
+    if recorded.checkpoint_step is not None:
+        progress.note("The evaluation is not stored with the run, because the adapter is one of its checkpoints")
         return None
     try:
         if obstacle := _why_not_comparable(subject.request, pretrained, data):
@@ -94,7 +98,7 @@ def _store(run_id: str, folder: Path, evaluation: Evaluation, progress: Progress
 
 
 def _is_output_of(run: Run, folder: Path) -> bool:
-    """Return whether the folder has the run's final adapter, and not one of its checkpoints or a copy."""
+    """Return whether the folder has the run's final adapter, and not a copy."""
     return run.status == "completed" and is_same_file(folder, Path(run.output))
 
 

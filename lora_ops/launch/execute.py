@@ -18,6 +18,7 @@ from lora_ops.evaluation.scoring import Scorer
 from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generation_config import add_stop_tokens
+from lora_ops.launch.adapter_writer import AdapterWriter
 from lora_ops.launch.finishing import finish
 from lora_ops.launch.function_files import function_facts, record_function_files
 from lora_ops.launch.function_flags import scores_of
@@ -54,6 +55,7 @@ from mlkit_core.errors import Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from mlkit_core.store.recorder import RunRecorder
+from mlkit_core.store.runs import StopRequest
 
 
 def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Callable[[], None]) -> TrainResult:
@@ -76,18 +78,14 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             rollouts = RolloutSetup(settings, recipe, data.rollout_prompts, functions, state, progress)
         work = rollouts.workload(data, job.rank.world_size) if rollouts else _workload(job, data)
         fit = _plan_memory(job, recipe, work, state, progress)
-        with progress.polling(recorder.stop_wanted):
-            features = stack.enter_context(features_on_disk(data.images, job.pretrained, recipe.hardware, progress))
+        features = stack.enter_context(features_on_disk(data.images, job.pretrained, recipe.hardware, progress))
         if features:
             return_freed_memory()  # The threads that load the model would not reuse what the tower has freed.
         recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming, image_features=features)
         if rollouts:
             rollouts.load_teacher(fit)
 
-        with (
-            progress.polling(recorder.stop_wanted),
-            _loaded_on_all_ranks(recipe, fit.limits, job, state, progress) as model,
-        ):
+        with _loaded_on_all_ranks(recipe, fit.limits, job, state, progress) as model:
             report = model.replica.engine.report
             require_exact_log_probs(name, report.path, report.path_reason)
             _warn_of_untrained_tokens(model, data.dataset, job, progress)
@@ -102,7 +100,16 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
                 data.prompts, data.reply_limit(job.pretrained.tokenizer), job.pretrained, progress
             )
             validation = Validation(source, objective, Scorer(settings.eval_metric, functions, progress), generation)
-            trainer = _trainer(job, settings, state, model, validation, schedule, write_parent, recorder, progress)
+            writer = AdapterWriter(
+                job=job,
+                settings=settings,
+                state=state,
+                module=model.replica.module,
+                has_images=bool(data.images),
+                needs_reference=objective.needs_reference,
+                warn=progress.warn,
+            )
+            trainer = _trainer(job, writer, model, validation, schedule, write_parent, recorder, progress)
             recorder.start_at(state.step, schedule.total_steps, state.settings)
             recorder.add_facts(
                 gather_facts() | data_facts(settings.data, state.data_fingerprint) | function_facts(state)
@@ -110,9 +117,21 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             on_training()
 
             trainer.prepare()
-            with progress.graceful_stop():
-                trainer.train()
-                return finish(job, settings, recipe.lora, data, trainer)
+            with progress.graceful_stop(), progress.polling(recorder.stop_wanted):
+                _train_until_end_or_save(trainer)
+                return finish(job, recipe.lora, data, trainer, writer)
+
+
+def _train_until_end_or_save(trainer: Trainer) -> None:
+    """Train. A run that is stopped raises, unless it was asked to save its adapter and has taken a step."""
+    try:
+        trainer.train()
+    except Interrupted:
+        step = trainer.state.step
+        if trainer.recorder.stop_request() != StopRequest.SAVE or step == 0:
+            raise
+        total = trainer.schedule.total_steps
+        trainer.progress.warn(f"The run was cancelled after step {step:,} of {total:,}, and its adapter is saved.")
 
 
 def _objective(name: ObjectiveName, settings: TrainSettings) -> Objective:
@@ -226,8 +245,7 @@ def _load_replica(recipe: Recipe, limits: BatchLimits, job: Job, state: Training
 
 def _trainer(
     job: Job,
-    settings: TrainSettings,
-    state: TrainingState,
+    writer: AdapterWriter,
     model: Model,
     validation: Validation,
     schedule: Schedule,
@@ -237,6 +255,8 @@ def _trainer(
 ) -> Trainer:
     """Put the trainer together, and restore its checkpoint if the run is resumed."""
     pretrained = job.pretrained
+    settings = writer.settings
+    state = writer.state
     source = validation.source
     optimizer = Optimizer(model.replica.module, settings.pick(OptimizerConfig), model.replica.hardware)
     checkpoints = Checkpoints(job.output, state, optimizer, source, pretrained.spec, progress.warn, write_parent)
@@ -258,6 +278,7 @@ def _trainer(
         optimizer=optimizer,
         validation=validation,
         checkpoints=checkpoints,
+        save_adapter=writer.save_checkpoint,
         recorder=recorder,
         progress=progress,
     )

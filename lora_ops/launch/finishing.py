@@ -1,68 +1,36 @@
-"""Ends a run: makes its result, and writes its adapter with the files that go with it."""
+"""Ends a run: makes its result, and has its adapter written."""
 
-from pathlib import Path
 from typing import Any
 
 from lora_ops.architectures.lora import LoraSpec
-from lora_ops.export.model_card import write_model_card
-from lora_ops.export.processor_files import write_processor_files
+from lora_ops.launch.adapter_writer import AdapterWriter
 from lora_ops.launch.job import Job
-from lora_ops.launch.parent import kept_parent, lineage_of, write_reference
 from lora_ops.launch.results import SampleReply, TrainResult
 from lora_ops.launch.samples import sample_of
 from lora_ops.launch.settings import TrainSettings
-from lora_ops.launch.settings_files import write_settings
 from lora_ops.launch.training_data import TrainingData
-from lora_ops.loading.adapter_files import Adapter
-from lora_ops.loading.base_fingerprint import base_fingerprint
 from lora_ops.memory.footprint import CheckpointPolicy
 from lora_ops.training.state import TrainingState, ValidationResult
 from lora_ops.training.trainer import Trainer
 from mlkit_core.spelling import flag
-from mlkit_core.store.run_file import RecordedRun
 from mlkit_core.units import format_bytes
 
 
-def finish(job: Job, settings: TrainSettings, lora: LoraSpec, data: TrainingData, trainer: Trainer) -> TrainResult:
+def finish(job: Job, lora: LoraSpec, data: TrainingData, trainer: Trainer, writer: AdapterWriter) -> TrainResult:
     """Save the best weights as the adapter, mark the run as completed, and return its result."""
-    pretrained = job.pretrained
+    settings = writer.settings
+    if settings.keep_checkpoints:
+        writer.save_checkpoint()
     saved = trainer.checkpoints.take_best()
     _warn_of_passed_limit(settings, trainer)
     _warn_if_worse_than_before(trainer, saved)
     if not trainer.state.tokens:
         trainer.progress.warn("No step had a reply to train on, so the adapter has learned nothing.")
     result = _result(job, settings, lora, data, trainer, saved)
-
-    parent = _parent_as_trained_on(job, trainer)
-    parents = lineage_of(parent, str(settings.adapter or parent.folder)) if parent else []
-    run = RecordedRun(job.task_id, result.summary_metrics(), parents, base_fingerprint(pretrained.name))
-
-    def write_companions(staging: Path) -> None:
-        pretrained.tokenizer.save_pretrained(staging)
-        if data.images:
-            write_processor_files(pretrained, settings.image_size, staging)
-        write_settings(settings, staging)
-        run.write(staging)
-        write_model_card(staging, job.output.name, pretrained, trainer.state.settings, run, merged=False)
-        if parent and trainer.objective.needs_reference:
-            write_reference(parent, staging)
-
+    result.checkpoints = list(map(str, writer.kept_checkpoints()))
     with trainer.recorder.finishing(result.model_dump_json(), result.summary_metrics()):
-        has_embeddings = bool(parent and parent.embedding_rows)
-        trainer.checkpoints.publish(trainer.model.replica.module, write_companions, has_embeddings)
+        writer.publish(result.summary_metrics())
     return result
-
-
-def _parent_as_trained_on(job: Job, trainer: Trainer) -> Adapter | None:
-    """Return the adapter that the run continued.
-
-    The run's own copy is preferred, since the original may have changed.
-    """
-    parent = job.pretrained.adapter
-    # Until this run has saved a checkpoint, a copy in the folder is that of an abandoned run.
-    if parent and trainer.checkpoints.is_saved:
-        return kept_parent(job.output) or parent
-    return parent
 
 
 def _warn_of_passed_limit(settings: TrainSettings, trainer: Trainer) -> None:
@@ -97,6 +65,7 @@ def _result(
     metrics = saved.metrics if saved else {}
     reply_metrics = trainer.validation.reply_metrics
     policy = CheckpointPolicy(state.fewest_kept_layers or 0, state.offloaded)
+    ended_early = state.step < trainer.schedule.total_steps
     return TrainResult(
         task_id=state.task_id,
         status="completed",
@@ -118,7 +87,7 @@ def _result(
         metrics={name: metrics[name] for name in reply_metrics} if saved else {},
         base_metrics={name: before.metrics[name] for name in reply_metrics} if before else {},
         samples=_samples(data, saved, before) or _sampled_replies(state, saved),
-        stopped_early=state.step < trainer.schedule.total_steps if settings.patience else None,
+        stopped_early=ended_early if ended_early or settings.patience else None,
         memory=policy.name(replica.engine.report.layers),
         function_files=state.function_files,
         ranks=job.rank.world_size,

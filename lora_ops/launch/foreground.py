@@ -1,8 +1,8 @@
 """Trains in this process: it records the run, waits for its turn in the queue, and mirrors the run to ClearML."""
 
 import shlex
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,10 +14,14 @@ from lora_ops.launch.queue import take_slot, wait_for_slot
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.allocator import ask_for_huge_pages
+from mlkit_core.errors import Interrupted, explain
+from mlkit_core.outputs.checkpoint_adapters import writer_of
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag, spelled_for_tools
 from mlkit_core.store.history import copy_points
 from mlkit_core.store.recorder import RunRecorder, recording
+from mlkit_core.store.run_file import CHECKPOINT_FILE
+from mlkit_core.store.runs import GIVEN_SETTINGS_FACT, StopRequest
 
 if TYPE_CHECKING:
     from clearml_ops.tracking.mirror import Adoption
@@ -84,9 +88,14 @@ def _recording(job: Job) -> AbstractContextManager[RunRecorder]:
 
 
 def _record_origin(request: TrainRequest, job: Job, recorder: RunRecorder) -> None:
-    """Record the request's digest, by which a retry is recognized, and the earlier metrics of a run that was copied."""
-    facts = {"request": request.arguments_digest()} if request.request_id else {}
-    recorder.add_facts(facts)
+    """Record what the run was given, and the earlier metrics of a run that was copied.
+
+    A retry is recognized by the request's digest.
+    """
+    if not job.resumed:
+        recorder.add_facts({GIVEN_SETTINGS_FACT: job.settings.model_dump(mode="json", exclude_unset=True)})
+    if request.request_id:
+        recorder.add_facts({"request": request.arguments_digest()})
     if job.copy_of and job.resumed:
         copy_points(job.copy_of, job.task_id, job.resumed.step)
 
@@ -94,10 +103,37 @@ def _record_origin(request: TrainRequest, job: Job, recorder: RunRecorder) -> No
 def _train(job: Job, recorder: RunRecorder, tracking: Tracking, progress: Progress) -> TrainResult:
     progress.note(f"Task {job.task_id}: training {job.settings.model}")
     ask_for_huge_pages()
-    from lora_ops.launch.execute import execute  # This imports torch, which takes seconds.
+    with _cancellable(job, recorder, progress), ExitStack() as while_loading:
+        while_loading.enter_context(progress.interrupting())
+        from lora_ops.launch.execute import execute  # This imports torch, which takes seconds.
 
-    def start_tracking() -> None:
-        if job.settings.track:
-            tracking.start()
+        def on_training() -> None:
+            while_loading.close()
+            if job.settings.track:
+                tracking.start()
 
-    return execute(job, recorder, progress, start_tracking)
+        return execute(job, recorder, progress, on_training)
+
+
+@contextmanager
+def _cancellable(job: Job, recorder: RunRecorder, progress: Progress) -> Iterator[None]:
+    """Make the work before the first step hear `optimize cancel`, and say how to go on if it does."""
+    has_trained = job.resumed is not None and job.resumed.step > 0
+
+    def is_cancelled() -> bool:
+        request = recorder.stop_request()
+        if request == StopRequest.SAVE and has_trained:
+            return False  # The model must be loaded before its adapter can be saved.
+        return request != StopRequest.NONE
+
+    try:
+        with progress.polling(is_cancelled):
+            yield
+    except (Interrupted, KeyboardInterrupt) as interruption:
+        if explain(interruption).code == "stopped" or not is_cancelled():
+            raise
+        message = f"Stopped before {'it resumed' if job.resumed else 'the first step'}."
+        # Resuming would continue an earlier run if this one had yet to overwrite its checkpoint.
+        can_resume = writer_of(job.output / CHECKPOINT_FILE) in (None, job.task_id, job.copy_of)
+        hint = f"Continue with: {job.resume_command}" if can_resume else "Start it again."
+        raise Interrupted("cancelled", message, hint) from interruption

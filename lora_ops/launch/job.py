@@ -20,12 +20,13 @@ from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError, NotFound
 from mlkit_core.files import sole_writer
 from mlkit_core.home import home_folder
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import require_free_names
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 from mlkit_core.store.run_file import CHECKPOINT_FILE
-from mlkit_core.store.runs import new_run_id, runs_starting_with
+from mlkit_core.store.runs import GIVEN_SETTINGS_FACT, latest_run_in, new_run_id, runs_starting_with
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +55,13 @@ def claim_job(request: TrainRequest, progress: Progress, agent_task_id: str | No
     new_id = run_id_for(request)
     output = _output_folder(request.output or f"adapters/{new_id}", agent_task_id)
     with sole_writer(output), progress.collecting_warnings() as warnings:
-        resumed = _find_checkpoint(output, request, progress) if request.resume else None
-        settings, pretrained = settings_for(request, resumed, output.name, progress, output)
+        resumed = read_state(permitted(output)) if request.resume else None
+        earlier = resumed
+        if request.resume and not resumed:
+            earlier = _state_without_checkpoint(output, request, progress)
+        settings, pretrained = settings_for(request, earlier, output.name, progress, output)
 
-        _require_usable_output(output, request.overwrite, is_resumed=resumed is not None)
+        _require_usable_output(output, request.overwrite, is_resumed=earlier is not None)
         _require_inputs_kept(output, request, settings, pretrained, is_resumed=resumed is not None)
         require_free_names(output, ADAPTER)
         if request.config and pretrained.adapter and not resumed:
@@ -78,7 +82,7 @@ def claim_job(request: TrainRequest, progress: Progress, agent_task_id: str | No
                 f"{flag('--shard')} does nothing with one process. Add {flag('--nproc')}, or launch with torchrun."
             )
         yield Job(
-            task_id=resumed.task_id if resumed else new_id,
+            task_id=earlier.task_id if earlier else new_id,
             settings=settings,
             pretrained=pretrained,
             output=output,
@@ -116,16 +120,22 @@ def _output_folder(given: str, agent_task_id: str | None) -> Path:
     return permitted(given, writing=True).resolve()
 
 
-def _find_checkpoint(output: Path, request: TrainRequest, progress: Progress) -> TrainingState | None:
-    """Return the state to resume from, or None if the run may start from the beginning instead."""
-    if state := read_state(permitted(output)):
-        return state
+def _state_without_checkpoint(output: Path, request: TrainRequest, progress: Progress) -> TrainingState | None:
+    """Return the id and the settings of a run that was stopped before its first checkpoint.
+
+    Return None if a new run may start instead, and raise if there is nothing to resume.
+    """
+    starts_again = f"{output} has no checkpoint yet, so the run starts from the beginning."
+    run = latest_run_in(output)
+    if run and run.status == "stopped" and run.step == 0 and GIVEN_SETTINGS_FACT in run.facts and not request.data:
+        progress.warn(starts_again)
+        return TrainingState.new(run.id).model_copy(update={"settings": run.facts[GIVEN_SETTINGS_FACT]})
     if (output / ADAPTER_WEIGHTS).exists():
         hint = f"To train it further, use {flag('--adapter', _quoted(output))} with a new {flag('--output')}."
         raise BadInput("run_finished", f"The run in {output} has finished.", hint)
     if request.data and is_empty(output):
         # A scheduler restarts a job with the same command line, and the job may have died before its first checkpoint.
-        progress.warn(f"{output} has no checkpoint yet, so the run starts from the beginning.")
+        progress.warn(starts_again)
         return None
     hint = f"Check {flag('--output')}, or train without {flag('--resume')}."
     raise NotFound("checkpoint_not_found", f"{output} has no checkpoint.", hint)
@@ -158,6 +168,8 @@ def _require_inputs_kept(
     if not is_resumed:
         inputs.require_outside(output)
     inputs.require_other_folder(output)
+    for checkpoint in checkpoint_adapters(output):
+        inputs.require_other_folder(checkpoint.folder)
     replaced_names = {*ADAPTER.needed_names, *ADAPTER.present_files(output), *PARENT_COPY.present_files(output)}
     inputs.require_kept(output / name for name in sorted(replaced_names))
 

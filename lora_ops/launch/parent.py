@@ -116,6 +116,8 @@ def lineage_of(parent: Adapter, given_as: str) -> list[dict[str, Any]]:
         "sha256": file_digest(parent.weights_file),
         "figures": run.figures,
     }
+    if run.checkpoint_step is not None:
+        parent_entry["checkpoint_step"] = run.checkpoint_step
     for name in _SETTINGS_IN_LINEAGE:
         if settings.get(name):
             parent_entry[name] = settings[name]

@@ -27,6 +27,7 @@ _MAY_CHANGE_ON_RESUME = {
     "nproc",
     "shard",
     "checkpoint_every",
+    "keep_checkpoints",
     "data",
     "eval_data",
     "encoding",

@@ -120,7 +120,13 @@ def _reachable_model(request: TrainRequest, settings: TrainSettings, pretrained:
     if not pretrained.adapter or not Path(str(settings.adapter)).is_absolute():
         return {}
 
-    run_id = recorded_run(pretrained.adapter.folder).task_id or request.adapter
+    recorded = recorded_run(pretrained.adapter.folder)
+    if recorded.checkpoint_step is not None:  # Its run's id would give the worker other weights.
+        message = f"The checkpoint is only in {pretrained.adapter.folder}, which a worker cannot read."
+        save = f"{command('optimize cancel')} ID {flag('--save', True)}"
+        hint = f"Continue a finished adapter. To finish a stopped run: {save}"
+        raise BadInput("model_not_reachable", message, hint)
+    run_id = recorded.task_id or request.adapter
     runs = runs_starting_with(run_id) if run_id else []
     if not runs or not runs[0].clearml_id:
         message = f"The adapter is only in {pretrained.adapter.folder}, which a worker cannot read."

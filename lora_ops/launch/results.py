@@ -96,6 +96,8 @@ class _TrainMetrics(RunState):
 
     adapter: str
     """The adapter's folder. For a run on a ClearML queue, the id that will name it."""
+    checkpoints: list[str] = []
+    """The adapters that {--keep-checkpoints} kept, the earliest first."""
     reward: float | None = None
     """For grpo: the saved adapter's mean reward on the validation prompts, or without those the last step's."""
     base_reward: float | None = None
@@ -137,7 +139,7 @@ class _TrainMetrics(RunState):
     samples: list[SampleReply] = []
     """A few of the saved adapter's replies for {--eval-metric}, or else of those that grpo or distill sampled."""
     stopped_early: bool | None = None
-    """Whether patience ran out before the last step."""
+    """Whether the run ended before its last step, since patience ran out or it was cancelled and saved."""
     overlapping_rows: int | None = None
     """The validation rows whose prompt is also trained on."""
     best_step: int | None = None

@@ -298,6 +298,8 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """Stop early, after this many validations without improvement."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. By default one is written every five minutes."""
+    keep_checkpoints: Annotated[int, Field(ge=0, le=2**31), Flag("N")] = 0
+    """Keep the last N checkpoints, the last step included, as adapters in OUTPUT/checkpoint-STEP."""
 
     memory_limit: Size = None
     """The most tensor memory to use on each device, weights included, such as 24GiB. By default what is free."""

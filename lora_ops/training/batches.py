@@ -13,7 +13,6 @@ from lora_ops.objectives.interface import Metrics, Objective
 from lora_ops.training.older_checkpoints import reference_by_sequence
 from lora_ops.training.schedule import Schedule
 from lora_ops.training.state import ValidationResult
-from mlkit_core.errors import Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.units import counted
 
@@ -33,8 +32,8 @@ class BatchSource(Protocol):
     def batch(self, step: int, model: Model) -> tuple[list[Example], Metrics]:
         """Return the examples of a step, counted from zero, and any metrics of making them. There may be none."""
 
-    def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
-        """Measure the objective on the data that is held out, after this many steps."""
+    def validate(self, model: Model, objective: Objective, step: int, progress: Progress) -> ValidationResult:
+        """Measure the objective on the data that is held out, after this many steps. It may be interrupted."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return what a checkpoint must hold for this source to give the same batches after a resume."""
@@ -52,9 +51,10 @@ class _FixedValidation:
     def has_validation(self) -> bool:
         return bool(self.validation_examples)
 
-    def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
+    def validate(self, model: Model, objective: Objective, step: int, progress: Progress) -> ValidationResult:
         examples = self.validation_examples
-        return ValidationResult(step=step, metrics=mean_loss(objective, examples, model.log_probs(examples)))
+        log_probs = model.log_probs(examples, lambda done, total: progress.check_stop())
+        return ValidationResult(step=step, metrics=mean_loss(objective, examples, log_probs))
 
 
 class ShuffledExamples(_FixedValidation):
@@ -120,5 +120,4 @@ class PairsWithReference(_FixedValidation):
 
 def _advance(progress: Progress, done: int, total: int) -> None:
     progress.advance(done, total, unit="batch")
-    if progress.should_stop():
-        raise Interrupted("cancelled", "Stopped before the first step, with no checkpoint.", "Start it again.")
+    progress.check_stop()

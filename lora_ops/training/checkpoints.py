@@ -1,4 +1,4 @@
-"""Writes and reads a run's files: its checkpoint, its best weights so far, and at the end its adapter."""
+"""Writes and reads a run's files: its checkpoint, and its best weights so far."""
 
 import hashlib
 import json
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -19,7 +18,7 @@ from lora_ops.training.optimizer import Optimizer
 from lora_ops.training.state import TrainingState, ValidationResult, damaged, read_metadata
 from mlkit_core.errors import BadInput, first_line
 from mlkit_core.files import staged
-from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
+from mlkit_core.outputs.kinds import PARENT_COPY
 from mlkit_core.outputs.publishing import publishing
 from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE
 
@@ -44,7 +43,7 @@ class Checkpoints:
     ) -> None:
         """`write_with_first` writes the files that arrive with the first checkpoint and never change."""
         self.folder = folder
-        self.is_saved = False
+        self._is_saved = False
         """Whether the checkpoint in the folder is this run's."""
         self._state = state
         self._optimizer = optimizer
@@ -58,19 +57,19 @@ class Checkpoints:
     def save(self) -> None:
         self._state.loss_scaler = self._optimizer.scaler.state_dict()
         tensors = self._optimizer.weights() | self._optimizer.moments() | self._source.state_dict()
-        is_first = not self.is_saved
+        is_first = not self._is_saved
         # The first checkpoint also removes the copy that an abandoned run in this folder kept of its own parent.
         writing = publishing(self.folder, PARENT_COPY, self._warn) if is_first else staged(self.folder)
         with writing as staging:
             _write(staging / CHECKPOINT_FILE, tensors, self._state.as_metadata())
             if is_first and self._write_with_first:
                 self._write_with_first(staging)
-        self.is_saved = True
+        self._is_saved = True
 
     def restore(self) -> None:
         """Load the checkpoint's tensors. Its state has been read already, when the run was claimed."""
         tensors, _ = self._read(CHECKPOINT_FILE)
-        self.is_saved = True
+        self._is_saved = True
         self._source.load_state_dict(tensors)
         self._optimizer.restore(tensors)
         self._optimizer.scaler.load_state_dict(self._state.loss_scaler)
@@ -89,20 +88,13 @@ class Checkpoints:
     def take_best(self) -> ValidationResult | None:
         """Put the best weights into the model, if there are any.
 
-        Return the validation of the weights that it then has.
+        Return the validation of the weights that it then has, or None if those were never validated.
         """
         if self._state.best and (best := self._read_best(if_lost="The last step's weights are saved instead")):
             self._optimizer.restore(best.tensors)
             return self._state.best
-        return self._state.last_validated
-
-    def publish(self, model: PeftModel, write_companions: Callable[[Path], None], with_embeddings: bool) -> None:
-        """Write the adapter and the files that go with it, and remove the checkpoint, all in one atomic step."""
-        with publishing(self.folder, ADAPTER, self._warn, [PARENT_COPY], [CHECKPOINT_FILE, BEST_FILE]) as staging:
-            model.save_pretrained(staging, save_embedding_layers=with_embeddings)
-            (staging / "README.md").unlink(missing_ok=True)  # PEFT writes a blank model card.
-            model.generation_config.to_json_file(staging / "generation_config.json")
-            write_companions(staging)
+        last = self._state.last_validated
+        return last if last and last.step == self._state.step else None
 
     def _read_best(self, if_lost: str) -> _BestWeights | None:
         """Return this run's best weights. If it had some that are now lost, warn, and say what follows from that."""

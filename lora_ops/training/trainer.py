@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
@@ -58,6 +58,8 @@ class Trainer:
     optimizer: Optimizer
     validation: Validation
     checkpoints: Checkpoints
+    save_adapter: Callable[[], None]
+    """This is called after each checkpoint, to write its weights as an adapter that other commands can load."""
     recorder: RunRecorder
     progress: Progress
     _saved_at: float = field(init=False)
@@ -166,7 +168,7 @@ class Trainer:
             return
         state = self.state
         try:
-            result = self.validation.measure(self.model, state.step)
+            result = self.validation.measure(self.model, state.step, self.progress)
         except Interrupted:
             self._stop()
         result.functions_version = state.functions_version
@@ -207,6 +209,7 @@ class Trainer:
     def _save(self) -> None:
         self._require_finite_weights()
         self.checkpoints.save()
+        self.save_adapter()
         self._saved_at = time.monotonic()
 
     def _stop(self) -> NoReturn:

@@ -10,6 +10,7 @@ from lora_ops.model.interface import Model
 from lora_ops.objectives.interface import Objective
 from lora_ops.training.batches import BatchSource
 from lora_ops.training.state import ValidationResult
+from mlkit_core.progress import Progress
 
 KEPT_REPLIES = 3
 
@@ -35,8 +36,8 @@ class Validation:
     def deciding_metric(self) -> str:
         return self.reply_metrics[0] if self.reply_metrics else self.objective.main_metric
 
-    def measure(self, model: Model, step: int) -> ValidationResult:
-        result = self.source.validate(model, self.objective, step)
+    def measure(self, model: Model, step: int, progress: Progress) -> ValidationResult:
+        result = self.source.validate(model, self.objective, step, progress)
         if self.reply_metrics:
             answers = self.generation.all_answers(model, shows_progress=False)
             scores = self.scorer.score(self.generation.prompts, answers, step)

@@ -16,7 +16,7 @@ from mlkit_core.spelling import command
 from mlkit_core.store import history
 from mlkit_core.store.database import transaction
 from mlkit_core.store.history import Series
-from mlkit_core.store.runs import complete_if_saved, complete_run, delete_run, update_run
+from mlkit_core.store.runs import StopRequest, complete_if_saved, complete_run, delete_run, update_run
 
 _RESTORED_COLUMNS = ("status", "status_reason", "finished", "updated", "output", "attempt")
 """A resume that is refused puts these columns back as they were."""
@@ -65,8 +65,12 @@ class RunRecorder:
 
     def stop_wanted(self) -> bool:
         """Return whether another process has asked the run to stop."""
+        return self.stop_request() != StopRequest.NONE
+
+    def stop_request(self) -> StopRequest:
+        """Return what another process has asked of the run."""
         with transaction() as db:
-            return bool(db.execute("SELECT stop_wanted FROM runs WHERE id = ?", (self.id,)).fetchone()[0])
+            return StopRequest(db.execute("SELECT stop_wanted FROM runs WHERE id = ?", (self.id,)).fetchone()[0])
 
     def set_queued(self, queued: bool) -> None:
         """Mark the run as waiting for its turn, or as in progress."""

@@ -27,6 +27,8 @@ class RecordedRun(NamedTuple):
     """This adapter continues these others, the oldest first."""
     base_fingerprint: str | None = None
     """A base model in a folder has no revision, so this digest of samples of its weight files identifies it."""
+    checkpoint_step: int | None = None
+    """This is set only if the adapter is one of the run's checkpoints, and not its result."""
 
     def write(self, folder: Path) -> None:
         """Write mlkit_run.json into the folder."""
@@ -38,6 +40,13 @@ def recorded_run(folder: Path) -> RecordedRun:
     try:
         content = json.loads((folder / RUN_FILE).read_bytes())
         parents = list(map(dict, content.get("parents", ())))
-        return RecordedRun(content["task_id"], dict(content["figures"]), parents, content.get("base_fingerprint"))
+        step = content.get("checkpoint_step")
+        return RecordedRun(
+            content["task_id"],
+            dict(content["figures"]),
+            parents,
+            content.get("base_fingerprint"),
+            None if step is None else int(step),
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return RecordedRun(None, {})

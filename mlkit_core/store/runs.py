@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,8 @@ from mlkit_core.text import digest_of
 
 Status = Literal["queued", "in_progress", "completed", "stopped", "failed"]
 ALIVE = ("queued", "in_progress")
+GIVEN_SETTINGS_FACT = "given_settings"
+"""This fact holds the settings that a run was given, so that it can be resumed before it has a checkpoint."""
 
 _SELECT_RUNS = """
     SELECT runs.*, (SELECT task_id FROM mirrors WHERE run_id = runs.id) AS clearml_id, (
@@ -28,6 +31,16 @@ _SELECT_RUNS = """
         WHERE later.output = runs.output AND later.status = 'completed' AND later.finished > runs.finished
     ) AS replaced_by FROM runs
 """
+
+
+class StopRequest(IntEnum):
+    """What another process has asked of a live run."""
+
+    NONE = 0
+    STOP = 1
+    """The run is to stop, with a checkpoint to resume from."""
+    SAVE = 2
+    """The run is to end for good, with the best adapter that it has so far."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,11 @@ def all_runs() -> list[Run]:
     return select_runs("ORDER BY created")
 
 
+def latest_run_in(output: Path) -> Run | None:
+    """Return the run that was last started or resumed with this output folder."""
+    return next(iter(select_runs("WHERE output = ? ORDER BY updated DESC LIMIT 1", [str(output)])), None)
+
+
 def queued_runs() -> list[Run]:
     """Return the runs that are waiting for their turn, the oldest first."""
     return select_runs("WHERE status = 'queued' ORDER BY created")
@@ -133,10 +151,11 @@ def select_runs(clauses: str, values: Sequence[Any] = ()) -> list[Run]:
     return [Run(**row) for row in rows]
 
 
-def request_stop(run_id: str) -> None:
-    """Set the flag that a live run polls to learn that it should stop."""
+def request_stop(run_id: str, request: StopRequest = StopRequest.STOP) -> None:
+    """Set the flag that a live run polls to learn that it should stop. A request to save is never taken back."""
+    query = "UPDATE runs SET stop_wanted = max(stop_wanted, ?) WHERE id = ? AND status IN (?, ?)"
     with transaction() as db:
-        db.execute("UPDATE runs SET stop_wanted = 1 WHERE id = ? AND status IN (?, ?)", (run_id, *ALIVE))
+        db.execute(query, (request, run_id, *ALIVE))
 
 
 def update_run(run_id: str, **columns: str | float | None) -> None:
@@ -168,7 +187,7 @@ def complete_if_saved(run_id: str, output: Path) -> bool:
         with suppress(MlkitError, OSError), sole_writer(output):
             pass
     recorded = recorded_run(output)
-    if recorded.task_id != run_id:
+    if recorded.task_id != run_id or recorded.checkpoint_step is not None:
         return False
     complete_run(run_id, recorded.figures)
     return True

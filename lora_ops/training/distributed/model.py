@@ -5,6 +5,7 @@ rank computes the gradient of its part of the examples, and those are summed on 
 all-reduce, and the other ranks need no data file, no optimizer state and no shared disk.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -30,6 +31,8 @@ from lora_ops.objectives.interface import Metrics, Objective, Totals
 from lora_ops.objectives.sft import Sft
 from lora_ops.training.distributed.group import all_gather, broadcast, highest
 from mlkit_core.errors import MlkitError
+
+WAVES_PER_COMMAND = 8
 
 T = TypeVar("T")
 _Replies = list[tuple[int, Completion]]
@@ -79,9 +82,16 @@ class MultiRankModel:
     def log_probs(
         self, examples: Sequence[Example], on_progress: OnProgress | None = None, *, temperature: float = 1.0
     ) -> list[Tensor]:
-        command = _LogProbsCommand(examples, temperature)
-        broadcast(command)
-        return self._log_probs(command, on_progress)
+        """`on_progress` is called between commands, while the other ranks wait, so it may raise to stop the work."""
+        parts = self._in_parts(examples) if on_progress else [examples]
+        log_probs = []
+        for done, part in enumerate(parts, start=1):
+            command = _LogProbsCommand(part, temperature)
+            broadcast(command)
+            log_probs += self._log_probs(command)
+            if on_progress:
+                on_progress(done, len(parts))
+        return log_probs
 
     def forward_backward(
         self, examples: Sequence[Example], objective: Objective, *, loss_scale: float = 1.0, seed: int = 0
@@ -109,7 +119,7 @@ class MultiRankModel:
         """Do this rank's part of each command from rank 0, until it calls `dismiss_followers`."""
         while (command := broadcast()) is not None:
             if isinstance(command, _LogProbsCommand):
-                self._log_probs(command, on_progress=None)
+                self._log_probs(command)
             elif isinstance(command, _GenerateCommand):
                 self._generate(command, before_step=lambda: None)
             else:
@@ -132,12 +142,18 @@ class MultiRankModel:
         # The generator makes its own changes to save memory.
         return self._gather(self._run_on_every_rank(work, save_memory=lambda: None))
 
-    def _log_probs(self, command: _LogProbsCommand, on_progress: OnProgress | None) -> list[Tensor]:
+    def _in_parts(self, examples: Sequence[Example]) -> list[Sequence[Example]]:
+        """Split the examples, in their order, into parts that give each rank a few waves."""
+        waves_per_rank = max(map(len, self._waves_by_rank(examples)))
+        size = math.ceil(len(examples) / math.ceil(waves_per_rank / WAVES_PER_COMMAND))
+        return [examples[start : start + size] for start in range(0, len(examples), size)]
+
+    def _log_probs(self, command: _LogProbsCommand) -> list[Tensor]:
         examples = command.examples
 
         def work() -> list[Tensor]:
             waves, fillers = self._own_waves(examples)
-            log_probs = self.replica.log_probs(waves, on_progress, command.temperature)
+            log_probs = self.replica.log_probs(waves, temperature=command.temperature)
             self.replica.log_probs(fillers)
             return log_probs
 

@@ -56,11 +56,12 @@ class Rollouts:
         self.monitor.observe(step + 1, groups)
         return self.judge.examples(groups), metrics
 
-    def validate(self, model: Model, objective: Objective, step: int) -> ValidationResult:
+    def validate(self, model: Model, objective: Objective, step: int, progress: Progress) -> ValidationResult:
         # Every validation draws the same random numbers, so that only the model differs between two of them.
         seed = [self.seed, int(RandomStream.VALIDATION_ROLLOUTS)]
         groups = []
         for start in range(0, len(self.validation), self.batch_size):  # The memory plan is for one step's replies.
+            progress.check_stop()
             groups += self.sampler.sample(model, self.validation[start : start + self.batch_size], [*seed, start])
         metrics = self.judge.score(groups, step) | _reply_metrics(groups)
         if objective.main_metric not in metrics:

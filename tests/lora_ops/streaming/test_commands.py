@@ -2,9 +2,9 @@
 
 import gc
 import os
+import re
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -336,10 +336,10 @@ def test_the_model_is_quantized_once_into_a_cache_that_can_be_cleared(train, mlk
     assert list(own_file.parent.iterdir()) == [own_file]
 
 
-def test_an_interrupted_conversion_is_listed_as_such_and_goes_on(train, mlkit, monkeypatch):
+def test_an_interrupted_conversion_is_listed_as_such_and_goes_on(train, mlkit, home, monkeypatch):
     options = {"quantize": "nf4", "stream_weights": "on", "max_steps": 1}
     with monkeypatch.context() as patch:
-        patch.setattr(RunRecorder, "stop_wanted", Mock(side_effect=[False] * 5 + [True]))
+        patch.setattr(RunRecorder, "stop_request", lambda recorder: len(list(home.glob("weights/*/*"))) > 2)
         assert train(**options).error(130)["code"] == "cancelled"
     (entry,) = mlkit("optimize cache").result["items"]
     assert entry["complete"] is False
@@ -349,7 +349,9 @@ def test_an_interrupted_conversion_is_listed_as_such_and_goes_on(train, mlkit, m
     other_process.acquire()
     monkeypatch.setattr("mlkit_core.progress.Progress.check_stop", lambda progress: other_process.release())
     outcome = train(**options)
-    assert all(words in outcome.err for words in ("Waiting for another process", "weight 5/35", "weight 30/30"))
+    assert "Waiting for another process" in outcome.err
+    left_to_convert = int(re.search(r"weight 1/(\d+)", outcome.err)[1])
+    assert 0 < left_to_convert < 35
 
 
 def test_what_cannot_stream_is_refused_and_says_why(train, mlkit, model, data, tmp_path):

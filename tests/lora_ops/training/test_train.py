@@ -145,9 +145,10 @@ def test_the_best_adapter_is_kept(train, mlkit, tmp_path):
     validation = write_jsonl(tmp_path / "held.jsonl", [chat("Say", "ha ha xyzzy")])
     result = train(eval_data=validation, eval_every=2, max_steps=21, lr=0.05).result
     losses = series(result["task_id"], variant="val")
-    assert len(losses) == 11
+    assert len(losses) == 12
+    assert result["base_eval_loss"] == losses[0]
     assert result["eval_loss"] == min(losses) < losses[-1]
-    assert result["best_step"] == 2 * (losses.index(min(losses)) + 1)
+    assert result["best_step"] == 2 * losses.index(min(losses))
     evaluated = mlkit("optimize eval", adapter=result["task_id"], data=validation, dtype="float32").result
     assert evaluated["loss"] == pytest.approx(result["eval_loss"], rel=1e-5)
 

@@ -80,6 +80,7 @@ def make_trainer(model, steps, *, validates=False, dtype=torch.float32, source=N
         optimizer=Optimizer(model.replica.module, OptimizerConfig(weight_decay=0, max_grad_norm=0), hardware),
         validation=Validation(source, Sft(), SimpleNamespace(names=()), generation=None),
         checkpoints=checkpoints,
+        save_adapter=Mock(),
         recorder=Mock(),
         progress=Progress(),
     )
@@ -104,15 +105,16 @@ def test_the_metrics_of_a_batch_source_are_reported_with_its_step():
     assert reported(trainer, "reward", "train") == {1: 0.0, 2: 0.5}
 
 
-def test_validation_follows_its_interval_and_the_last_step():
-    trainer = make_trainer(ScriptedModel(validation_losses=[3.0, 1.0, 2.0]), steps=5, validates=True, eval_every=2)
+def test_validation_is_before_the_first_step_at_its_interval_and_after_the_last_step():
+    model = ScriptedModel(validation_losses=[0.5, 3.0, 1.0, 2.0])
+    trainer = make_trainer(model, steps=5, validates=True, eval_every=2)
     trainer.train()
-    assert reported(trainer, "loss", "val") == {2: 3.0, 4: 1.0, 5: 2.0}
+    assert reported(trainer, "loss", "val") == {0: 0.5, 2: 3.0, 4: 1.0, 5: 2.0}
     assert trainer.state.best.step == 4
 
 
 def test_patience_counts_the_validations_since_the_best():
-    model = ScriptedModel(validation_losses=[3.0, 4.0, 2.0, 2.0, 2.5, 1.0])
+    model = ScriptedModel(validation_losses=[5.0, 3.0, 4.0, 2.0, 2.0, 2.5, 1.0])
     trainer = make_trainer(model, steps=9, validates=True, eval_every=1, patience=2)
     trainer.train()
     assert trainer.state.best.step == 3

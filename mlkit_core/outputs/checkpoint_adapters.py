@@ -1,0 +1,71 @@
+"""Finds and removes the adapters that a run saves with its checkpoints, in OUTPUT/checkpoint-STEP/.
+
+Each is a whole PEFT adapter with a record of its own files. A folder with such a name that another program wrote has no
+mlkit_run.json with a step, and is never touched.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mlkit_core.files import sole_writer
+from mlkit_core.outputs.kinds import ADAPTER
+from mlkit_core.outputs.publishing import withdraw
+from mlkit_core.store.run_file import recorded_run
+
+_WEIGHTS = "adapter_model.safetensors"
+
+
+class CheckpointAdapter(NamedTuple):
+    """A run's adapter as it was after one of its steps."""
+
+    step: int
+    folder: Path
+    task_id: str
+
+
+def folder_for_step(output: Path, step: int) -> Path:
+    return output / f"checkpoint-{step}"
+
+
+def checkpoint_adapters(output: Path, run_id: str | None = None) -> list[CheckpointAdapter]:
+    """Return the checkpoints' adapters in a run's folder, the earliest first. By default those of any run."""
+    found = []
+    for folder in output.glob("checkpoint-*"):
+        run = recorded_run(folder)
+        if run.task_id is None or run.checkpoint_step is None or folder.is_symlink():
+            continue
+        # A user who renames a checkpoint means to keep it.
+        has_own_name = folder == folder_for_step(output, run.checkpoint_step)
+        if has_own_name and run_id in (None, run.task_id):
+            found.append(CheckpointAdapter(run.checkpoint_step, folder, run.task_id))
+    return sorted(found)
+
+
+def remove_checkpoint_adapter(adapter: CheckpointAdapter, warn: Callable[[str], None]) -> list[Path]:
+    """Delete the files that are still as mlkit wrote them, and return their paths. With other weights, all stay."""
+    folder = adapter.folder
+    with sole_writer(folder):
+        unchanged = ADAPTER.own_files(folder)
+        if _WEIGHTS not in unchanged:
+            warn(f"The weights in {folder} are not the ones that mlkit wrote, so that checkpoint stays.")
+            return []
+        removed = withdraw(folder, [ADAPTER], unchanged)
+    with suppress(OSError):  # The folder stays if it holds other files.
+        folder.rmdir()
+    return [folder / name for name in removed]
+
+
+def writer_of(path: Path) -> str | None:
+    """Return the id of the run that a checkpoint or a file of best weights names as its own."""
+    from safetensors import SafetensorError, safe_open
+
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata()
+        # A checkpoint keeps the id in its training state, and the best weights keep it in the metadata itself.
+        fields = json.loads(metadata["state"]) if "state" in metadata else metadata
+        return str(fields["task_id"])
+    return None

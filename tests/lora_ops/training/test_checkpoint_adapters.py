@@ -1,0 +1,160 @@
+"""Checkpoints are kept as adapters, and a run can be cancelled at any stage, with or without saving it."""
+
+import json
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from lora_ops.launch import execute
+from lora_ops.model.replica import Replica
+from lora_ops.training.trainer import Trainer
+from mlkit_core.store.runs import StopRequest, all_runs, request_stop
+from tests.images import save_image, save_vision_model
+from tests.models import FAMILIES
+from tests.workspace import save_model, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+# With this schedule, the first steps of a long run are those of a short one.
+STEADY = {"schedule": "constant", "warmup": 0}
+
+
+def weights(folder):
+    return Path(folder, "adapter_model.safetensors").read_bytes()
+
+
+def kept(folder="out"):
+    return sorted(path.name for path in Path(folder).glob("checkpoint-*"))
+
+
+@contextmanager
+def cancelled_in_step(step, request=StopRequest.STOP):
+    take_step = Trainer._step
+
+    def cancel_and_take_step(trainer):
+        if trainer.state.step == step - 1:
+            request_stop(trainer.state.task_id, request)
+        return take_step(trainer)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_step", cancel_and_take_step)
+        yield
+
+
+def test_the_last_checkpoints_are_kept_as_the_adapters_of_their_steps(train, mlkit, data):
+    result = train(max_steps=7, checkpoint_every=2, keep_checkpoints=3, eval_data=data, eval_every=2, **STEADY).result
+    assert kept() == ["checkpoint-4", "checkpoint-6", "checkpoint-7"]
+    assert result["checkpoints"] == [str(Path("out", name).absolute()) for name in kept()]
+    assert weights("out/checkpoint-4") == weights(train(max_steps=4, output="short", **STEADY).result["adapter"])
+    assert kept("short") == []
+
+    evaluated = mlkit("optimize eval", adapter="out/checkpoint-4", data=data, dtype="float32")
+    recorded = json.loads(Path("out/checkpoint-4/mlkit_run.json").read_text())
+    assert evaluated.result["loss"] == pytest.approx(recorded["figures"]["eval_loss"], rel=1e-5)
+    assert "not stored with the run" in evaluated.err
+    assert mlkit("optimize merge", adapter="out/checkpoint-4", output="merged").code == 0
+    assert train(adapter="out/checkpoint-4", overwrite=True).error(2)["code"] == "bad_path"
+    train(adapter="out/checkpoint-4", output="branch", max_steps=1)
+    assert json.loads(Path("branch/mlkit_run.json").read_text())["parents"][0]["checkpoint_step"] == 4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["nf4 experts", "images", "streamed", "dora", "continued dpo", "sharded"])
+def test_a_checkpoint_has_the_files_of_a_run_that_ends_there(train, kind, tmp_path):
+    options = {"streamed": {"stream_weights": "on"}, "dora": {"dora": True}}.get(kind, {})
+    if kind == "sharded":
+        options = {"nproc": 2, "shard": True, "device": "cpu"}
+    elif kind == "nf4 experts":
+        sizes = FAMILIES["qwen3_moe"] | {"hidden_size": 64, "intermediate_size": 128}
+        model = save_model(tmp_path / "moe", "qwen3_moe", **sizes)
+        options = {"model": model, "quantize": "nf4", "targets": "all-linear,experts"}
+    elif kind == "images":
+        rows = [{"prompt": "What?", "completion": "A cat", "image": str(save_image("cat.png"))}]
+        model = save_vision_model(tmp_path / "vision", "idefics3")
+        options = {"model": model, "data": write_jsonl(Path("rows.jsonl"), rows)}
+    elif kind == "continued dpo":
+        pairs = write_jsonl(Path("pairs.jsonl"), [{"prompt": "Q", "chosen": "Yes", "rejected": "No"}])
+        options = {"adapter": train(output="parent", max_steps=1).result["adapter"], "data": pairs}
+    assert train(max_steps=3, checkpoint_every=1, keep_checkpoints=2, **STEADY, **options).code == 0
+    assert train(max_steps=2, output="short", **STEADY, **options).code == 0
+    assert weights("out/checkpoint-2") == weights("short")
+    assert {path.name for path in Path("out/checkpoint-2").iterdir()} == {path.name for path in Path("short").iterdir()}
+
+
+def test_only_mlkits_own_checkpoints_are_replaced_or_deleted(train, mlkit):
+    train(max_steps=4, checkpoint_every=1, keep_checkpoints=4)
+    Path("out/checkpoint-1").rename("out/checkpoint-1-good")
+    Path("out/checkpoint-1").mkdir()
+    Path("out/checkpoint-1/optimizer.pt").write_text("mine")
+    Path("out/checkpoint-3/notes.txt").write_text("mine")
+
+    result = train(max_steps=2, checkpoint_every=1, keep_checkpoints=2, overwrite=True).result
+    assert "checkpoint-1 was not written by mlkit" in result["warnings"][0]
+    assert [Path(folder).name for folder in result["checkpoints"]] == ["checkpoint-2"]
+    assert kept() == ["checkpoint-1", "checkpoint-1-good", "checkpoint-2", "checkpoint-3"]
+
+    mlkit("tasks delete", result["task_id"], files=True)
+    left = {str(path) for path in Path("out").rglob("*") if path.is_file() and "good" not in str(path)}
+    assert left == {"out/checkpoint-1/optimizer.pt", "out/checkpoint-3/notes.txt"}
+    assert weights("out/checkpoint-1-good")
+
+
+def test_cancelling_with_save_keeps_the_latest_adapter_if_nothing_was_validated(train, data):
+    with cancelled_in_step(2, StopRequest.SAVE):
+        result = train(max_steps=9, eval_data=data, eval_every=5, **STEADY).result
+    assert result["stopped_early"] is True
+    assert result["eval_loss"] is None
+    assert result["best_step"] is None
+    assert "cancelled after step 2 of 9" in result["warnings"][-1]
+    assert weights("out") == weights(train(max_steps=2, output="short", **STEADY).result["adapter"])
+    assert kept() == []
+
+
+def test_a_stopped_run_is_saved_with_its_best_adapter(train, mlkit, data):
+    with cancelled_in_step(3):
+        train(max_steps=9, eval_data=data, eval_every=2, **STEADY).error(130)
+    task_id = all_runs()[0].id
+    assert mlkit("optimize cancel", task_id).result["adapter"] is None
+    result = mlkit("optimize cancel", task_id, save=True).result
+    assert result["status"] == "completed"
+    assert result["step"] == 3
+    assert weights(result["adapter"]) == weights(train(max_steps=2, output="short", **STEADY).result["adapter"])
+    assert mlkit("optimize cancel", task_id, save=True).result == result
+
+
+def test_cancelling_is_heard_while_the_model_loads_and_the_run_can_still_be_resumed(train, mlkit, monkeypatch):
+    pairs = write_jsonl(Path("pairs.jsonl"), [{"prompt": "Q", "chosen": "Yes", "rejected": "No"}])
+
+    def load_for_ever(*arguments):
+        request_stop(all_runs()[0].id, StopRequest.SAVE)
+        time.sleep(600)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(execute, "load_for_training", load_for_ever)
+        error = train(data=pairs, lr=None, rank=4).error(130)
+    assert error["message"] == "Stopped before the first step."
+    (run,) = all_runs()
+    cancelled = mlkit("optimize cancel", run.id, save=True).result
+    assert cancelled["status"] == "stopped"
+    assert cancelled["warnings"] == ["The run has no adapter to save."]
+
+    assert mlkit(error["hint"].removeprefix("Continue with: mlkit ")).result["task_id"] == run.id
+    assert train(data=pairs, lr=None, rank=4, output="whole").code == 0
+    assert weights("out") == weights("whole")
+
+
+def test_cancelling_is_heard_within_a_validation(train, monkeypatch):
+    texts = write_jsonl(Path("texts.jsonl"), [{"text": f"{n} is a number. " * 6} for n in range(100)])
+    forward = Replica._forward
+    waves = []
+
+    def cancel_and_forward(replica, wave, temperature):
+        waves.append(wave)
+        request_stop(all_runs()[0].id)
+        return forward(replica, wave, temperature)
+
+    monkeypatch.setattr(Replica, "_forward", cancel_and_forward)
+    assert "after step 0" in train(eval_data=texts).error(130)["message"]
+    assert len(waves) == 1
