@@ -13,14 +13,8 @@ from typing import Any
 
 from lora_ops.data.sources import as_list
 from lora_ops.export.model_card import public_name
-from lora_ops.loading.adapter_files import (
-    ADAPTER_CONFIG,
-    PICKLED_WEIGHTS,
-    SETTINGS_FILE,
-    TOKENIZER_FILES,
-    Adapter,
-    find_adapter,
-)
+from lora_ops.loading.adapter_files import ADAPTER_CONFIG, PICKLED_WEIGHTS, SETTINGS_FILE, TOKENIZER_FILES, Adapter
+from lora_ops.loading.adapter_lookup import find_adapter
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.progress import Progress

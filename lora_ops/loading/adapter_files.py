@@ -1,4 +1,4 @@
-"""Finds a saved PEFT adapter, and reads what its files say about it. torch is imported only to read tensors."""
+"""Reads what the files of a saved PEFT adapter say about it. torch is imported only to read tensors."""
 
 import hashlib
 import json
@@ -11,15 +11,10 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from clearml_ops.server.settings import find_settings
 from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.memory.streaming import needs_fused_path
-from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, NotFound, first_line
-from mlkit_core.progress import Progress
-from mlkit_core.spelling import command, flag
-from mlkit_core.store.runs import Run, find_run, runs_starting_with
 from mlkit_core.text import decode_text
 from mlkit_core.yaml_text import load_yaml
 
@@ -41,7 +36,6 @@ _BACKBONE = re.compile(
 )
 _OLDER_NAMES = {r"^language_model\.lm_head": "lm_head", r"^(?=vision_tower|multi_modal_projector)": "model."}
 _EMBEDDING = re.compile(r"\.(embed_tokens|lm_head|wte)\.(base_layer\.|token_adapter\.base_layer\.)?weight$")
-_RUN_OR_MODEL_REFERENCE = re.compile(r"local-.*|[0-9a-f]{8,32}|https?://.*")
 _INITS_THAT_LEAVE_BASE_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -191,70 +185,6 @@ def renamed(key: str, spec: ModelSpec) -> str:
     return before + prefix + _BACKBONE.sub(f"{spec.backbone}.", name)
 
 
-def find_adapter(name: str) -> Adapter:
-    """Return the adapter that `name` refers to, downloading it if it is only in ClearML.
-
-    The name is a folder, either id of the run that trained the adapter, or a ClearML model's id or URL.
-    """
-    folder = permitted(name)
-    if folder.exists() or not _RUN_OR_MODEL_REFERENCE.fullmatch(name):
-        return _read_adapter(folder)
-    if reference := _clearml_reference(name):
-        return _from_clearml(reference)
-    return _from_local_run(name)
-
-
-def _clearml_reference(name: str) -> str | None:
-    """Return the reference by which to fetch an adapter from ClearML, or None if the local store is to answer."""
-    runs = runs_starting_with(name)
-    if not runs:
-        return name if find_settings() else None
-    run = runs[0]
-    if len(runs) > 1 or not run.clearml_id or not find_settings():
-        return None
-    if _still_has_adapter(run) and _name_refers_to(run, name):
-        return None
-    return run.clearml_id
-
-
-def _from_local_run(name: str) -> Adapter:
-    run = find_run(name)
-    if run.status != "completed":
-        message = f"The run {name} has no adapter: its status is {run.status}."
-        hint = f"Let it finish, or continue it with {command('optimize train')} {flag('--resume')}."
-        raise BadInput("run_unfinished", message, hint)
-    if other := run.overwritten_by():
-        message = f"The adapter of {name} was overwritten by the run {other}."
-        hint = f"Use that run, or train again into another {flag('--output')}."
-        raise NotFound("adapter_not_found", message, hint)
-    return _read_adapter(permitted(run.output))
-
-
-def _still_has_adapter(run: Run) -> bool:
-    return run.status == "completed" and not run.overwritten_by() and Path(run.output, ADAPTER_CONFIG).is_file()
-
-
-def _name_refers_to(run: Run, name: str) -> bool:
-    """Return whether `name` still means this run. A ClearML task that was reset and run again is another run's."""
-    from clearml_ops.sources.lookup import find_task
-
-    if run.id.startswith((name, f"local-{name}")):
-        return True
-    _, task = find_task("clearml", name)
-    return task.details.local_id == run.id
-
-
-def _from_clearml(reference: str) -> Adapter:
-    """Download a ClearML model, and return the adapter that lies nearest to the top of its folder."""
-    from clearml_ops.sources.downloads import fetch_model
-
-    folder = fetch_model(reference, Progress())
-    config_file = min(folder.rglob(ADAPTER_CONFIG), key=lambda path: len(path.parts), default=None)
-    if config_file is None:
-        raise BadInput("bad_adapter", f"The model {reference} has no {ADAPTER_CONFIG}.", "Give a LoRA adapter.")
-    return replace(_read_adapter(config_file.parent), clearml_id=reference)
-
-
 def _require_peft_format(path: Path) -> None:
     """Raise if `path` is, or holds, an adapter in a format that other programs write."""
     hint = "Give an adapter in PEFT's format, or train one on the same data with mlkit."
@@ -265,7 +195,7 @@ def _require_peft_format(path: Path) -> None:
         raise BadInput("bad_adapter", f"{path} is in the GGUF format, which mlkit cannot read.", hint)
 
 
-def _read_adapter(folder: Path) -> Adapter:
+def read_adapter(folder: Path) -> Adapter:
     """Return the LoRA adapter in a folder, or raise an error that says what the folder holds or lacks instead."""
     weights_name = next((name for name in (ADAPTER_WEIGHTS, PICKLED_WEIGHTS) if (folder / name).is_file()), None)
     if weights_name is None:

@@ -29,7 +29,8 @@ from lora_ops.loading.acceptance import (
     require_usable_weight_files,
     use_unquantized_hint,
 )
-from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter, find_adapter
+from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter
+from lora_ops.loading.adapter_lookup import find_adapter
 from lora_ops.loading.base_fingerprint import warn_if_base_has_changed
 from mlkit_core.confinement import is_confined, permitted
 from mlkit_core.errors import BadInput, MlkitError, NotFound, explain, first_line

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lora_ops.loading.adapter_files import Adapter, find_adapter
+from lora_ops.loading.adapter_files import Adapter
+from lora_ops.loading.adapter_lookup import find_adapter
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.errors import NotFound
 from mlkit_core.progress import Progress
