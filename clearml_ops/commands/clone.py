@@ -8,7 +8,7 @@ from clearml_ops.commands.tasks import task_info
 from clearml_ops.commands.updates import require_runnable
 from clearml_ops.domain.entities import LOCAL_ID_PREFIX, PARAMETER_SECTION
 from clearml_ops.sources.interface import TaskRecord
-from clearml_ops.sources.lookup import not_in_clearml, read_task, server_source
+from clearml_ops.sources.lookup import not_in_clearml, read_task, resolve_name, server_source
 from clearml_ops.sources.near_matches import near_names, suggestion
 from clearml_ops.sources.queues import enqueue, find_queue
 from clearml_ops.sources.server_values import typed_value
@@ -38,8 +38,9 @@ def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
     """Check the edits and the queue, and only then make the copy. A retry finishes the copy of an earlier try."""
     source = server_source()
     client = source.client
-    _require_in_clearml(request.task_id)
-    original = read_task(source, request.task_id)
+    reference = resolve_name("auto", request.task_id)
+    _require_in_clearml(reference)
+    original = read_task(source, reference)
     with progress.collecting_warnings() as warnings:
         edits = _last_edits([_parse_edit(original, text) for text in request.set], progress)
         queue = find_queue(client, request.clearml_queue, progress) if request.clearml_queue else None

@@ -16,7 +16,7 @@ from clearml_ops.domain.curves import downsample, summarise
 from clearml_ops.domain.entities import LOCAL_ID_PREFIX, Metric
 from clearml_ops.domain.objectives import depends_on_objective
 from clearml_ops.sources.interface import Source, TaskRecord
-from clearml_ops.sources.lookup import find_task, find_tasks, open_source
+from clearml_ops.sources.lookup import find_task, find_tasks, open_source, resolve_name
 from clearml_ops.sources.near_matches import near_names, suggestion
 from mlkit_core.errors import NotFound
 from mlkit_core.progress import Progress
@@ -117,8 +117,9 @@ def exact_metrics(source: Source, task_id: str, metrics: list[Metric], curve_poi
 def _find_distinct_tasks(request: CompareRequest) -> list[tuple[Source, TaskRecord]]:
     """Return each task with its source, in the order given. A task that was named twice comes once."""
     # Each local id may be in this store or only on the server. All other references are read from one source, at once.
-    local_ids = [each for each in request.task_ids if each.startswith(LOCAL_ID_PREFIX)]
-    others = [each for each in request.task_ids if each not in local_ids]
+    references = [resolve_name(request.source, each) for each in request.task_ids]
+    local_ids = [each for each in references if each.startswith(LOCAL_ID_PREFIX)]
+    others = [each for each in references if each not in local_ids]
     by_reference: dict[str, tuple[Source, TaskRecord]] = {}
     if others:
         source = open_source(request.source)
@@ -128,7 +129,7 @@ def _find_distinct_tasks(request: CompareRequest) -> list[tuple[Source, TaskReco
         by_reference[reference] = find_task(request.source, reference)
 
     by_id = {}
-    for reference in request.task_ids:
+    for reference in references:
         source, task = by_reference[reference]
         by_id[task.details.id] = (source, task)
     return list(by_id.values())

@@ -7,16 +7,20 @@ from clearml_ops.commands.requests import ListModelsRequest, ModelFilesRequest, 
 from clearml_ops.commands.results import ModelFile, ModelFiles, ModelInfo, ModelPage
 from clearml_ops.domain.entities import ModelDetails
 from clearml_ops.sources.interface import Source
-from clearml_ops.sources.lookup import open_source, read_task
+from clearml_ops.sources.lookup import find_task, open_source
 from clearml_ops.sources.model_lookup import find_models
 from mlkit_core.progress import Progress
 
 
 def list_models(request: ListModelsRequest, progress: Progress) -> ModelPage:
     """Return a page of the models that match, newest first."""
-    source = open_source(request.source, request.task_id)
+    if request.task_id:
+        source, task = find_task(request.source, request.task_id)
+        task_id = task.details.id
+    else:
+        source = open_source(request.source)
+        task_id = None
     window = request.window()
-    task_id = read_task(source, request.task_id).details.id if request.task_id else None
     query = replace(base_query(source, request), framework=request.framework, task_id=task_id)
     models = source.list_models(query, window)
     return ModelPage(**request.page(models, source.count_models(query)), source=source.name)

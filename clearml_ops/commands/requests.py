@@ -68,7 +68,7 @@ class FindExperimentRequest(SourceOption, PageRequest):
 
 class TaskRequest(SourceOption):
     task_id: Text
-    """A task's id, a unique prefix, or its URL."""
+    """A task's id, name, unique id prefix or URL."""
 
 
 class ArtifactsRequest(CursorRequest, TaskRequest):
@@ -93,7 +93,7 @@ class MetricsRequest(CursorRequest, _CurveOptions, TaskRequest):
 
 class CompareRequest(SourceOption, _CurveOptions):
     task_ids: Annotated[list[Text], Field(min_length=1, max_length=100)]
-    """The tasks' ids, unique prefixes of them, or URLs."""
+    """The tasks' ids, names, unique id prefixes or URLs."""
 
 
 class LogsRequest(TaskRequest):
@@ -152,7 +152,7 @@ class DownloadArtifactRequest(_DownloadOptions, TaskRequest):
 
 class PushRequest(Request):
     task_id: Text
-    """The local run to send, by either of its ids."""
+    """The local run to send, by its id or name."""
 
 
 class DeleteRequest(Request):
@@ -199,14 +199,14 @@ class UpdateTaskRequest(Changes, TaskRequest):
 
 class UpdateModelRequest(Changes):
     model_id: Text
-    """A model's id, or the id of the task that made it."""
+    """The id or name of a model, or of the task that made it."""
     publish: bool = False
     """Publish it in ClearML, which cannot be undone."""
 
 
 class CloneRequest(Repeatable):
     task_id: Text
-    """The task to copy, by either of its ids."""
+    """The task to copy, by its id or name."""
     set: Annotated[list[Text], OneOrMany, Flag("NAME=VALUE")] = []
     """A parameter to change, such as lr=1e-3 or General/epochs=3."""
     name: Annotated[str, Field(min_length=3)] | None = None
@@ -224,7 +224,7 @@ class ListModelsRequest(SourceOption, PageRequest, Filters):
 
 class ModelRequest(SourceOption):
     model_id: Text | None = None
-    """A model's id, a unique prefix, or its URL. A task's id gives its models."""
+    """A model's id, name, unique id prefix or URL. A task's gives its models."""
     task_id: Annotated[Text | None, Flag("ID", name="--task")] = None
     """Use this task's models instead."""
 

@@ -31,6 +31,7 @@ class Query:
     user_ids: Sequence[str] = ()
     tags: Sequence[str] = ()
     name: str | None = None
+    exact_name: str | None = None
     text: str | None = None
     """This is looked for in the name, the comment, the tags and the id."""
     since: datetime | None = None

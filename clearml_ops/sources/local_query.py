@@ -73,6 +73,7 @@ def _column_filters(query: Query) -> Iterator[_Sql]:
         "project": query.project_ids,
         "user": query.user_ids,
         "status": query.statuses,
+        "name": [query.exact_name] if query.exact_name else [],
         "id": [query.task_id] if query.task_id else [],
     }
     for column, allowed in allowed_by_column.items():

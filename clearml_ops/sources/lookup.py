@@ -1,6 +1,7 @@
 """Turns what a user typed into a source, a task, a model, or the ids of projects and users.
 
-A *reference* is how a user names a task or a model: by its id, a unique prefix of it, or its page in the web app.
+A *reference* is how a user names a task or a model: by its id, a unique prefix of it, its name, or its page in the
+web app.
 Modules that load `requests` are imported only when a server is used, which keeps start-up fast.
 """
 
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from clearml_ops.domain.entities import FROZEN, LOCAL_ID_PREFIX, Model, ModelDetails, Task
 from clearml_ops.server.settings import find_settings, require_settings
 from clearml_ops.sources.interface import Query, Source, TaskRecord
+from clearml_ops.sources.names import may_be_name, task_named
 from clearml_ops.sources.near_matches import MAX_SUGGESTIONS, near_names, suggestion
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.page import Window
@@ -48,12 +50,27 @@ def server_source() -> "ServerSource":
 
 def find_task(choice: str, reference: str) -> tuple[Source, TaskRecord]:
     """Open the source that `choice` names, and return it with the task that `reference` names there."""
+    reference = resolve_name(choice, reference)
     source = open_source(choice, reference)
     return source, read_task(source, reference)
 
 
+def resolve_name(choice: str, reference: str) -> str:
+    """Return the id of the task that has the reference as its name, or else the reference as it is.
+
+    With "auto", a name is looked for both in the local store and on the server, as an id of either would be.
+    """
+    if not may_be_name(reference):
+        return reference
+    sources = [open_source("local")] if choice != "clearml" else []
+    if choice == "clearml" or (choice == "auto" and find_settings()):
+        sources.append(server_source())
+    task = task_named(sources, reference)
+    return task.id if task else reference
+
+
 def read_task(source: Source, reference: str) -> TaskRecord:
-    """Return the current record of one task. Raise if the reference is unknown or ambiguous."""
+    """Return the current record of one task, by anything but its name. Raise if that is unknown or ambiguous."""
     return find_tasks(source, [reference])[0]
 
 
@@ -87,7 +104,7 @@ def model_not_found(source: Source, reference: str) -> NotFound:
     if not similar:
         similar = source.models_starting_with([_first_characters(reference)])
     hint = _not_found_hint(_labels(similar), command("models list"))
-    return NotFound("model_not_found", f"There is no model with the id {reference} in {_place(source)}.", hint)
+    return NotFound("model_not_found", f"There is no model with the id or name {reference} in {_place(source)}.", hint)
 
 
 def project_ids(source: Source, name: str) -> list[str]:
@@ -193,7 +210,7 @@ def _task_not_found(source: Source, prefix: str) -> NotFound:
     if not similar:
         similar = [record.details for record in source.tasks_starting_with([_first_characters(prefix)])]
     hint = _not_found_hint(_labels(similar), command("tasks list"))
-    return NotFound("task_not_found", f"There is no task with the id {prefix} in {_place(source)}.", hint)
+    return NotFound("task_not_found", f"There is no task with the id or name {prefix} in {_place(source)}.", hint)
 
 
 def _first_characters(mistyped_id: str) -> str:

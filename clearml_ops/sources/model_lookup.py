@@ -1,10 +1,11 @@
-"""Finds the models that an id refers to. The id may be a model's own, or that of a task which has models."""
+"""Finds the models that an id or a name refers to. It may be a model's own, or that of a task which has models."""
 
 from typing import NamedTuple
 
 from clearml_ops.domain.entities import ModelDetails
 from clearml_ops.sources.interface import Source
-from clearml_ops.sources.lookup import find_model, model_not_found, open_source, read_task
+from clearml_ops.sources.lookup import find_model, model_not_found, open_source, read_task, resolve_name
+from clearml_ops.sources.names import may_be_name, model_named
 from mlkit_core.errors import BadInput, NotFound
 
 
@@ -27,7 +28,7 @@ def find_models(choice: str, model_id: str | None, task_id: str | None = None) -
 
     A `model_id` that matches no model is tried as a task's id.
     """
-    reference = model_id or task_id or ""
+    reference = resolve_model_name(choice, model_id) if model_id else resolve_name(choice, task_id or "")
     source = open_source(choice, reference)
     model = find_model(source, reference) if model_id else None
     if model:
@@ -46,6 +47,12 @@ def find_models(choice: str, model_id: str | None, task_id: str | None = None) -
     input_models = [models[each] for each in task.input_model_ids if each in models]
     output_models = [models[each] for each in task.output_model_ids if each in models]
     return source, FoundModels(model=None, input=input_models, output=output_models)
+
+
+def resolve_model_name(choice: str, reference: str) -> str:
+    """Return the id of the model, or else of the task, that has this name. Any other reference is returned as it is."""
+    model = model_named(open_source(choice), reference) if may_be_name(reference) else None
+    return model.id if model else resolve_name(choice, reference)
 
 
 def _require_no_task_with_prefix(source: Source, prefix: str, model_id: str) -> None:

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from clearml_ops.domain.conditions import MetricSelector
 from clearml_ops.sources.interface import Query
 from clearml_ops.sources.server_documents import Document, metric_field
+from clearml_ops.sources.server_values import padded_name
 
 _SORT_FIELDS = {"created": "created", "updated": "last_update", "name": "name"}
 _ARCHIVED_FILTERS = {"exclude": {"exclude": ["archived"]}, "include": {}, "only": {"include": ["archived"]}}
@@ -55,6 +56,8 @@ def _filters(query: Query, any_system_tag: Document) -> Document:
         filters["framework"] = _framework_spellings(query.framework)
     if query.name:
         filters["name"] = f"(?i){re.escape(query.name)}"
+    if query.exact_name:
+        filters["name"] = f"^({re.escape(query.exact_name)}|{re.escape(padded_name(query.exact_name))})$"
     if query.text:
         filters["_any_"] = {"pattern": re.escape(query.text), "fields": ["name", "comment", "tags", "id"]}
     if query.since or query.until:

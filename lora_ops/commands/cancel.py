@@ -10,7 +10,7 @@ from pathlib import Path
 from clearml_ops.domain.entities import CHECKPOINT, ENDED, SAVE_TAG, SUCCEEDED, TaskDetails
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
-from clearml_ops.sources.lookup import find_task, read_task, server_source
+from clearml_ops.sources.lookup import find_task, read_task, resolve_name, server_source
 from lora_ops.commands.requests import CancelRequest
 from lora_ops.commands.results import CancelResult
 from lora_ops.evaluation.function_names import functions_in
@@ -25,11 +25,12 @@ from mlkit_core.spelling import command, flag
 from mlkit_core.store.runs import ALIVE, StopRequest, find_run, is_run_id, request_stop, runs_starting_with
 
 POLL_SECONDS = {"local": 0.2, "clearml": 1.0}
+SHORTEST_SURE_PREFIX = 8
 
 
 def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
     """Ask a run to stop, and wait until it has."""
-    source, record = _find_task_to_stop(request.task_id)
+    source, record = _find_task_to_stop(_id_of(request.task_id))
     task_id = record.details.id
     if source.name == "local":
         request_stop(task_id, StopRequest.SAVE if request.save else StopRequest.STOP)
@@ -102,6 +103,12 @@ def _adapter_of(record: TaskRecord) -> str | None:
         return None
     task_id = record.details.id
     return find_run(task_id).output if is_run_id(task_id) else task_id
+
+
+def _id_of(reference: str) -> str:
+    """Return the id that a name stands for. The start of a local run's id is taken without asking a server."""
+    is_local_id = len(reference) >= SHORTEST_SURE_PREFIX and bool(runs_starting_with(reference))
+    return reference if is_local_id else resolve_name("auto", reference)
 
 
 def _find_task_to_stop(reference: str) -> tuple[Source, TaskRecord]:

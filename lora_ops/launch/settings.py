@@ -98,7 +98,7 @@ class ModelOptions(Request):
     model: Annotated[Text | None, Flag("ID|DIR")] = None
     """The base model: a Hub id, a folder or a registered name. By default the adapter's."""
     adapter: Annotated[Text | None, Flag("DIR|ID")] = None
-    """An adapter's folder, or its task's id."""
+    """An adapter's folder, or its run's id or name."""
     revision: Annotated[Text | None, Flag("REF")] = None
     """The Hub revision. By default the adapter's, or main."""
 

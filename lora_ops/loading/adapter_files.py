@@ -201,7 +201,7 @@ def read_adapter(folder: Path) -> Adapter:
     if weights_name is None:
         _require_peft_format(folder)
     if not (folder / ADAPTER_CONFIG).is_file():
-        hint = "Give the output folder or the task id of a finished run."
+        hint = "Give the output folder or the id or name of a finished run."
         raise NotFound("adapter_not_found", f"There is no {folder / ADAPTER_CONFIG}.", hint)
     if weights_name is None:
         message = f"{folder} has neither {ADAPTER_WEIGHTS} nor {PICKLED_WEIGHTS}."

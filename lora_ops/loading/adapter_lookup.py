@@ -1,16 +1,21 @@
 """Finds the adapter that a user means: in a folder, in the local store or in ClearML."""
 
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 from clearml_ops.server.settings import find_settings
+from clearml_ops.sources.lookup import find_task, resolve_name, server_source
+from clearml_ops.sources.names import may_be_name, model_named
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter, read_adapter
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, writer_of
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.runs import Run, find_run, runs_starting_with
+from mlkit_core.store.run_file import CHECKPOINT_FILE
+from mlkit_core.store.runs import ALIVE, Run, find_run, runs_starting_with
 
 _RUN_OR_MODEL_REFERENCE = re.compile(r"local-.*|[0-9a-f]{8,32}|https?://.*")
 
@@ -18,14 +23,73 @@ _RUN_OR_MODEL_REFERENCE = re.compile(r"local-.*|[0-9a-f]{8,32}|https?://.*")
 def find_adapter(name: str) -> Adapter:
     """Return the adapter that `name` refers to, downloading it if it is only in ClearML.
 
-    The name is a folder, either id of the run that trained the adapter, or a ClearML model's id or URL.
+    The name is a folder, the id or name of the run that trained the adapter, or a ClearML model's id, name or URL.
+    A stopped run, or its folder, stands for its latest checkpoint.
     """
     folder = permitted(name)
-    if folder.exists() or not _RUN_OR_MODEL_REFERENCE.fullmatch(name):
+    if holds_adapter(folder):
+        return _from_folder(folder)
+    reference = id_of_adapter(name)
+    if reference is None:
+        return read_adapter(folder)  # This raises an error that says what the folder lacks.
+    if clearml_reference := _clearml_reference(reference):
+        return _from_clearml(clearml_reference)
+    return _from_local_run(reference)
+
+
+def holds_adapter(folder: Path) -> bool:
+    """Return whether a folder has an adapter, or a run that has yet to finish one."""
+    return (folder / ADAPTER_CONFIG).is_file() or (folder / CHECKPOINT_FILE).is_file()
+
+
+def id_of_adapter(name: str) -> str | None:
+    """Return the id or the address of the run or ClearML model that a text refers to, or None if it is neither."""
+    is_path = name.startswith((".", "/", "~"))
+    if is_path:
+        return None
+    looks_like_id = bool(_RUN_OR_MODEL_REFERENCE.fullmatch(name))
+    if looks_like_id and runs_starting_with(name):
+        return name
+    reference = resolve_name("auto", name)
+    if reference == name and may_be_name(name) and find_settings():
+        model = model_named(server_source(), name)
+        reference = model.id if model else name
+    return reference if looks_like_id or reference != name else None
+
+
+def _from_folder(folder: Path) -> Adapter:
+    """Return a folder's adapter, or else that of the run that has stopped there."""
+    run_id = None if (folder / ADAPTER_CONFIG).is_file() else writer_of(folder / CHECKPOINT_FILE)
+    if run_id is None:
         return read_adapter(folder)
-    if reference := _clearml_reference(name):
-        return _from_clearml(reference)
-    return _from_local_run(name)
+    runs = runs_starting_with(run_id)
+    status = runs[0].status if runs else "stopped"  # The folder may have come from another machine.
+    try:
+        return _latest_checkpoint(folder, run_id, status)
+    except BadInput as error:
+        raise NotFound("adapter_not_found", error.message, error.hint) from error
+
+
+def _latest_checkpoint(output: Path, run_id: str, status: str) -> Adapter:
+    """Return the adapter of a stopped run's latest checkpoint. For any other unfinished run, raise and name it.
+
+    A script that waits for a run must not be handed half an adapter because the run is still going or has failed.
+    """
+    checkpoints = checkpoint_adapters(output, run_id)
+    if checkpoints and status == "stopped":
+        latest = checkpoints[-1]
+        message = f"The run {run_id} was stopped, so its adapter is the checkpoint of step {latest.step:,}."
+        warnings.warn(message, stacklevel=1)
+        return read_adapter(permitted(latest.folder))
+    if status in ALIVE:
+        hint = f"Wait for it with: {command('tasks wait')} {run_id}"
+    else:
+        resume = f"{command('optimize train')} {flag('--resume', True)}"
+        save = f"{command('optimize cancel')} {run_id} {flag('--save', True)}"
+        hint = f"Continue it with {resume}, or end it with: {save}"
+    if checkpoints:
+        hint = f"Its latest checkpoint is the adapter {checkpoints[-1].folder}. {hint}"
+    raise BadInput("run_unfinished", f"The run {run_id} has no adapter: its status is {status}.", hint)
 
 
 def _clearml_reference(name: str) -> str | None:
@@ -36,7 +100,8 @@ def _clearml_reference(name: str) -> str | None:
     run = runs[0]
     if len(runs) > 1 or not run.clearml_id or not find_settings():
         return None
-    if _still_has_adapter(run) and _name_refers_to(run, name):
+    has_checkpoint_here = run.status != "completed" and bool(checkpoint_adapters(Path(run.output), run.id))
+    if (has_checkpoint_here or _still_has_adapter(run)) and _name_refers_to(run, name):
         return None
     return run.clearml_id
 
@@ -44,9 +109,7 @@ def _clearml_reference(name: str) -> str | None:
 def _from_local_run(name: str) -> Adapter:
     run = find_run(name)
     if run.status != "completed":
-        message = f"The run {name} has no adapter: its status is {run.status}."
-        hint = f"Let it finish, or continue it with {command('optimize train')} {flag('--resume')}."
-        raise BadInput("run_unfinished", message, hint)
+        return _latest_checkpoint(Path(run.output), run.id, run.status)
     if other := run.overwritten_by():
         message = f"The adapter of {name} was overwritten by the run {other}."
         hint = f"Use that run, or train again into another {flag('--output')}."
@@ -60,8 +123,6 @@ def _still_has_adapter(run: Run) -> bool:
 
 def _name_refers_to(run: Run, name: str) -> bool:
     """Return whether `name` still means this run. A ClearML task that was reset and run again is another run's."""
-    from clearml_ops.sources.lookup import find_task
-
     if run.id.startswith((name, f"local-{name}")):
         return True
     _, task = find_task("clearml", name)

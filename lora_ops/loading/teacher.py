@@ -4,14 +4,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from lora_ops.architectures.lora import LoraSpec
+from lora_ops.architectures.presets import find_preset
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.choices import Quantization
-from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter
+from lora_ops.loading.adapter_files import Adapter
+from lora_ops.loading.adapter_lookup import holds_adapter, id_of_adapter
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.spelling import flag
-from mlkit_core.store.runs import is_run_id
+from mlkit_core.store.registry import find_registered
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -55,21 +57,30 @@ def separate_teacher(
 
 
 def locate_teacher(name: str) -> str:
-    """Return a teacher's folder as an absolute path, and any other name as it is."""
-    find_teacher(name)
+    """Return a teacher's folder as an absolute path, a run's name as its id, and any other name as it is."""
+    teacher = find_teacher(name)
     folder = permitted(name)
-    return str(folder.resolve()) if folder.is_dir() else name
+    if folder.is_dir():
+        return teacher.adapter_folder or str(folder.resolve())
+    return _run_id_of(name) or name
 
 
 def find_teacher(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:
-    """Resolve a teacher, which is named as a model is, or by an adapter's folder or run id."""
+    """Resolve a teacher, which is named as a model is, or by an adapter's folder or its run's id or name."""
     try:
-        if is_run_id(name) or (permitted(name) / ADAPTER_CONFIG).is_file():
+        if holds_adapter(permitted(name)) or _run_id_of(name):
             return find_pretrained(None, name, trust_remote_code, revision)
         return find_pretrained(name, None, trust_remote_code, revision)
     except MlkitError as error:
         error.hint = error.hint.replace(flag("--model"), flag("--teacher"))
         raise
+
+
+def _run_id_of(name: str) -> str | None:
+    """Return the id of the run that a teacher's name refers to. A model's folder or name comes first."""
+    if "/" in name or permitted(name).is_dir() or find_registered(name) or find_preset(name):
+        return None
+    return id_of_adapter(name)
 
 
 def require_same_tokens(teacher: Pretrained, student: Pretrained) -> None:

@@ -33,7 +33,7 @@ class _ConversationOptions(Request):
     model: Annotated[Text | None, Flag("NAME|ID|DIR")] = None
     """A registered name, a Hub id or a folder. By default the adapter's base model, or SmolLM2-135M-Instruct."""
     adapter: Annotated[Text | None, Flag("DIR|ID")] = None
-    """An adapter: its folder, the id of the task that trained it, or a ClearML model's id."""
+    """An adapter: its folder, or the id or name of its run or of a ClearML model."""
     system: Prose | None = None
     """The system prompt. By default the one that the adapter was trained with, or else the chat template's own."""
     idle_seconds: Annotated[int, Field(ge=1, le=10**9), Flag("SECONDS")] = IDLE_SECONDS

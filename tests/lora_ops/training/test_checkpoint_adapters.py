@@ -112,6 +112,23 @@ def test_cancelling_with_save_keeps_the_latest_adapter_if_nothing_was_validated(
     assert kept() == []
 
 
+def test_a_stopped_run_stands_for_its_latest_checkpoint_and_a_failed_one_only_names_it(train, mlkit, data, monkeypatch):
+    with cancelled_in_step(2):
+        train(max_steps=9, name="first try", **STEADY).error(130)
+    expected = mlkit("optimize eval", adapter=train(max_steps=2, output="short", **STEADY).result["adapter"], data=data)
+    for reference in ("out", all_runs()[0].id, "first try"):
+        assert mlkit("session create", adapter=reference).result["adapter"].endswith("out/checkpoint-2")
+    evaluated = mlkit("optimize eval", adapter="out", data=data)
+    assert evaluated.result["loss"] == expected.result["loss"]
+    assert "checkpoint of step 2" in evaluated.result["warnings"][0]
+
+    monkeypatch.setattr(Trainer, "_step", lambda trainer: 1 / 0)
+    mlkit("optimize train", output="out", resume=True).error(1)
+    error = mlkit("optimize eval", adapter="first try", data=data).error(2)
+    assert error["code"] == "run_unfinished"
+    assert "out/checkpoint-2" in error["hint"]
+
+
 def test_a_stopped_run_is_saved_with_its_best_adapter(train, mlkit, data):
     with cancelled_in_step(3):
         train(max_steps=9, eval_data=data, eval_every=2, **STEADY).error(130)
