@@ -11,7 +11,9 @@ import click
 
 from mlkit_core.errors import MlkitError
 from mlkit_core.operation import Request
+from mlkit_core.progress import Progress
 from mlkit_core.store.conversations import turns_of
+from session_ops.commands.conversations import clear
 from session_ops.commands.operations import OPERATIONS
 from session_ops.commands.requests import GenerateRequest
 
@@ -23,9 +25,13 @@ from .progress import terminal_progress
 
 GENERATE = next(each for each in OPERATIONS if each.command == "session generate")
 
+RETRY_TEMPERATURE = 0.7
+"""A chat that decodes greedily would only repeat its reply, so /retry samples at this temperature."""
 
 HELP = """/image FILE   Send an image with your next message.
 /tool RESULT  Answer the model's tool call; once for each call.
+/retry        Replace the last reply by a new sample.
+/clear        Delete the turns so far. The system prompt stays.
 /help         Show this.
 /exit         Leave, as Ctrl-D does. Ctrl-C only stops a reply.
 //TEXT        Send /TEXT to the model."""
@@ -43,11 +49,20 @@ class ChatCommand(OperationCommand):
         settings["session_id"] = session.session_id
         try:
             for turn in _read_turns(session.session_id):
-                _take_turn(settings | turn, options)
+                _take_turn(_arguments_for(turn, settings), options)
         finally:
             if not options.quiet:
                 echo(f"To go on: mlkit session chat {session.session_id[:8]}", err=True)
         return 0
+
+
+def _arguments_for(turn: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a turn's arguments with the chat's settings. A retry must be able to give another reply."""
+    arguments = settings | turn
+    if turn.get("retry"):
+        arguments["temperature"] = settings["temperature"] or RETRY_TEMPERATURE
+        arguments["seed"] = None
+    return arguments
 
 
 def _take_turn(arguments: dict[str, Any], options: OutputOptions) -> None:
@@ -69,7 +84,7 @@ def _take_turn(arguments: dict[str, Any], options: OutputOptions) -> None:
 
 
 def _read_turns(session_id: str) -> Iterator[dict[str, Any]]:
-    """Yield the arguments of each turn that the user types: a prompt, or the results of all the model's tool calls."""
+    """Yield the arguments of each turn that the user types: a prompt, all the tool calls' results, or a retry."""
     tool_results: list[str] = []
     images: list[str] = []
     for line in _read_lines():
@@ -80,6 +95,14 @@ def _read_turns(session_id: str) -> Iterator[dict[str, Any]]:
             if len(tool_results) >= _open_tool_calls(session_id):
                 yield {"tool_result": tool_results}
                 tool_results = []
+        elif line == "/retry":
+            tool_results = []
+            yield {"retry": True}
+        elif line == "/clear":
+            clear(session_id, Progress())
+            tool_results = []
+            images = []
+            echo("The conversation begins again.", err=True)
         elif re.fullmatch(r"/(\w+|\?)", line):  # /help and any unknown command show the help.
             echo(HELP, err=True)
         else:

@@ -108,7 +108,7 @@ def turns_of(conversation_id: str) -> list[StoredTurn]:
 
 
 def add_turn(conversation_id: str, turn: StoredTurn) -> None:
-    """Store a turn durably. Raise if the conversation was closed meanwhile."""
+    """Store a turn durably, in place of any with its number. Raise if the conversation was closed meanwhile."""
     with transaction(durable=True) as db:
         if not _touch(db, conversation_id):
             raise _closed_error(conversation_id)
@@ -122,7 +122,13 @@ def add_turn(conversation_id: str, turn: StoredTurn) -> None:
             json.dumps(turn.tool_results),
             json.dumps(turn.images),
         )
-        db.execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        db.execute("INSERT OR REPLACE INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+
+def clear_turns(conversation_id: str) -> None:
+    """Delete a conversation's turns. Its model, system prompt and tools stay."""
+    with transaction(durable=True) as db:
+        db.execute("DELETE FROM turns WHERE conversation_id = ?", (conversation_id,))
 
 
 def touch(conversation_id: str) -> None:

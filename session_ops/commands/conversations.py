@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from mlkit_core.errors import BadInput
 from mlkit_core.idempotency import idempotent
+from mlkit_core.locks import waiting_for
 from mlkit_core.operation import Request
 from mlkit_core.page import PageRequest
 from mlkit_core.progress import Progress
@@ -77,6 +78,12 @@ def open_chat(request: ChatRequest, progress: Progress) -> Session:
         return _as_session(store.find_open(request.session_id))
     options = request.model_dump(include=set(CreateRequest.model_fields), exclude_unset=True)
     return create(CreateRequest.parse(options), progress)
+
+
+def clear(session_id: str, progress: Progress) -> None:
+    """Make a conversation begin again, once any reply that is being written has been stored."""
+    with waiting_for(f"conversation {session_id}", progress):
+        store.clear_turns(session_id)
 
 
 def list_open(request: PageRequest, progress: Progress) -> SessionPage:

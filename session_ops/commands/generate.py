@@ -32,7 +32,12 @@ def generate(request: GenerateRequest, progress: Progress) -> Generated:
             raise BadInput("invalid_argument", "The conversation has no adapter to compare with its base model.", hint)
 
         store.touch(session_id)
-        images = _read_images(request)
+        if request.retry:
+            last = _pop_last_turn(turns)
+            request = request.model_copy(update={"prompt": last.prompt, "tool_result": last.tool_results})
+            images = last.images
+        else:
+            images = _read_images(request)
         result = _answer(request, images, conversation, turns, progress)
         turn = store.StoredTurn(
             number=result.turn,
@@ -60,6 +65,13 @@ def _result_of_earlier_try(request: GenerateRequest, turns: list[store.StoredTur
                 raise request.id_was_used()
             return Generated.model_validate(turn.result)
     return None
+
+
+def _pop_last_turn(turns: list[store.StoredTurn]) -> store.StoredTurn:
+    """Take the last turn off the list. In the store it stays until its new reply is complete."""
+    if not turns:
+        raise BadInput("invalid_argument", "There is no reply to retry.", "Send a message first.")
+    return turns.pop()
 
 
 def _read_images(request: GenerateRequest) -> list[str]:

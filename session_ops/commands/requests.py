@@ -88,10 +88,12 @@ class GenerateRequest(Repeatable, _ReplyOptions, SessionRequest):
     """Also give the base model's reply. Only the adapter's joins the conversation."""
     tool_result: Annotated[list[_ToolResult], OneOrMany] = []
     """What a tool returned: one for each of the last reply's tool_calls, in their order."""
+    retry: Annotated[bool, Flag(for_commands=False, for_tools=False)] = False
+    """A chat sets this for /retry, in place of a prompt. The new reply replaces the last turn's."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if bool(self.prompt) == bool(self.tool_result):
+        if bool(self.prompt) == bool(self.tool_result) and not self.retry:
             raise ValueError(f"Give either a prompt or {flag('--tool-result')}")
         if self.image and not self.prompt:
             raise ValueError(f"{flag('--image')} needs a prompt")

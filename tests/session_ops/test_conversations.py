@@ -119,6 +119,28 @@ def test_chat_answers_each_line(mlkit, model, monkeypatch):
 
 
 @pytest.mark.slow
+def test_retry_replaces_the_last_reply_and_clear_begins_again(mlkit, create, monkeypatch):
+    session = create(system="Be brief.")
+
+    def chat(lines):
+        pipe_in(monkeypatch, lines)
+        outcome = mlkit("session chat", session, no_worker=True, max_tokens=12, seed=1)
+        return outcome, mlkit("session show", session).result
+
+    _, greedy = chat(b"One\nTwo\n")
+    _, retried = chat(b"/retry\n")
+    assert [turn["prompt"] for turn in retried["items"]] == ["One", "Two"]
+    assert retried["items"][0] == greedy["items"][0]
+    assert retried["items"][1]["reply"] != greedy["items"][1]["reply"]
+
+    _, cleared = chat(b"/clear\nOne\n")
+    assert [turn["reply"] for turn in cleared["items"]] == [greedy["items"][0]["reply"]]
+    assert cleared["system"] == "Be brief."
+    outcome, _ = chat(b"/clear\n/retry\n")
+    assert outcome.error(2)["message"] == "There is no reply to retry."
+
+
+@pytest.mark.slow
 def test_names_and_finished_runs_are_listed_and_usable(mlkit, train, create, model):
     run = train(max_steps=1).result
     assert mlkit("models register", "tuned", adapter=run["task_id"]).result["model"] == str(model)
