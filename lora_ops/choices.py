@@ -13,6 +13,7 @@ StreamWeights = Literal["auto", "on", "off"]
 Baseline = Literal["peft", "peft_checkpointing"]
 Quantization = Literal["none", "nf4"]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+Dashboard = Literal["tensorboard", "wandb"]
 Thinking = Literal["auto", "on", "off"]
 FixedDataObjective = Literal["sft", "dpo", "orpo", "simpo"]
 """These objectives learn from the data's own replies, and so have a loss that `eval` can measure."""

@@ -22,6 +22,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self
@@ -142,6 +143,29 @@ class Child:
                     return message["result"]
                 relay(message, progress)
         raise TimeoutError
+
+    def result_in_background(
+        self, progress: Progress, on_failure: Callable[[BaseException], None] = lambda error: None
+    ) -> Future[Any]:
+        """Return the future result of a child whose notes are to be shown as they come, while the caller goes on.
+
+        A thread shows them, and calls `on_failure` before the future gets an error.
+        """
+        future = Future[Any]()
+        only_notes = Progress()
+
+        def wait() -> None:
+            try:
+                with only_notes.copying_to(progress.show):
+                    future.set_result(self.result(only_notes))
+            except MlkitError as error:
+                try:
+                    on_failure(error)
+                finally:
+                    future.set_exception(error)
+
+        threading.Thread(target=wait, daemon=True).start()
+        return future
 
     def __enter__(self) -> Self:
         return self

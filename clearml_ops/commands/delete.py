@@ -12,11 +12,12 @@ from mlkit_core.errors import BadInput
 from mlkit_core.files import sole_writer
 from mlkit_core.home import home_folder
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, remove_checkpoint_adapter, writer_of
+from mlkit_core.outputs.hashes import is_plain_file
 from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import withdraw
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command
-from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, RUN_FILE, RecordedRun
+from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, RUN_FILE, TENSORBOARD_FOLDER, RecordedRun
 from mlkit_core.store.runs import ALIVE, Run, delete_run, find_run
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -40,8 +41,8 @@ def delete_task(request: DeleteRequest, progress: Progress) -> Deleted:
         else:
             _mark_adapter_with_its_run(run, folder)
         delete_run(run.id)
-        for log in (f"{run.id}.log", f"{run.id}.mirror.log"):
-            (home_folder("logs") / log).unlink(missing_ok=True)
+        for log in home_folder("logs").glob(f"{run.id}.*"):
+            log.unlink(missing_ok=True)
         if run.clearml_id:
             progress.warn(f"Its task in ClearML, {run.clearml_id}, stays.")
     return Deleted(
@@ -82,6 +83,8 @@ def _delete_files(run: Run, folder: Path, progress: Progress) -> list[str]:
             names += unchanged
             if changed := [name for name in ADAPTER.present_files(folder) if name not in unchanged]:
                 progress.warn(f"These files in {folder} may have been edited, so they stay: {', '.join(changed)}.")
+    events = [str(path.relative_to(folder)) for path in folder.glob(f"{TENSORBOARD_FOLDER}/{run.id}/events.out.*")]
+    names += [name for name in events if is_plain_file(folder, name)]
     deleted = withdraw(folder, kinds, names)
     for checkpoint in checkpoint_adapters(folder, run.id):
         deleted += [str(path.relative_to(folder)) for path in remove_checkpoint_adapter(checkpoint, progress.warn)]

@@ -82,7 +82,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Memory and precision": "memory memory_limit stream_weights dtype weight_dtype quantize",
             "Hardware and multi-GPU": "device backend nproc shard",
             "Output and checkpoints": "output overwrite checkpoint_every keep_checkpoints resume",
-            "Tracking": "name project tag track",
+            "Tracking": "name project tag track report_to",
             "Launching": "config plan detach queue clearml_queue request_id",
         },
         examples=(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from clearml_ops.domain.entities import CHECKPOINT
 from clearml_ops.tracking.launch import Tracking
+from lora_ops.launch.dashboards import Dashboards
 from lora_ops.launch.function_flags import function_flags
 from lora_ops.launch.job import Job, claim_job
 from lora_ops.launch.queue import take_slot, wait_for_slot
@@ -46,6 +47,7 @@ def train_here(
         if adoption and adoption.owns_job:
             job = replace(job, resume_command=_resume_command_of_job(adoption.task_id, job))
         tracking = Tracking(job.task_id, progress, adoption, parent)
+        dashboards = Dashboards(job, progress)
         try:
             with _recording(job) as recorder, progress.copying_to(recorder.log), ExitStack() as held_slot:
                 _record_origin(request, job, recorder)
@@ -55,8 +57,9 @@ def train_here(
                     on_start(job, is_queued)
                 if request.queue and is_queued:
                     wait_for_slot(recorder, request.queue, held_slot, progress)
-                result = _train(job, recorder, tracking, progress)
+                result = _train(job, recorder, tracking, dashboards, progress)
         finally:
+            dashboards.finish()
             clearml_task_id = tracking.finish()
     return result.model_copy(update={"clearml_task_id": clearml_task_id, "warnings": job.warnings})
 
@@ -100,7 +103,9 @@ def _record_origin(request: TrainRequest, job: Job, recorder: RunRecorder) -> No
         copy_points(job.copy_of, job.task_id, job.resumed.step)
 
 
-def _train(job: Job, recorder: RunRecorder, tracking: Tracking, progress: Progress) -> TrainResult:
+def _train(
+    job: Job, recorder: RunRecorder, tracking: Tracking, dashboards: Dashboards, progress: Progress
+) -> TrainResult:
     progress.note(f"Task {job.task_id}: training {job.settings.model}")
     ask_for_huge_pages()
     with _cancellable(job, recorder, progress), ExitStack() as while_loading:
@@ -109,6 +114,7 @@ def _train(job: Job, recorder: RunRecorder, tracking: Tracking, progress: Progre
 
         def on_training() -> None:
             while_loading.close()
+            dashboards.start()
             if job.settings.track:
                 tracking.start()
 

@@ -19,6 +19,7 @@ Settings = dict[str, Any]
 
 _MAY_CHANGE_ON_RESUME = {
     "track",
+    "report_to",
     "device",
     "backend",
     "memory",

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, WithJsonS
 from lora_ops.architectures.lora import ALL_LINEAR
 from lora_ops.choices import (
     Backend,
+    Dashboard,
     DType,
     MemoryPolicy,
     MetricName,
@@ -312,6 +313,8 @@ class TrainSettings(HardwareOptions, StepOptions, RolloutOptions, DataOptions):
     """A tag for the run."""
     track: Switch = True
     """Mirror the run to ClearML, if that is configured."""
+    report_to: Annotated[list[Dashboard], CommaSeparated, Flag("tensorboard|wandb")] = []
+    """Also send the curves to this dashboard. TensorBoard's files go to OUTPUT/tensorboard."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -91,6 +91,25 @@ def curves(run_id: str, metric: str) -> dict[str, list[tuple[int, float | None]]
         return {variant: db.execute(query, (run_id, metric, variant)).fetchall() for (variant,) in variants}
 
 
+def points_after(run_id: str, last_steps: Mapping[Series, int]) -> list[MetricPoint]:
+    """Return the points of each curve after its step in `last_steps`, or all of them if it has none, in step order."""
+    query = "SELECT metric, variant, step, value, time FROM metrics"
+    query += " WHERE run_id = ? AND metric = ? AND variant = ? AND step > ?"
+    points = []
+    with transaction() as db:
+        for metric, variant in db.execute("SELECT metric, variant FROM series WHERE run_id = ?", (run_id,)).fetchall():
+            last_step = last_steps.get((metric, variant), SINGLE_STEP)
+            points += [MetricPoint(*row) for row in db.execute(query, (run_id, metric, variant, last_step))]
+    return sorted(points, key=lambda point: point.step)
+
+
+def single_values(run_id: str) -> dict[str, float]:
+    """Return the figures that a finished run has reported without a step, by their names."""
+    query = "SELECT variant, value FROM metrics WHERE run_id = ? AND metric = ? AND value NOT NULL"
+    with transaction() as db:
+        return dict(db.execute(query, (run_id, SINGLE_VALUES)).fetchall())
+
+
 def unsent_points(run_id: str, limit: int) -> list[MetricPoint]:
     """Return up to `limit` of a run's points that ClearML does not have yet."""
     with transaction() as db:

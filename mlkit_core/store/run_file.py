@@ -13,6 +13,8 @@ CHECKPOINT_FILE = "mlkit_checkpoint.safetensors"
 BEST_FILE = "mlkit_best.safetensors"
 PARENT_FOLDER = "mlkit_parent"
 """An unfinished run keeps a copy of the adapter that it continues in this subfolder."""
+TENSORBOARD_FOLDER = "tensorboard"
+"""This subfolder has a folder of event files for each run."""
 REFERENCE_FILE = "mlkit_reference.safetensors"
 """If a DPO adapter continued another adapter, this file holds that one's weights."""
 
