@@ -236,6 +236,11 @@ class Operation(Generic[RequestT, ResultT]):
     """The tool's schema marks these arguments as required, though the request leaves them optional."""
 
     def run(self, request: RequestT, progress: Progress) -> ResultT:
-        """Import the handler and call it."""
+        """Import the handler and call it. A result that has warnings gets every one that the handler gave."""
         handler: Callable[[RequestT, Progress], ResultT] = pkgutil.resolve_name(self.handler)
-        return handler(request, progress)
+        with progress.collecting_warnings() as given:
+            result = handler(request, progress)
+        own = getattr(result, "warnings", None)
+        if own is None:
+            return result
+        return result.model_copy(update={"warnings": own + [each for each in given if each not in own]})
