@@ -13,6 +13,8 @@ from mlkit_core.text import decode_text
 
 HOSTED_API = "https://api.clear.ml"
 OFFLINE_VARIABLE = "CLEARML_OFFLINE_MODE"
+FILES_ALIAS_VARIABLE = "MLKIT_FILES_ALIAS"
+"""A job's script sets this to the address that the task's author has for the file server, if the worker has another."""
 SETUP_HINT = "Run clearml-init, or set CLEARML_API_HOST, CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY."
 
 _TRUE_WORDS = ("1", "true", "t", "yes", "y", "on")
@@ -27,8 +29,11 @@ class ServerSettings:
     api: str
     web: str | None
     files: str
+    """Uploads are registered under this address of the file server."""
+    own_files: str
+    """This machine reaches the file server here. It differs from `files` only in a job, by `FILES_ALIAS_VARIABLE`."""
     file_servers: tuple[str, ...]
-    """Only these file servers are sent the token. They are `files` and the configured legacy ones."""
+    """Only these file servers are sent the token. They are `own_files` and the configured legacy ones."""
     substitutions: tuple[Mapping[str, Any], ...]
     """These are the rules of sdk.storage.path_substitution, which rewrite the start of a stored file's address."""
     default_output: str | None
@@ -83,12 +88,18 @@ def find_settings() -> ServerSettings | None:
     if default_output and default_output.lower() in (*_TRUE_WORDS, *_FALSE_WORDS):
         default_output = None  # The SDK also accepts a boolean here, which names no destination.
 
+    substitutions = [dict(rule) for rule in config.items("sdk.storage.path_substitution")]
+    alias = os.environ.get(FILES_ALIAS_VARIABLE)
+    if alias:
+        substitutions.append({"registered_prefix": f"{alias}/", "local_prefix": f"{file_server}/"})
+
     return ServerSettings(
         api=api,
         web=web.rstrip("/") if web else None,
-        files=file_server,
+        files=alias or file_server,
+        own_files=file_server,
         file_servers=(file_server, *legacy_file_servers),
-        substitutions=tuple(dict(rule) for rule in config.items("sdk.storage.path_substitution")),
+        substitutions=tuple(substitutions),
         default_output=default_output,
         keys=keys,
         token=token,

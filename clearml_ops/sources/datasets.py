@@ -7,9 +7,11 @@ from pathlib import Path
 
 from clearml_ops.domain.entities import SUCCEEDED, Dataset
 from clearml_ops.sources.interface import Query
+from clearml_ops.sources.projects import output_destination
 from clearml_ops.sources.sdk import through_sdk
 from clearml_ops.sources.server import ServerSource
 from clearml_ops.sources.server_values import padded_name
+from clearml_ops.sources.transfer import require_storage_package
 from mlkit_core.errors import BadInput, Failed, NotFound
 from mlkit_core.home import home_folder
 from mlkit_core.locks import waiting_for
@@ -67,7 +69,11 @@ def fetch_dataset(source: ServerSource, dataset_id: str, progress: Progress) -> 
             progress.note(f"Downloading the dataset {dataset_id}")
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            failure = Failed("download_failed", f"Cannot download the dataset {dataset_id}.", "Check the file server.")
+            hint = (
+                "Check this machine's access to the dataset's storage. If it was uploaded under another address of "
+                "the file server, add that to sdk.storage.path_substitution in clearml.conf."
+            )
+            failure = Failed("download_failed", f"Cannot download the dataset {dataset_id}.", hint)
             through_sdk("download_dataset", failure, progress, dataset_id=dataset_id, target=str(partial))
             partial.rename(folder)
     return folder
@@ -88,7 +94,10 @@ def upload_dataset(
         return existing[0].id
 
     progress.note(f"Uploading {path.name} as a dataset")
-    failure = Failed("upload_failed", f"Cannot upload {path} as a dataset.", "Check the file server, and try again.")
+    destination = output_destination(source.client, project)
+    require_storage_package(destination)
+    hint = f"Check that this machine may write to {destination}, and try again."
+    failure = Failed("upload_failed", f"Cannot upload {path} as a dataset.", hint)
     dataset_id = through_sdk(
         "upload_dataset",
         failure,
@@ -98,6 +107,6 @@ def upload_dataset(
         project=padded_name(project),
         name=padded_name(path.name),
         tag=tag,
-        destination=source.client.settings.default_output,
+        destination=destination,
     )
     return str(dataset_id)

@@ -5,11 +5,13 @@ other functions here run in the child.
 """
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from clearml_ops.server.settings import ServerSettings, find_settings
 from mlkit_core.errors import Failed, MlkitError
 from mlkit_core.process import Channel, Child
 from mlkit_core.progress import Progress
@@ -47,16 +49,48 @@ def _disable_update_check() -> None:
     CheckPackageUpdates._package_version_checked = True
 
 
-def download(uri: str, target: str) -> bool:
-    """Download a file from cloud storage, and return whether that worked."""
+def _follow_settings(settings: ServerSettings) -> None:
+    """Give the SDK the CA bundle and the path substitutions that mlkit's own client uses."""
+    if settings.verify is not True:
+        # The SDK's storage code ignores verify_certificate, and requests prefers its own variables to both.
+        os.environ["CLEARML_API_HOST_VERIFY_CERT"] = str(settings.verify)
+        os.environ.pop("CURL_CA_BUNDLE", None)
+        if general_bundle := os.environ.pop("REQUESTS_CA_BUNDLE", None):
+            os.environ.setdefault("AWS_CA_BUNDLE", general_bundle)
     from clearml.storage.helper import StorageHelper
 
-    return bool(StorageHelper.get(uri).download_to_file(uri, target))
+    if settings.own_files != settings.files:
+        StorageHelper.add_path_substitution(f"{settings.files}/", f"{settings.own_files}/")
+
+
+def _storage_for(uri: str) -> Any:
+    """Return the SDK's helper for an address. The SDK gives None if it lacks the library or the credentials."""
+    from clearml.storage.helper import StorageHelper
+
+    if helper := StorageHelper.get(uri):
+        return helper
+    raise Failed("no_storage", "it has no credentials for that storage, or cannot reach it", "Check them.")
+
+
+def download(uri: str, target: str) -> bool:
+    """Download a file from cloud storage, and return whether that worked."""
+    _storage_for(uri)
+    # The cache must not answer, because a job's checkpoints reuse their names.
+    cached = load_sdk().StorageManager.get_local_copy(uri, extract_archive=False, force_download=True)
+    return bool(cached and shutil.move(cached, target))
 
 
 def upload(source: str, uri: str) -> str:
     """Upload a file to cloud storage. Return its address, or an empty string if that failed."""
+    _storage_for(uri)
     return str(load_sdk().StorageManager.upload_file(source, uri, retries=1) or "")
+
+
+def delete(uris: list[str]) -> bool:
+    """Delete files from cloud storage. One that is missing is ignored."""
+    for uri in uris:
+        _storage_for(uri).delete(uri, silent=True)
+    return True
 
 
 def download_dataset(dataset_id: str, target: str) -> bool:
@@ -68,7 +102,7 @@ def download_dataset(dataset_id: str, target: str) -> bool:
     return True
 
 
-def upload_dataset(project: str, name: str, tag: str, folder: str, files: list[str], destination: str | None) -> str:
+def upload_dataset(project: str, name: str, tag: str, folder: str, files: list[str], destination: str) -> str:
     """Create a finalized dataset from `files`, which lie in `folder`, and return its id."""
     dataset = load_sdk().Dataset.create(
         dataset_name=name, dataset_project=project, dataset_tags=[tag], output_uri=destination
@@ -90,8 +124,11 @@ def main(call: tuple[str, dict[str, Any]], channel: Channel) -> Any:
     actions: dict[str, Callable[..., Any]] = {
         "download": download,
         "upload": upload,
+        "delete": delete,
         "download_dataset": download_dataset,
         "upload_dataset": upload_dataset,
     }
     action, arguments = call
+    if settings := find_settings():
+        _follow_settings(settings)
     return actions[action](**arguments)

@@ -1,8 +1,10 @@
-"""Copies one file to or from an address: on a file server, in cloud storage or on a mounted disk."""
+"""Copies files to and from an address, and deletes them: on a file server, in cloud storage or on a mounted disk."""
 
+import importlib.util
 import shutil
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,12 +18,15 @@ from clearml_ops.sources.interface import Source
 from clearml_ops.sources.sdk import through_sdk
 from clearml_ops.sources.server import ServerSource
 from mlkit_core.confinement import permitted
-from mlkit_core.errors import BadInput, Failed, Misconfigured, NotFound, Unavailable
+from mlkit_core.errors import BadInput, Failed, Misconfigured, MlkitError, NotFound, Unavailable
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from mlkit_core.text import file_digest
 
 MIB = 2**20
+STORAGE_PACKAGES = {"s3": "boto3", "gs": "google-cloud-storage", "azure": "azure-storage-blob"}
+"""The SDK needs this package for each scheme of cloud storage."""
+_STORAGE_MODULES = {"s3": "boto3", "gs": "google.cloud.storage", "azure": "azure.storage.blob"}
 
 
 def upload_file(client: Client, path: Path, uri: str) -> None:
@@ -40,6 +45,32 @@ def upload_file(client: Client, path: Path, uri: str) -> None:
             raise Failed("upload_failed", message, "Check the output destination.") from error
     else:
         _transfer_with_sdk("upload", uri, Progress(), source=str(path))
+
+
+def delete_files(client: Client, uris: Sequence[str]) -> None:
+    """Try to delete files that mlkit has uploaded to one place. A failure is ignored, since it only wastes space."""
+    uris = [_apply_substitutions(uri, client.settings.substitutions) for uri in uris]
+    scheme = urlsplit(uris[0]).scheme
+    with suppress(MlkitError, OSError):
+        if scheme in STORAGE_PACKAGES:
+            failure = Failed("delete_failed", "ClearML's SDK could not delete a file.", "Check the storage.")
+            through_sdk("delete", failure, Progress(), uris=uris)
+            return
+        for uri in uris:
+            if scheme in ("http", "https"):
+                client.delete(uri)
+            else:
+                Path(url2pathname(urlsplit(uri).path)).unlink(missing_ok=True)
+
+
+def require_storage_package(uri: str) -> None:
+    """Raise if the address is in cloud storage, and the library that the SDK needs for it is not installed."""
+    scheme = urlsplit(uri).scheme
+    with suppress(ModuleNotFoundError):  # A dotted name raises if its parent is missing.
+        if scheme not in _STORAGE_MODULES or importlib.util.find_spec(_STORAGE_MODULES[scheme]):
+            return
+    message = f"{uri} needs {STORAGE_PACKAGES[scheme]}, which is not installed."
+    raise Misconfigured("missing_extra", message, f"Run: pip install 'clearml[{scheme}]'")
 
 
 def fetch_checked(source: Source, artifact: Artifact, target: Path, progress: Progress) -> None:
@@ -78,7 +109,7 @@ def _fetch(source: Source, uri: str, target: Path, progress: Progress) -> None:
     parts = urlsplit(uri)
     if parts.scheme in ("http", "https") and isinstance(source, ServerSource):
         _fetch_over_http(source.client, uri, target, progress)
-    elif parts.scheme in ("s3", "gs", "azure"):
+    elif parts.scheme in STORAGE_PACKAGES:
         _transfer_with_sdk("download", uri, progress, target=str(target))
     elif parts.scheme in ("file", ""):
         path = permitted(url2pathname(parts.path))
@@ -114,8 +145,8 @@ def _fetch_over_http(client: Client, url: str, target: Path, progress: Progress)
 
 def _transfer_with_sdk(action: str, uri: str, progress: Progress, **arguments: str) -> None:
     """Have ClearML's SDK "upload" to or "download" from cloud storage."""
-    extra = urlsplit(uri).scheme
-    hint = f"Check the storage credentials in clearml.conf, and that this is installed: pip install 'clearml[{extra}]'"
+    require_storage_package(uri)
+    hint = "Check the address, and the storage's credentials in clearml.conf."
     failure = Failed(f"{action}_failed", f"ClearML's SDK could not {action} {uri}.", hint)
     through_sdk(action, failure, progress, uri=uri, **arguments)
 

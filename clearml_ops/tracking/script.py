@@ -1,4 +1,4 @@
-"""Provides what a ClearML agent needs to run a task: a script, its requirements, and a copy of this mlkit.
+"""Provides what a ClearML agent needs to run a task: a script, and a copy of this mlkit.
 
 mlkit is on no package index, so the installed code is zipped and uploaded, and the script downloads it.
 """
@@ -19,9 +19,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import requests
-from packaging.requirements import Requirement
 
 from clearml_ops.server.client import Client
+from clearml_ops.server.settings import FILES_ALIAS_VARIABLE
 from clearml_ops.sources.transfer import upload_file
 
 ENTRY_POINT = "mlkit_job.py"
@@ -35,22 +35,49 @@ import subprocess
 import sys
 import tempfile
 
-URL = "{url}"
+FILE_SERVER = {file_server!r}
+PACKAGE = {package!r}
 SHA256 = "{sha256}"
 FILES = {files}
 FLAGS = {flags}
 
+# This runs in another process, because ClearML's SDK patches the one that imports it. It looks on the worker's own
+# file server too, which may be the same one under another address, and prints the one that had the package.
+FETCH = """
+import os, shutil, sys
+import clearml
+from clearml.backend_api import Session
+from clearml.config import config
+
+verify = os.environ.get("CLEARML_API_HOST_VERIFY_CERT") or str(config.get("api.verify_certificate", True))
+if verify.lower() not in ("true", "1"):
+    os.environ["CLEARML_API_HOST_VERIFY_CERT"] = os.path.expanduser(verify)
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        os.environ.pop(name, None)
+file_server, package, target = sys.argv[1:]
+for server in dict.fromkeys([Session.get_files_server_host().rstrip("/"), file_server]):
+    try:
+        shutil.copy(clearml.StorageManager.get_local_copy(server + package, extract_archive=False), target)
+    except Exception:
+        continue
+    print(server)
+    break
+"""
+
 with tempfile.TemporaryDirectory() as folder:
     archive = os.path.join(folder, "mlkit.zip")
-    # In another process, because ClearML's SDK patches the one that imports it.
-    fetch = (
-        "import clearml, shutil, sys; "
-        "shutil.copy(clearml.StorageManager.get_local_copy(sys.argv[1], extract_archive=False), sys.argv[2])"
-    )
-    subprocess.run([sys.executable, "-c", fetch, URL, archive], check=True)
+    fetch = subprocess.run([sys.executable, "-c", FETCH, FILE_SERVER, PACKAGE, archive], capture_output=True, text=True)
+    if not os.path.exists(archive):
+        print(fetch.stdout + fetch.stderr, file=sys.stderr)
+        sys.exit(
+            "This worker cannot download " + FILE_SERVER + PACKAGE + ". In its clearml.conf, set api.files_server to "
+            "its address for that file server, and api.verify_certificate to the CA bundle if that is private."
+        )
     with open(archive, "rb") as file:
         if hashlib.sha256(file.read()).hexdigest() != SHA256:
-            sys.exit(URL + " is not the mlkit that created this task.")
+            sys.exit(FILE_SERVER + PACKAGE + " is not the mlkit that created this task.")
+    if fetch.stdout.splitlines()[-1] != FILE_SERVER:
+        os.environ["{alias_variable}"] = FILE_SERVER
     shutil.unpack_archive(archive, folder)
     sys.path.insert(0, folder)
     from mlkit_cli.main import run
@@ -78,27 +105,34 @@ class UserCode(NamedTuple):
 NO_USER_CODE = UserCode()
 
 
-def job_script(client: Client, code: UserCode = NO_USER_CODE) -> dict[str, Any]:
+def job_script(client: Client, requirements: Sequence[str], code: UserCode = NO_USER_CODE) -> dict[str, Any]:
     """Return the `script` field of a task.
 
     It names no repository, because the agent would clone that. The agent then takes `diff` as the script's text.
     """
     # Latin-1 keeps any file's very bytes, and so its hash, while ASCII source stays readable.
     files = pformat({name: content.decode("latin-1") for name, content in code.files.items()}, width=120)
-    text = _SCRIPT.format(url=_package_url(client), sha256=_package_digest(), files=files, flags=list(code.flags))
+    text = _SCRIPT.format(
+        file_server=client.settings.files,
+        package=_package_path(),
+        alias_variable=FILES_ALIAS_VARIABLE,
+        sha256=_package_digest(),
+        files=files,
+        flags=list(code.flags),
+    )
     return {
         "repository": "",
         "entry_point": ENTRY_POINT,
         "working_dir": ".",
         "binary": f"python{sys.version_info.major}.{sys.version_info.minor}",
         "diff": text.encode("ascii", "backslashreplace").decode(),
-        "requirements": {"pip": "\n".join(_requirements()) + "\n"},
+        "requirements": {"pip": "\n".join(requirements) + "\n"},
     }
 
 
 def upload_package(client: Client) -> None:
     """Upload the zip of this mlkit, unless the file server already has this version of it."""
-    url = _package_url(client)
+    url = client.settings.files + _package_path()
     with suppress(requests.RequestException):
         if url.startswith("http") and client.fetch(url).content == _package():
             return
@@ -108,8 +142,8 @@ def upload_package(client: Client) -> None:
         upload_file(client, path, url)
 
 
-def _package_url(client: Client) -> str:
-    return f"{client.settings.files}/mlkit/packages/mlkit-{_package_digest()[:16]}.zip"
+def _package_path() -> str:
+    return f"/mlkit/packages/mlkit-{_package_digest()[:16]}.zip"
 
 
 def _package_digest() -> str:
@@ -144,17 +178,3 @@ def _metadata_file(distribution: metadata.Distribution) -> str:
     lines = ["Metadata-Version: 2.1", "Name: mlkit-cli", f"Version: {distribution.version}"]
     lines += [f"Requires-Dist: {requirement}" for requirement in distribution.requires or ()]
     return "\n".join(lines) + "\n"
-
-
-def _requirements() -> list[str]:
-    """Return mlkit's requirements, pinned to the versions that are installed here.
-
-    A local suffix such as +cpu is left out, because the worker chooses its own build.
-    """
-    lines = []
-    for requirement in map(Requirement, metadata.requires("mlkit-cli") or ()):
-        if not requirement.marker or requirement.marker.evaluate({"extra": "hub"}):
-            with suppress(metadata.PackageNotFoundError):
-                public_version = metadata.version(requirement.name).partition("+")[0]
-                lines.append(f"{requirement.name}=={public_version}")
-    return lines

@@ -1,15 +1,15 @@
 """Creates the ClearML task for a run, and writes the run's parameters to it."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from clearml_ops.domain.entities import DATASET_SCHEME, PARAMETER_SECTION
 from clearml_ops.server.client import Client
+from clearml_ops.sources.projects import find_or_create_project, output_destination
 from clearml_ops.sources.server_values import padded_name
+from clearml_ops.tracking.requirements import job_requirements
 from clearml_ops.tracking.script import NO_USER_CODE, UserCode, job_script
-from mlkit_core.errors import BadInput
 from mlkit_core.text import digest_of
 
 RECORDED_PARAMETERS = "mlkit"
@@ -38,11 +38,13 @@ def create_task(
     for entry in _hyperparams(parameters, PARAMETER_SECTION):
         section = hyperparams.setdefault(entry["section"], {})
         section[entry["name"]] = entry
-    script = job_script(client, code) | {"version_num": facts.get("commit", ""), "branch": facts.get("branch", "")}
+    requirements = job_requirements(output_destination(client, project), parameters.get("report_to", []))
+    script = job_script(client, requirements, code)
+    script |= {"version_num": facts.get("commit", ""), "branch": facts.get("branch", "")}
     created = client.call_once(
         "tasks.create",
         name=padded_name(name),
-        project=_find_or_create_project(client, padded_name(project)),
+        project=find_or_create_project(client, project),
         type="training",
         tags=list(tags),
         script=script,
@@ -73,23 +75,6 @@ def create_once(client: Client, request_key: str | None, create: Callable[[list[
     query = {"system_tags": tags, "only_fields": ["id"], "order_by": ["created"], "search_hidden": True}
     earlier = client.call("tasks.get_all_ex", **query)["tasks"]
     return str(earlier[0]["id"]) if earlier else create(tags)
-
-
-def _find_or_create_project(client: Client, name: str) -> str:
-    if project_id := _find_project(client, name):
-        return project_id
-    try:
-        return str(client.call("projects.create", name=name, description="")["id"])
-    except BadInput:
-        if project_id := _find_project(client, name):  # Another run has just created it.
-            return project_id
-        raise
-
-
-def _find_project(client: Client, name: str) -> str | None:
-    pattern = f"^{re.escape(name.strip('/'))}$"
-    projects = client.call("projects.get_all", name=pattern, only_fields=["id"], search_hidden=True)["projects"]
-    return str(projects[0]["id"]) if projects else None
 
 
 def _hyperparams(parameters: Mapping[str, Any], section: str) -> list[dict[str, str]]:
