@@ -23,6 +23,9 @@ from mlkit_core.units import format_duration
 FOLLOW_SECONDS = 1.0
 MAX_LOG_DELAY = timedelta(seconds=30)
 """A log line may reach the server this long after newer lines have."""
+AGENT_SECONDS = 20
+"""Once a job has ended, its log is followed until its agent's last line, or until it has been silent this long."""
+_AGENTS_LAST_LINES = ("Process completed successfully", "Process terminated by user", "Process failed, exit code")
 
 
 def id_fields(source: Source, task: TaskRecord) -> dict[str, Any]:
@@ -112,22 +115,33 @@ def task_log(request: LogsRequest, progress: Progress) -> Log:
 
 
 def _follow_log(source: Source, task_id: str, known: list[LogLine], progress: Progress) -> None:
-    """Emit the lines that come after `known`, until the task ends. Polls overlap, so that no late line is missed."""
-    has_ended = False
-    while not has_ended and not progress.stop_requested:
+    """Emit the lines that come after `known`, until the log is whole. Polls overlap, so no late line is missed."""
+    last_news = time.monotonic()
+    is_complete = False
+    while not is_complete and not progress.stop_requested:
         time.sleep(FOLLOW_SECONDS)
         since = max(known[0].time, known[-1].time - MAX_LOG_DELAY) if known else None
         try:
             # The status is read first, so that the last poll has all the lines.
-            status = read_task(source, task_id).details.status
+            task = read_task(source, task_id).details
             lines = source.log(task_id, since=since)
         except Unavailable as outage:
             progress.warn(f"{outage.message} Still following.")
             continue
-        has_ended = status in ENDED
-        for line in _new_lines(lines, known):
+        new_lines = _new_lines(lines, known)
+        for line in new_lines:
             progress.emit(line)
         known = lines or known
+        if new_lines or task.status not in ENDED:
+            last_news = time.monotonic()
+        # A job ends its task before it exits, and its agent sends the last lines only then.
+        awaits_agent = task.worker is not None and not _has_agents_last_line(known)
+        has_waited = time.monotonic() - last_news >= AGENT_SECONDS
+        is_complete = task.status in ENDED and (has_waited or not (awaits_agent or new_lines))
+
+
+def _has_agents_last_line(lines: list[LogLine]) -> bool:
+    return any(line.text.startswith(_AGENTS_LAST_LINES) for line in lines[-5:])
 
 
 def _new_lines(lines: list[LogLine], known: list[LogLine]) -> list[LogLine]:

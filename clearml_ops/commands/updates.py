@@ -93,6 +93,11 @@ def require_runnable(task: TaskRecord, progress: Progress, edited: Sequence[str]
             continue
         if path := _first_local_path(settings.get(name)):
             progress.warn(f"Its {name} is {path}, so the job fails on a worker that does not have that path.")
+    ran_in_float32_on_cpu = task.gpu_count == 0 and settings.get("dtype") == "float32"
+    if ran_in_float32_on_cpu and f"{PARAMETER_SECTION}/dtype" not in edited:
+        progress.warn(
+            "It ran on a CPU, and its dtype stays float32, which is slow on a GPU. A clone can set dtype=auto."
+        )
 
 
 def _first_local_path(setting: object) -> str | None:

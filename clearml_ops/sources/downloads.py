@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from clearml_ops.domain.entities import SUCCEEDED, Artifact, Model
+from clearml_ops.domain.entities import CHECKPOINT, ENDED, SUCCEEDED, Artifact, Model, TaskDetails
 from clearml_ops.sources.datasets import fetch_dataset
 from clearml_ops.sources.interface import Source
 from clearml_ops.sources.lookup import find_task, server_source
@@ -29,6 +29,7 @@ from mlkit_core.outputs.publishing import in_the_way
 from mlkit_core.outputs.records import remember, remembered
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
+from mlkit_core.store.run_file import CHECKPOINT_FILE
 from mlkit_core.text import digest_of
 
 SavedFiles = dict[Path, bool]
@@ -48,12 +49,12 @@ class Destination(NamedTuple):
 def fetch_model(reference: str, progress: Progress) -> Path:
     """Return a cached folder with a ClearML model, or with the last model that a task made.
 
-    A model is downloaded again only if it has been uploaded again.
+    A model is downloaded again only if it has been uploaded again. For a stopped job, the folder has its checkpoint.
     """
     source, found = find_models("clearml", reference)
     model = found.main_model()
     if not model:
-        raise _task_has_no_model(reference)
+        return _fetch_checkpoint(reference, progress)
     version = digest_of(model.model_dump_json(include={"id", "url", "created", "metadata"}))
     folder = home_folder("fetched", version)
     with waiting_for(f"adapter {folder}", progress):
@@ -61,6 +62,21 @@ def fetch_model(reference: str, progress: Progress) -> Path:
         was_interrupted = (folder / STAGING).exists()
         if was_interrupted or not has_weights:
             save_model(source, model, Destination(folder, extract=True, overwrite=True, is_cache=True), progress)
+    return folder
+
+
+def _fetch_checkpoint(reference: str, progress: Progress) -> Path:
+    """Return a cached folder with the checkpoint of a stopped job. Raise for any other task without a model."""
+    source, record = find_task("clearml", reference)
+    artifact = next((each for each in record.artifacts if each.key == CHECKPOINT), None)
+    if artifact is None or record.details.status != "stopped":
+        raise _task_has_no_model(record.details)
+    folder = home_folder("fetched", digest_of(artifact.model_dump_json()))
+    with waiting_for(f"adapter {folder}", progress):
+        if (folder / STAGING).exists() or not (folder / CHECKPOINT_FILE).exists():
+            save_artifacts(
+                source, [artifact], Destination(folder, extract=True, overwrite=True, is_cache=True), progress
+            )
     return folder
 
 
@@ -110,15 +126,16 @@ def save_dataset(dataset_id: str, destination: Destination, progress: Progress) 
     return {destination.folder / name: True for name in names}
 
 
-def _task_has_no_model(reference: str) -> MlkitError:
+def _task_has_no_model(task: TaskDetails) -> MlkitError:
     """Return the error for a task without an output model, which says whether the task is unfinished."""
-    _, record = find_task("clearml", reference)
-    task = record.details
     if task.status not in SUCCEEDED:
         message = f"The task {task.id} has no adapter: its status is {task.status}."
-        return BadInput("run_unfinished", message, f"Wait for it with: {command('tasks wait')} {task.id}")
+        hint = f"Wait for it with: {command('tasks wait')} {task.id}"
+        if task.status in ENDED:
+            hint = f"See why with: {command('tasks show')} {task.id}"
+        return BadInput("run_unfinished", message, hint)
     hint = f"List the models with: {command('models list')}"
-    return NotFound("adapter_not_found", f"The task {reference} has made no model.", hint)
+    return NotFound("adapter_not_found", f"The task {task.id} has made no model.", hint)
 
 
 def _relative_paths(source: Source, artifacts: list[Artifact]) -> list[Path]:

@@ -67,6 +67,8 @@ class TaskRecord:
     entry_point: str = ""
     """An agent would run this script. It is empty if the task has none."""
     is_dataset: bool = False
+    gpu_count: int | None = None
+    """The machine that ran the task had this many GPUs, if that is known."""
     run_status: str | None = None
     """mlkit records here how its run ended, because the server forgets that when the task is published."""
 

@@ -10,6 +10,8 @@ from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 
 _CAN_BE_ENQUEUED = ("created", "stopped", "failed", "queued")
+_WAITING_FOR_A_POD = "k8s pending scheduler"
+"""ClearML's Kubernetes agent gives this reason when it has made a task's pod, and moves the task to its own queue."""
 
 
 def list_queues(client: Client) -> list[Queue]:
@@ -49,10 +51,10 @@ def find_queue(client: Client, name: str, progress: Progress) -> Queue:
 def enqueue(client: Client, task_id: str, queue: Queue, only_a_draft: bool = False) -> str:
     """Put a task into a queue, and return its status afterwards.
 
-    A task that is running or is already in that queue is left alone, so this is safe to repeat. With `only_a_draft`, so
-    is any task that has been enqueued before.
+    A task that is running, waits for its pod or is already in that queue is left alone, so this is safe to repeat.
+    With `only_a_draft`, so is any task that has been enqueued before.
     """
-    fields = ["status", "status_message", "execution.queue.name"]
+    fields = ["status", "status_reason", "status_message", "execution.queue.name"]
     (task,) = client.call("tasks.get_all_ex", id=[task_id], only_fields=fields)["tasks"]
     status = str(task["status"])
     if only_a_draft and status != "created":
@@ -63,6 +65,8 @@ def enqueue(client: Client, task_id: str, queue: Queue, only_a_draft: bool = Fal
             raise Unavailable("still_stopping", message, "Try again once it has stopped.")
         return status
     if status == "queued" and task["execution"]["queue"]["id"] == queue.id:
+        return status
+    if status == "queued" and task.get("status_reason") == _WAITING_FOR_A_POD:
         return status
     if status not in _CAN_BE_ENQUEUED:
         message = f"The task {task_id} is {status}, so it cannot be enqueued."

@@ -4,7 +4,7 @@ The server leaves out a field that is not set, instead of sending null, so nearl
 """
 
 import hashlib
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from clearml_ops.domain.conditions import MetricSelector
@@ -16,11 +16,17 @@ from mlkit_core.store.history import SINGLE_STEP
 
 Document = dict[str, Any]
 
-# mlkit marks a task by two keys in its `runtime` properties, which a clone does not copy and a Reset clears.
+# mlkit marks a task by these keys in its `runtime` properties, which a clone does not copy and a Reset clears.
 RUN_MARK = "mlkit_run"
 """This key holds the local id of the run that the task mirrors."""
 STATUS_MARK = "mlkit_status"
 """This key holds the run's status, which the task's own status no longer tells once it is published."""
+CAUSE_MARK = "mlkit_cause"
+"""This key holds the error that ended a job, since its agent replaces the task's status reason by an exit code."""
+CAUSE_TIME_MARK = "mlkit_cause_time"
+"""This key holds the server's time of that error. A status that changed much later is that of another try."""
+_AGENTS_REASONS = ("worker execution exit code", "user abort")
+_AGENTS_DELAY = timedelta(minutes=2)
 
 # Requests always name the fields that they want, because a whole task carries its script and its git diff.
 _COMMON_FIELDS = ["name", "project.name", "tags", "system_tags", "created"]
@@ -28,7 +34,7 @@ _BASIC_TASK_FIELDS = [*_COMMON_FIELDS, "status", "type", "user.name", "comment",
 LISTED_TASK_FIELDS = [*_BASIC_TASK_FIELDS, f"runtime.{RUN_MARK}"]
 RECORD_FIELDS = [
     *_BASIC_TASK_FIELDS, "runtime", "script.version_num", "script.entry_point", "parent.id", "execution.queue.name",
-    "last_worker", "status_reason", "status_message", "started", "completed", "last_iteration",
+    "last_worker", "status_reason", "status_message", "status_changed", "started", "completed", "last_iteration",
     "hyperparams", "last_metrics", "execution.artifacts", "models.input.model.id", "models.output.model.id",
 ]  # fmt: skip
 OBJECTIVE_FIELDS = [f"runtime.{RUN_MARK}", *(f"hyperparams.{section}.objective" for section in OBJECTIVE_SECTIONS)]
@@ -83,6 +89,7 @@ def task_record(document: Document, web: str | None) -> TaskRecord:
         output_model_ids=_model_ids(document, "output"),
         entry_point=nested_get(document, "script.entry_point") or "",
         is_dataset="dataset" in (document.get("system_tags") or ()),
+        gpu_count=nested_get(document, "runtime.gpu_count"),
         run_status=nested_get(document, f"runtime.{STATUS_MARK}"),
     )
 
@@ -129,6 +136,11 @@ def _status_reason(document: Document) -> str | None:
     """Return why a task failed or stopped, from the two fields in which the server may say so."""
     if document.get("status") not in ("failed", "stopped"):
         return None
+    cause_time = _time(nested_get(document, f"runtime.{CAUSE_TIME_MARK}"))
+    changed = _time(document.get("status_changed"))
+    is_agents_reason = document.get("status_reason", "").startswith(_AGENTS_REASONS)
+    if is_agents_reason and cause_time and changed and changed - cause_time <= _AGENTS_DELAY:
+        return str(nested_get(document, f"runtime.{CAUSE_MARK}"))
     texts = [document.get("status_reason"), document.get("status_message")]
     distinct_texts = dict.fromkeys(text for text in texts if text)
     return ": ".join(distinct_texts) or None

@@ -43,6 +43,8 @@ def follow(mirror: Mirror, channel: Channel) -> None:
                 raise
             push = f"{command('tasks push')} {run.id}"
             _record_problem(run, f"Not all of the run is in ClearML. {error.message} To send the rest: {push}")
+            if not run.tracking_problem and not has_ended:
+                channel.warn(f"{error.message} mlkit keeps trying.")
             if has_ended:
                 seconds_since_end = time.time() - run.finished if run.finished else 0
                 if not _is_transient(error) or seconds_since_end > GIVE_UP_SECONDS:

@@ -12,6 +12,7 @@ from clearml_ops.server.client import Client
 from clearml_ops.server.settings import require_settings
 from clearml_ops.sources.interface import TaskRecord
 from clearml_ops.sources.server import ServerSource
+from clearml_ops.sources.server_documents import CAUSE_MARK, CAUSE_TIME_MARK, Document
 from clearml_ops.sources.transfer import fetch_checked, unpack
 from clearml_ops.tracking.script import ENTRY_POINT
 from clearml_ops.tracking.tasks import DATASETS_SECTION, RECORDED_PARAMETERS
@@ -89,15 +90,25 @@ class JobTask:
     def report_error(self, error: MlkitError) -> None:
         """End the task with the error as its reason, unless a mirror has already ended it.
 
-        The agent would give only the exit code as the reason.
+        The agent then replaces that reason by the exit code, so the error is also kept in the runtime properties.
         """
         if not self.owns_job:
             return
+        client = self.source.client
         with suppress(MlkitError):
-            task = self.source.tasks_starting_with([self.id])[0]
-            if task.details.status == "in_progress":
+            if self._read("status")["status"] == "in_progress":
                 status = "stopped" if isinstance(error, Interrupted) else "failed"
-                self.source.client.call(f"tasks.{status}", task=self.id, status_reason=str(error))
+                client.call(f"tasks.{status}", task=self.id, status_reason=str(error))
+            task = self._read("status", "status_changed", "runtime")
+            if task["status"] in ("failed", "stopped"):
+                marks = {CAUSE_MARK: str(error), CAUSE_TIME_MARK: task["status_changed"]}
+                client.call("tasks.edit", task=self.id, runtime=(task.get("runtime") or {}) | marks, force=True)
+
+    def _read(self, *fields: str) -> Document:
+        tasks: list[Document] = self.source.client.call("tasks.get_all", id=[self.id], only_fields=fields)["tasks"]
+        if not tasks:
+            raise NotFound("task_not_found", f"The task {self.id} was deleted.", "Start the job again.")
+        return tasks[0]
 
 
 def _normalized(value: Any) -> Any:

@@ -1,16 +1,16 @@
 """Starts the process that mirrors a run to ClearML, and waits for it when the run ends."""
 
-import math
+from concurrent.futures import Future
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from clearml_ops.server.settings import OFFLINE_VARIABLE, find_settings, is_offline
-from mlkit_core.errors import Failed, MlkitError, Unavailable
+from mlkit_core.errors import Failed, Interrupted, MlkitError, Unavailable
 from mlkit_core.home import home_folder
 from mlkit_core.process import Child
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command
-from mlkit_core.store.runs import find_run, update_run
+from mlkit_core.store.runs import Run, find_run, update_run
 
 if TYPE_CHECKING:
     from clearml_ops.tracking.mirror import Adoption
@@ -33,7 +33,7 @@ class Tracking:
         self._progress = progress
         self._adoption = adoption
         self._parent = parent
-        self._child: Child | None = None
+        self._outcome: Future[Any] | None = None
 
     def start(self) -> None:
         """Start the mirror process, if ClearML is configured."""
@@ -48,7 +48,8 @@ class Tracking:
                     "parent": self._parent,
                 }
                 log = home_folder("logs") / f"{self._run_id}.mirror.log"
-                self._child = Child(f"{__package__}.follow", job, detached=True, log=log)
+                child = Child(f"{__package__}.follow", job, detached=True, log=log)
+                self._outcome = child.result_in_background(self._progress)
         except MlkitError as error:
             self._progress.warn(f"The run is not sent to ClearML. {error} Then run: {self._push_command()}")
 
@@ -57,12 +58,12 @@ class Tracking:
 
         The wait is needed because a CI job ends with its command, which would cut the upload short.
         """
-        if not self._child:
+        if not self._outcome:
             return None
         self._progress.show("Sending the rest of the run to ClearML", "info")
         failure: MlkitError | None = None
         try:
-            self._child.result(Progress(), self._seconds_to_wait())
+            self._outcome.result(self._seconds_to_wait())
         except TimeoutError:
             failure = Unavailable("timeout", "The upload goes on in the background.", "Wait for it.")
         except MlkitError as error:
@@ -76,6 +77,8 @@ class Tracking:
                 f"The adapter was trained, but not sent. {failure.message}",
                 f"It is in {run.output} on the worker. Before the job runs again, run there: {self._push_command()}",
             )
+        if failure and is_whole_job and failure.code != "task_changed":
+            raise _ended_without_checkpoint(run, failure)
         if failure and failure.code in ("timeout", "process_died"):
             # The mirror records any other failure itself.
             advice = f"To make sure that it arrives, run: {self._push_command()}"
@@ -85,11 +88,19 @@ class Tracking:
             self._progress.warn(problem)
         return None if failure else run.clearml_id
 
-    def _seconds_to_wait(self) -> float:
+    def _seconds_to_wait(self) -> float | None:
         if self._adoption:
-            return math.inf  # An agent's job waits until the mirror itself gives up.
+            return None  # An agent's job waits until the mirror itself gives up.
         was_stopped = find_run(self._run_id).status == "stopped"
         return STOP_SECONDS if was_stopped else FINISH_SECONDS
 
     def _push_command(self) -> str:
         return f"{command('tasks push')} {self._run_id}"
+
+
+def _ended_without_checkpoint(run: Run, failure: MlkitError) -> MlkitError:
+    """Return the error of a job that has stopped or failed, and whose checkpoint may be only on its worker."""
+    hint = "If the job is enqueued again, it resumes from the last checkpoint that was uploaded, or else from step 0."
+    if run.status == "stopped":
+        return Interrupted("stopped", f"Stopped after step {run.step:,}. {failure.message}", hint)
+    return Failed("upload_failed", f"{run.status_reason} {failure.message}", hint)

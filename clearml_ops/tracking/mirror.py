@@ -20,10 +20,13 @@ from clearml_ops.sources.server_documents import RUN_MARK, STATUS_MARK, Document
 from clearml_ops.tracking import uploads
 from clearml_ops.tracking.events import EventSender
 from clearml_ops.tracking.facts import machine_load
+from clearml_ops.tracking.lineage import link_to_parent
 from clearml_ops.tracking.script import upload_package
 from clearml_ops.tracking.tasks import create_task, send_parameters
 from mlkit_core.errors import BadInput, MlkitError
+from mlkit_core.files import files_in
 from mlkit_core.locks import named_lock
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.spelling import command
 from mlkit_core.store import mirrors
 from mlkit_core.store.evaluations import METHODS_FACT
@@ -34,7 +37,16 @@ from mlkit_core.store.runs import ALIVE, GIVEN_SETTINGS_FACT, Run, StopRequest, 
 HEARTBEAT_SECONDS = 15
 ABORT_SECONDS = 600
 """After an Abort, an agent is asked to wait this long for the step to end and its checkpoint to be uploaded."""
-_FIELDS = [*uploads.TASK_FIELDS, "status", "status_reason", "status_message", "runtime", "last_worker", "tags"]
+_FIELDS = [
+    *uploads.TASK_FIELDS,
+    "status",
+    "status_reason",
+    "status_message",
+    "runtime",
+    "last_worker",
+    "tags",
+    "parent.id",
+]
 _LOCAL_FACTS = ("request", METHODS_FACT, GIVEN_SETTINGS_FACT)
 _WATCHDOG_REASON = "non-responsive"
 """A task's status reason contains this if the server stopped the task because it heard nothing from it."""
@@ -65,7 +77,7 @@ class Mirror:
     parent: str | None = None
     """A task that the mirror creates gets the task with this id as its parent."""
     _last_heartbeat: float = -HEARTBEAT_SECONDS
-    _sent_checkpoint_mtime: int | None = None
+    _sent_checkpoint: tuple[int, int] | None = None
     _has_sent_package: bool = False
     _intervention: str = ""
 
@@ -226,6 +238,7 @@ class Mirror:
             other_run_ids = [tag for tag in tags if is_run_id(tag)]
             self.client.call("tasks.update_tags", ids=[task["id"]], add_tags=[run.id], remove_tags=other_run_ids)
         self._write_runtime(run, task)
+        link_to_parent(self.client, task, run)
         return mirrors.save_link(run.id, link._replace(status="in_progress", attempt=run.attempt))
 
     def _pass_on_request_to_save(self, run: Run, task: Document) -> None:
@@ -237,7 +250,8 @@ class Mirror:
     def _send_progress(self, run: Run, link: Link, task: Document) -> Link:
         """Send changed parameters, new points and new log lines, and a heartbeat if one is due."""
         sent_parameters = json.loads(link.state) if link.state else None
-        if sent_parameters != run.parameters:
+        # The server takes no parameters for a task that someone has ended.
+        if sent_parameters != run.parameters and task["status"] == "in_progress":
             section = self.adoption.section if self.adoption else PARAMETER_SECTION
             send_parameters(self.client, task["id"], run.parameters, section)
             link = mirrors.save_link(run.id, link._replace(state=json.dumps(run.parameters)))
@@ -259,6 +273,8 @@ class Mirror:
         """Upload the finished adapter or a job's newest checkpoint, and the copy of mlkit that an agent would need."""
         if files := adapter_files(run):
             if not (link.model_id and self._server_has_model(link.model_id)):
+                if self._owns_job:
+                    uploads.send_kept_checkpoints(self.client, task, run)
                 model_id = uploads.send_adapter(self.client, task, run, files)
                 link = mirrors.save_link(run.id, link._replace(model_id=model_id))
             uploads.drop_checkpoint(self.client, task)
@@ -270,14 +286,25 @@ class Mirror:
         return link
 
     def _send_new_checkpoint(self, run: Run, task: Document) -> None:
-        checkpoint = Path(run.output, CHECKPOINT_FILE)
+        """Upload what the job would resume from. Once the run has stopped, its checkpoints' adapters go with that."""
+        output = Path(run.output)
+        checkpoint = output / CHECKPOINT_FILE
         if not checkpoint.exists():
             return
+        files = [checkpoint, output / BEST_FILE]
+        if run.status not in ALIVE:
+            for adapter in checkpoint_adapters(output, run.id):
+                files += [adapter.folder / name for name in files_in(adapter.folder)]
         # The best weights alone may change at every validation, and are worth sending only with a checkpoint.
-        mtime = checkpoint.stat().st_mtime_ns
-        if mtime != self._sent_checkpoint_mtime:
-            uploads.send_checkpoint(self.client, task, [checkpoint, Path(run.output, BEST_FILE)])
-            self._sent_checkpoint_mtime = mtime
+        version = (checkpoint.stat().st_mtime_ns, len(files))
+        if version == self._sent_checkpoint:
+            return
+        try:
+            uploads.send_checkpoint(self.client, task, output, files)
+        except MlkitError as error:
+            error.message = f"The job's latest checkpoint was not uploaded. {error.message}"
+            raise
+        self._sent_checkpoint = version
 
     def _server_has_model(self, model_id: str) -> bool:
         return bool(self.client.call("models.get_all_ex", id=[model_id], only_fields=["id"])["models"])

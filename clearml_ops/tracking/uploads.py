@@ -1,4 +1,4 @@
-"""Uploads a run's adapter as a ClearML model, and a job's checkpoint as an artifact."""
+"""Uploads a run's adapter as a ClearML model, and a job's checkpoints as artifacts."""
 
 import shutil
 import tempfile
@@ -9,13 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from clearml_ops.domain.entities import CHECKPOINT
+from clearml_ops.domain.entities import CHECKPOINT, PARENT_FACT
 from clearml_ops.server.client import Client
 from clearml_ops.sources.local import model_metadata
 from clearml_ops.sources.local_query import FRAMEWORK
 from clearml_ops.sources.server_documents import Document, nested_get
 from clearml_ops.sources.server_values import padded_name
-from clearml_ops.sources.transfer import upload_file
+from clearml_ops.sources.transfer import delete_files, upload_file
+from clearml_ops.tracking.lineage import parent_model_id
+from clearml_ops.tracking.task_lists import remove_artifact, set_artifact, set_model
+from mlkit_core.errors import MlkitError
+from mlkit_core.files import files_in
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.store.runs import Run
 from mlkit_core.text import file_digest
 
@@ -40,19 +45,55 @@ def send_adapter(client: Client, task: Document, run: Run, files: Sequence[Path]
     model_id = next((model["id"] for model in earlier if model.get("uri") == uploaded.uri), None)
     if not model_id:
         model_id = _create_model(client, task, run, uploaded)
-    client.call("tasks.add_or_update_model", task=task["id"], name="adapter", model=model_id, type="output")
+    set_model(client, task["id"], "output", "adapter", model_id)
     return str(model_id)
 
 
-def send_checkpoint(client: Client, task: Document, files: Sequence[Path]) -> None:
-    """Upload a checkpoint's files as the task's artifact.
+def send_checkpoint(client: Client, task: Document, output: Path, files: Sequence[Path]) -> None:
+    """Upload a checkpoint's files, which lie in the folder `output`, as the task's artifact.
 
     Uploads alternate between two names, so that one which is cut off leaves the last checkpoint whole.
     """
     name = "checkpoint-b.zip" if _checkpoint_uri(task).endswith("-a.zip") else "checkpoint-a.zip"
-    uploaded = _upload_zip(client, task, name, files[0].parent, files)
+    _send_artifact(client, task, CHECKPOINT, _upload_zip(client, task, name, output, files))
+
+
+def send_kept_checkpoints(client: Client, task: Document, run: Run) -> None:
+    """Upload each checkpoint that a finished job has kept, as an artifact with its folder's name."""
+    for adapter in checkpoint_adapters(Path(run.output), run.id):
+        folder = adapter.folder
+        files = [folder / name for name in files_in(folder)]
+        _send_artifact(client, task, folder.name, _upload_zip(client, task, f"{folder.name}.zip", folder, files))
+
+
+def drop_checkpoint(client: Client, task: Document) -> None:
+    """Remove the task's checkpoint artifact, if it has one, and delete both of its files."""
+    uri = _checkpoint_uri(task)
+    if not uri:
+        return
+    remove_artifact(client, task["id"], CHECKPOINT)
+    stem = uri.rpartition("-")[0]
+    delete_files(client, [f"{stem}-a.zip", f"{stem}-b.zip"])
+
+
+def require_can_upload(client: Client, task_id: str) -> None:
+    """Upload and delete a small file where the task's adapter will go, and raise if the upload fails."""
+    (task,) = client.call("tasks.get_all_ex", id=[task_id], only_fields=TASK_FIELDS)["tasks"]
+    uri = f"{_output_folder(client, task)}/upload-check.txt"
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "upload-check.txt")
+        path.write_text("mlkit checks that it can upload here.\n", encoding="utf-8")
+        try:
+            upload_file(client, path, uri)
+        except MlkitError as error:
+            error.message = f"The job did not train, because it could not upload its adapter. {error.message}"
+            raise
+    delete_files(client, [uri])
+
+
+def _send_artifact(client: Client, task: Document, key: str, uploaded: _UploadedZip) -> None:
     artifact = {
-        "key": CHECKPOINT,
+        "key": key,
         "type": "archive",
         "mode": "output",
         "uri": uploaded.uri,
@@ -60,20 +101,7 @@ def send_checkpoint(client: Client, task: Document, files: Sequence[Path]) -> No
         "hash": uploaded.sha256,
         "content_size": uploaded.size_bytes,
     }
-    client.call("tasks.add_or_update_artifacts", task=task["id"], artifacts=[artifact], force=True)
-
-
-def drop_checkpoint(client: Client, task: Document) -> None:
-    """Remove the task's checkpoint artifact, if it has one. On a file server, delete both of its files too."""
-    uri = _checkpoint_uri(task)
-    if not uri:
-        return
-    artifact = {"key": CHECKPOINT, "mode": "output"}
-    client.call("tasks.delete_artifacts", task=task["id"], artifacts=[artifact], force=True)
-    if uri.startswith("http"):
-        stem = uri.rpartition("-")[0]
-        client.delete(f"{stem}-a.zip")
-        client.delete(f"{stem}-b.zip")
+    set_artifact(client, task["id"], artifact)
 
 
 def _create_model(client: Client, task: Document, run: Run, uploaded: _UploadedZip) -> str:
@@ -91,6 +119,8 @@ def _create_model(client: Client, task: Document, run: Run, uploaded: _UploadedZ
     }
     if project_id := nested_get(task, "project.id"):
         fields["project"] = project_id
+    if PARENT_FACT in run.facts and (parent_id := parent_model_id(client, task["id"])):
+        fields["parent"] = parent_id
     return str(client.call_once("models.create", **fields)["id"])
 
 

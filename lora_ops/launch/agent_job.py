@@ -4,8 +4,10 @@ import shutil
 from typing import Any
 
 from clearml_ops.domain.entities import PARAMETER_SECTION, SCRIPT_PARAMETER_SECTION
+from clearml_ops.tracking.facts import gather_facts
 from clearml_ops.tracking.job import JobTask
 from clearml_ops.tracking.mirror import Adoption
+from clearml_ops.tracking.uploads import require_can_upload
 from lora_ops.launch.foreground import train_here
 from lora_ops.launch.function_flags import SCORE_SETTINGS, with_files_of_flags
 from lora_ops.launch.precedence import given_settings, merge_settings, outdated_defaults, overridden
@@ -34,9 +36,12 @@ def train_in_job(request: TrainRequest, task_id: str, progress: Progress) -> Tra
             if settings_come_from_task:
                 parameters = _apply_edits(recorded, _known_edits(task, edits, progress), progress)
                 request = _request_from_task(request, task, parameters, progress)
+                _warn_of_float32_on_gpu(request, edits, progress)
             elif edits:
                 names = ", ".join(f"{section}/{name}" for name in edits)
                 progress.warn(f"The script's command gives the settings, so the edits to {names} were not used.")
+        if task.owns_job:
+            require_can_upload(task.source.client, task.id)
         adoption = Adoption(task.id, task.owns_job, task.agent_has_log, section)
         result = train_here(request, progress, adoption=adoption)
     except BaseException as error:
@@ -46,6 +51,13 @@ def train_in_job(request: TrainRequest, task_id: str, progress: Progress) -> Tra
         raise
     result.warnings = warnings + result.warnings
     return result
+
+
+def _warn_of_float32_on_gpu(request: TrainRequest, edits: dict[str, Any], progress: Progress) -> None:
+    """Warn if the job inherits float32, which mlkit chooses on most CPUs, and now has a GPU."""
+    is_inherited = request.dtype == "float32" and "dtype" not in edits and not request.resume
+    if is_inherited and request.device != "cpu" and gather_facts()["gpu_count"]:
+        progress.warn("Args/dtype is float32, which is slow on this worker's GPU. Set it to auto to get 16 bits.")
 
 
 def _known_edits(task: JobTask, edits: dict[str, Any], progress: Progress) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from lora_ops.launch.function_files import function_facts, record_function_files
 from lora_ops.launch.function_flags import scores_of
 from lora_ops.launch.job import Job
 from lora_ops.launch.objective import beta_for, learning_rate_for, objective_for, require_exact_log_probs
-from lora_ops.launch.parent import copy_parent
+from lora_ops.launch.parent import copy_parent, parent_facts
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.rollouts import RolloutSetup
 from lora_ops.launch.settings import TrainSettings
@@ -111,9 +111,8 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             )
             trainer = _trainer(job, writer, model, validation, schedule, write_parent, recorder, progress)
             recorder.start_at(state.step, schedule.total_steps, state.settings)
-            recorder.add_facts(
-                gather_facts() | data_facts(settings.data, state.data_fingerprint) | function_facts(state)
-            )
+            recorder.add_facts(gather_facts() | data_facts(settings.data, state.data_fingerprint))
+            recorder.add_facts(function_facts(state) | parent_facts(job.pretrained.adapter))
             on_training()
 
             trainer.prepare()

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
+from clearml_ops.domain.entities import PARENT_FACT, PARENT_STEP_FACT
 from lora_ops.data.sources import as_list
 from lora_ops.export.model_card import public_name
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, PICKLED_WEIGHTS, SETTINGS_FILE, TOKENIZER_FILES, Adapter
@@ -93,6 +94,15 @@ def write_reference(parent: Adapter, staging: Path) -> None:
         save_file(parent.read_tensors(), staging / REFERENCE_FILE, {"format": "pt"})
     else:
         shutil.copyfile(parent.weights_file, staging / REFERENCE_FILE)
+
+
+def parent_facts(parent: Adapter | None) -> dict[str, Any]:
+    """Return the facts by which the mirror finds the parent in ClearML."""
+    if parent is None:
+        return {}
+    run = recorded_run(parent.folder)
+    facts = {PARENT_FACT: parent.clearml_id or run.task_id, PARENT_STEP_FACT: run.checkpoint_step}
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 def lineage_of(parent: Adapter, given_as: str) -> list[dict[str, Any]]:

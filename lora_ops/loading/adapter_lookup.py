@@ -134,6 +134,8 @@ def _from_clearml(reference: str) -> Adapter:
     from clearml_ops.sources.downloads import fetch_model
 
     folder = fetch_model(reference, Progress())
+    if run_id := writer_of(folder / CHECKPOINT_FILE):
+        return _latest_checkpoint(folder, run_id, "stopped")
     config_file = min(folder.rglob(ADAPTER_CONFIG), key=lambda path: len(path.parts), default=None)
     if config_file is None:
         raise BadInput("bad_adapter", f"The model {reference} has no {ADAPTER_CONFIG}.", "Give a LoRA adapter.")
