@@ -46,7 +46,7 @@ def sdk(team, monkeypatch, tmp_path_factory):
 @pytest.fixture
 def enqueue(train, monkeypatch):
     """Return a function that enqueues a run as if the model's folder were on the Hub, and gives its task's id."""
-    monkeypatch.setattr(remote, "_reachable_model", lambda *_: {})
+    monkeypatch.setattr(remote, "reachable_model", lambda *_: {})
     return lambda **options: train(clearml_queue="gpu", output=None, **options).result["task_id"]
 
 
@@ -193,7 +193,7 @@ def test_images_travel_with_their_rows(enqueue, worker, mlkit, train):
 def test_what_a_worker_cannot_run_is_refused_here(team, train, monkeypatch):
     assert "hf upload" in train(clearml_queue="gpu").error(2)["hint"]
     assert "Choose from gpu" in train(clearml_queue="cpu").error(3)["hint"]
-    monkeypatch.setattr(remote, "_reachable_model", lambda *_: {})
+    monkeypatch.setattr(remote, "reachable_model", lambda *_: {})
     Path("bad.csv").write_text("a,b\n1,2\n")
     assert train(clearml_queue="gpu", data="bad.csv").error(2)["code"] == "unknown_format"
     assert team.tasks == {}
