@@ -11,12 +11,13 @@ from .without_torch import block_torch_import
 # Each pair names the module of a package's operations, and the module that registers their views.
 _LORA = ("lora_ops.commands.operations", ".views.optimize")
 _CLEARML = ("clearml_ops.commands.operations", ".views.tasks")
+_CLONE = ("mlkit_cli.clone", ".views.tasks")
 _SESSION = ("session_ops.commands.operations", ".views.session")
 
 # Each noun has a summary, and the packages whose operations it may hold.
 NOUNS = {
     "optimize": ("Plan and run a LoRA fine-tune, in little memory.", [_LORA]),
-    "tasks": ("Query and compare runs, in ClearML or on this machine.", [_CLEARML]),
+    "tasks": ("Query and compare runs, in ClearML or on this machine.", [_CLEARML, _CLONE]),
     "models": ("Query, download and name models.", [_CLEARML, _SESSION]),
     "session": ("Talk to a model and its adapter.", [_SESSION]),
 }

@@ -1,6 +1,8 @@
-"""Handles `tasks clone`, which copies a ClearML task with other parameters and may enqueue the copy."""
+"""Does the work of `tasks clone`: it copies a ClearML task with other parameters and may enqueue the copy."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from clearml_ops.commands.requests import CloneRequest
 from clearml_ops.commands.results import TaskInfo
@@ -12,7 +14,9 @@ from clearml_ops.sources.lookup import not_in_clearml, read_task, resolve_name, 
 from clearml_ops.sources.near_matches import near_names, suggestion
 from clearml_ops.sources.queues import enqueue, find_queue
 from clearml_ops.sources.server_values import typed_value
-from clearml_ops.tracking.tasks import create_once
+from clearml_ops.tracking.job import normalized
+from clearml_ops.tracking.script import ENTRY_POINT
+from clearml_ops.tracking.tasks import create_once, hyperparam
 from mlkit_core.errors import BadInput
 from mlkit_core.idempotency import idempotent
 from mlkit_core.progress import Progress
@@ -33,9 +37,16 @@ class _ParameterEdit(NamedTuple):
         return f"{self.section}/{self.name}"
 
 
-@idempotent(TaskInfo)
-def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
+CheckEdits = Callable[[Mapping[str, Any], Mapping[str, Any], Sequence[str], Progress], Mapping[str, Any]]
+"""This is given a run's settings, the edits and the shared folders. It returns the settings that must change too."""
+
+
+def clone_task(request: CloneRequest, check_edits: CheckEdits, progress: Progress) -> TaskInfo:
     """Check the edits and the queue, and only then make the copy. A retry finishes the copy of an earlier try."""
+    return idempotent(TaskInfo)(partial(_clone, check_edits))(request, progress)
+
+
+def _clone(check_edits: CheckEdits, request: CloneRequest, progress: Progress) -> TaskInfo:
     source = server_source()
     client = source.client
     reference = resolve_name("auto", request.task_id)
@@ -44,6 +55,8 @@ def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
     with progress.collecting_warnings() as warnings:
         edits = _last_edits([_parse_edit(original, text) for text in request.set], progress)
         queue = find_queue(client, request.clearml_queue, progress) if request.clearml_queue else None
+        if edits and original.entry_point == ENTRY_POINT:
+            edits = _checked(original, edits, request, check_edits, progress)
         if queue:
             require_runnable(original, progress, edited=[edit.full_name for edit in edits])
     default_name = f"{original.details.name} ({', '.join(request.set) or 'clone'})"
@@ -55,6 +68,7 @@ def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
             new_task_name=request.name or default_name,
             new_task_parent=original.details.id,
             new_task_system_tags=system_tags,
+            **({"new_task_container": {"image": request.docker}} if request.docker else {}),
         )
         return str(created["id"])
 
@@ -70,6 +84,22 @@ def clone_task(request: CloneRequest, progress: Progress) -> TaskInfo:
             enqueue(client, clone_id, queue, only_a_draft=True)
     info = task_info(source, read_task(source, clone_id))
     return info.model_copy(update={"warnings": warnings})
+
+
+def _checked(
+    task: TaskRecord, edits: list[_ParameterEdit], request: CloneRequest, check_edits: CheckEdits, progress: Progress
+) -> list[_ParameterEdit]:
+    """Return the edits to one of mlkit's own tasks, with the values that a worker needs."""
+    current = {name: normalized(value) for name, value in task.parameters.get(PARAMETER_SECTION, {}).items()}
+    to_settings = [edit for edit in edits if edit.section == PARAMETER_SECTION]
+    edited = {edit.name: normalized(typed_value(edit.value, edit.type)) for edit in to_settings}
+    changes = check_edits(current, edited, request.shared_folder, progress)
+    replacements = [
+        _ParameterEdit(**hyperparam(PARAMETER_SECTION, name, value))
+        for name, value in changes.items()
+        if name in current  # A task from an earlier release would refuse a setting that it does not have.
+    ]
+    return list({edit.full_name: edit for edit in [*edits, *replacements]}.values())
 
 
 def _require_in_clearml(reference: str) -> None:

@@ -226,19 +226,6 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         positional=("task_id",),
         examples=(f"{_EXAMPLE_ID} --add-tag candidate --name best-so-far", f"{_EXAMPLE_ID} --clearml-queue gpu"),
     ),
-    _manage(
-        command="tasks clone",
-        tool="clone_task",
-        description="Copy a ClearML task with other parameters, and enqueue the copy.",
-        guidance="Copy a ClearML task with the parameters in set changed, and run it on a queue from list_queues. "
-        "Give a request_id, so that a retry makes no second copy. Returns the copy.",
-        request=requests.CloneRequest,
-        result=results.TaskInfo,
-        safety=Safety(read_only=False, destructive=False, idempotent=False, open_world=True),
-        handler="clearml_ops.commands.clone:clone_task",
-        positional=("task_id",),
-        examples=(f"{_EXAMPLE_ID} --set lr=1e-3 --clearml-queue gpu",),
-    ),
     Operation(
         command="tasks delete",
         tool=None,

@@ -213,6 +213,10 @@ class CloneRequest(Repeatable):
     """The copy's name. By default the original's, with the changes."""
     clearml_queue: Annotated[Text | None, Flag("NAME")] = None
     """Put the copy in this queue. Otherwise it stays a draft."""
+    docker: Annotated[Text | None, Flag("IMAGE", for_tools=False)] = None
+    """The copy's Docker image. By default the original's."""
+    shared_folder: Annotated[list[Text], OneOrMany, Flag("DIR")] = []
+    """A folder that the workers have too, so that data in it is not uploaded."""
 
 
 class ListModelsRequest(SourceOption, PageRequest, Filters):

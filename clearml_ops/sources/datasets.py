@@ -11,7 +11,7 @@ from clearml_ops.sources.projects import output_destination
 from clearml_ops.sources.sdk import through_sdk
 from clearml_ops.sources.server import ServerSource
 from clearml_ops.sources.server_values import padded_name
-from clearml_ops.sources.transfer import require_storage_package
+from clearml_ops.sources.transfer import missing_storage_package
 from mlkit_core.errors import BadInput, Failed, NotFound
 from mlkit_core.home import home_folder
 from mlkit_core.locks import waiting_for
@@ -95,7 +95,8 @@ def upload_dataset(
 
     progress.note(f"Uploading {path.name} as a dataset")
     destination = output_destination(source.client, project)
-    require_storage_package(destination)
+    if hint := missing_storage_package(destination):
+        raise Failed("upload_failed", f"Cannot upload {path} to {destination}, where the project's files go.", hint)
     hint = f"Check that this machine may write to {destination}, and try again."
     failure = Failed("upload_failed", f"Cannot upload {path} as a dataset.", hint)
     dataset_id = through_sdk(

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from clearml_ops.domain.entities import ListedTask, Model, Task, TaskDetails
 from clearml_ops.sources.interface import Query, Source
+from clearml_ops.sources.server_values import padded_name
 from mlkit_core.errors import BadInput, Misconfigured, Unavailable
 from mlkit_core.page import Window
 
@@ -31,7 +32,7 @@ def task_named(sources: Sequence[Source], name: str) -> Task | None:
     candidates: list[ListedTask | TaskDetails] = []
     for source in sources:
         try:
-            candidates += source.list_tasks(query, Window())
+            candidates += _with_name(source.list_tasks(query, Window()), name)
         except (Unavailable, Misconfigured) as error:
             if not candidates:
                 raise
@@ -44,7 +45,15 @@ def task_named(sources: Sequence[Source], name: str) -> Task | None:
 
 def model_named(source: Source, name: str) -> Model | None:
     """Return the model with this name, or None."""
-    return _only_one(name, source.list_models(Query(exact_name=name, archived="include"), Window()))
+    candidates = _with_name(source.list_models(Query(exact_name=name, archived="include"), Window()), name)
+    if candidates and _MAY_BEGIN_AN_ID.fullmatch(name):
+        candidates += source.models_starting_with([name])
+    return _only_one(name, list({model.id: model for model in candidates}.values()))
+
+
+def _with_name(found: Sequence[Named], name: str) -> list[Named]:
+    """Keep those that have the very name. A server matches a pattern, which also allows a final line break."""
+    return [each for each in found if each.name in (name, padded_name(name))]
 
 
 def _without_mirrors(tasks: Sequence[ListedTask | TaskDetails]) -> list[Task]:

@@ -57,9 +57,9 @@ def _follow_settings(settings: ServerSettings) -> None:
         os.environ.pop("CURL_CA_BUNDLE", None)
         if general_bundle := os.environ.pop("REQUESTS_CA_BUNDLE", None):
             os.environ.setdefault("AWS_CA_BUNDLE", general_bundle)
-    from clearml.storage.helper import StorageHelper
-
     if settings.own_files != settings.files:
+        from clearml.storage.helper import StorageHelper
+
         StorageHelper.add_path_substitution(f"{settings.files}/", f"{settings.own_files}/")
 
 
@@ -69,7 +69,7 @@ def _storage_for(uri: str) -> Any:
 
     if helper := StorageHelper.get(uri):
         return helper
-    raise Failed("no_storage", "it has no credentials for that storage, or cannot reach it", "Check them.")
+    raise Failed("no_storage", "it cannot open that storage", "Check them.")
 
 
 def download(uri: str, target: str) -> bool:

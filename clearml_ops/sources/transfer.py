@@ -63,14 +63,13 @@ def delete_files(client: Client, uris: Sequence[str]) -> None:
                 Path(url2pathname(urlsplit(uri).path)).unlink(missing_ok=True)
 
 
-def require_storage_package(uri: str) -> None:
-    """Raise if the address is in cloud storage, and the library that the SDK needs for it is not installed."""
+def missing_storage_package(uri: str) -> str | None:
+    """Return a hint to install the library that the SDK needs for an address in cloud storage, if that is missing."""
     scheme = urlsplit(uri).scheme
     with suppress(ModuleNotFoundError):  # A dotted name raises if its parent is missing.
         if scheme not in _STORAGE_MODULES or importlib.util.find_spec(_STORAGE_MODULES[scheme]):
-            return
-    message = f"{uri} needs {STORAGE_PACKAGES[scheme]}, which is not installed."
-    raise Misconfigured("missing_extra", message, f"Run: pip install 'clearml[{scheme}]'")
+            return None
+    return f"It needs {STORAGE_PACKAGES[scheme]}. Run: pip install 'clearml[{scheme}]'"
 
 
 def fetch_checked(source: Source, artifact: Artifact, target: Path, progress: Progress) -> None:
@@ -145,8 +144,7 @@ def _fetch_over_http(client: Client, url: str, target: Path, progress: Progress)
 
 def _transfer_with_sdk(action: str, uri: str, progress: Progress, **arguments: str) -> None:
     """Have ClearML's SDK "upload" to or "download" from cloud storage."""
-    require_storage_package(uri)
-    hint = "Check the address, and the storage's credentials in clearml.conf."
+    hint = missing_storage_package(uri) or "Check the address, and the storage's credentials in clearml.conf."
     failure = Failed(f"{action}_failed", f"ClearML's SDK could not {action} {uri}.", hint)
     through_sdk(action, failure, progress, uri=uri, **arguments)
 

@@ -63,8 +63,8 @@ class JobTask:
         if not isinstance(recorded, dict):
             recorded = {}
         stored = self.record.parameters.get(section, {})
-        current = {name.replace("-", "_"): _normalized(value) for name, value in stored.items()}
-        edits = {name: value for name, value in current.items() if value != _normalized(recorded.get(name))}
+        current = {name.replace("-", "_"): normalized(value) for name, value in stored.items()}
+        edits = {name: value for name, value in current.items() if value != normalized(recorded.get(name))}
         return recorded, edits
 
     def stray_parameters(self) -> list[str]:
@@ -111,7 +111,7 @@ class JobTask:
         return tasks[0]
 
 
-def _normalized(value: Any) -> Any:
+def normalized(value: Any) -> Any:
     """Read a list of strings from its JSON, and "" as None. The web app and ClearML's optimizer write only text."""
     if isinstance(value, str) and value.startswith('["'):
         with suppress(ValueError):

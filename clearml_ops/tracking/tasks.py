@@ -79,18 +79,18 @@ def create_once(client: Client, request_key: str | None, create: Callable[[list[
 
 def _hyperparams(parameters: Mapping[str, Any], section: str) -> list[dict[str, str]]:
     """Return the parameters in the server's form, followed by a link to each ClearML dataset that they name."""
-    entries = [_hyperparam(section, name, value) for name, value in parameters.items()]
+    entries = [hyperparam(section, name, value) for name, value in parameters.items()]
     for name in ("data", "eval_data"):
         value = parameters.get(name) or []
         data_sources = value if isinstance(value, list) else [value]
         for number, data_source in enumerate(data_sources, start=1):
             if data_source.startswith(DATASET_SCHEME):
                 link_name = name if number == 1 else f"{name}_{number}"
-                entries.append(_hyperparam(DATASETS_SECTION, link_name, data_source.removeprefix(DATASET_SCHEME)))
+                entries.append(hyperparam(DATASETS_SECTION, link_name, data_source.removeprefix(DATASET_SCHEME)))
     return entries
 
 
-def _hyperparam(section: str, name: str, value: Any) -> dict[str, str]:
+def hyperparam(section: str, name: str, value: Any) -> dict[str, str]:
     """Return one parameter as the server stores it: as text, with the name of its type."""
     if value is None:
         return {"section": section, "name": name, "value": "", "type": ""}

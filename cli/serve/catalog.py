@@ -11,8 +11,11 @@ from mlkit_core.operation import Operation
 from mlkit_core.spelling import ToolNames, negated_flag
 from session_ops.commands.operations import OPERATIONS as SESSIONS
 
+from ..clone import OPERATIONS as CLONING
+
 # A tool that only reads comes first, because some test suites call the first tool.
-TOOLS: dict[str, Operation[Any, Any]] = {each.tool: each for each in (*QUERIES, *OPTIMIZING, *SESSIONS) if each.tool}
+_OPERATIONS = (*QUERIES, *CLONING, *OPTIMIZING, *SESSIONS)
+TOOLS: dict[str, Operation[Any, Any]] = {each.tool: each for each in _OPERATIONS if each.tool}
 _BORROWED_TOOLS = {
     "optimize": ("list_tasks", "get_task_info", "get_task_logs", "wait_for_task"),
     "manage": ("list_tasks", "get_task_info", "wait_for_task", "list_queues", "list_models"),

@@ -55,6 +55,7 @@ _EXAMPLES: dict[str, Any] = {
     "revision": "main",
     "session_id": "8d1f0c2e",
     "set": ["lr=1e-3"],
+    "shared_folder": ["/mnt/models"],
     "since": "7d",
     "sort": "eval_loss",
     "stop": ["\n\n"],

@@ -83,7 +83,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
             "Hardware and multi-GPU": "device backend nproc shard",
             "Output and checkpoints": "output overwrite checkpoint_every keep_checkpoints resume",
             "Tracking": "name project tag track report_to",
-            "Launching": "config plan detach queue clearml_queue request_id",
+            "Launching": "config plan detach queue clearml_queue docker shared_folder request_id",
         },
         examples=(
             f"{_EXAMPLE_MODEL} --data chats.jsonl --output my-adapter",

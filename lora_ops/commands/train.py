@@ -13,7 +13,7 @@ from lora_ops.launch.settings_sources import with_config_and_plan
 from lora_ops.rank_info import torchrun_rank
 from mlkit_core.errors import BadInput
 from mlkit_core.idempotency import idempotent
-from mlkit_core.operation import Silence
+from mlkit_core.operation import Silence, flag_name
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 
@@ -44,6 +44,10 @@ def _start(request: TrainRequest, progress: Progress) -> TrainResult:
 
         return enqueue_run(request, request.clearml_queue, progress)
 
+    for name in ("docker", "shared_folder"):
+        if getattr(request, name):
+            message = f"{flag(flag_name(name))} is for a job, so it needs {flag('--clearml-queue')}."
+            raise BadInput("invalid_argument", message, "Name a queue, or leave it out to train here.")
     if started := already_started(request):
         return started
     if request.queue:

@@ -8,7 +8,7 @@ from clearml_ops.tracking.facts import gather_facts
 from clearml_ops.tracking.script import UserCode, upload_package
 from clearml_ops.tracking.tasks import create_once, create_task
 from lora_ops.architectures.lora import LoraSpec
-from lora_ops.data.sources import STDIN, as_list
+from lora_ops.data.sources import as_list
 from lora_ops.evaluation.function_names import functions_in, without_folder
 from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.launch.function_flags import SCORE_SETTINGS, function_flags, scores_of
@@ -17,7 +17,7 @@ from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
 from lora_ops.launch.training_data import load_training_data
-from lora_ops.launch.worker_inputs import reachable_data, reachable_model, reachable_teacher
+from lora_ops.launch.worker_inputs import WorkerInputs, require_no_standard_input
 from lora_ops.training.state import TrainingState
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
@@ -33,11 +33,12 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
         name_from_output = Path(request.output or "").name or None
         settings, pretrained = settings_for(request, None, name_from_output, progress)
         # These are the settings whose values on the task differ from those that were given here.
-        changes = reachable_model(request, settings, pretrained)
+        inputs = WorkerInputs(source, request.shared_folder, progress)
+        changes = inputs.model(pretrained) | inputs.adapter(pretrained)
         changes |= {setting: list(map(without_folder, getattr(settings, setting))) for setting in SCORE_SETTINGS}
         code = _user_code(settings)
         if settings.teacher:
-            changes["teacher"] = reachable_teacher(settings.teacher, pretrained)
+            changes |= inputs.teacher(settings.teacher, pretrained)
         if pretrained.spec.exact and not pretrained.adapter:
             settings.pick(LoraSpec).check_targets(pretrained.spec)
         data = load_training_data(settings, pretrained, TrainingState.new(""), progress)
@@ -45,7 +46,7 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
             functions.use_columns_of(data.scored_prompts)
         changes["objective"] = objective_for(settings.objective, data.dataset)
         changes["lr"] = learning_rate_for(settings, changes["objective"])
-        changes |= reachable_data(source, settings, data.image_sources, progress)
+        changes |= inputs.data(settings, data.image_sources)
 
     upload_package(source.client)
     name = settings.name or f"{Path(pretrained.name).name} on {Path(as_list(settings.data)[0]).name}"
@@ -62,6 +63,7 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
             facts=facts,
             code=code,
             system_tags=system_tags,
+            **({"container": {"image": request.docker}} if request.docker else {}),
         )
 
     task_id = create_once(source.client, request.request_key(), create)
@@ -84,8 +86,9 @@ def _check_flags_for_queue(request: TrainRequest, progress: Progress) -> None:
     if not request.track:
         hint = f"Leave {flag('--track', False)} out."
         raise BadInput("invalid_argument", "A run on a ClearML queue is always tracked.", hint)
-    if STDIN in as_list(request.data) + as_list(request.eval_data):
-        raise BadInput("invalid_argument", "A worker cannot read this standard input.", "Save the data as a file.")
+    require_no_standard_input(as_list(request.data) + as_list(request.eval_data))
+    if "tensorboard" in request.report_to:
+        progress.warn("TensorBoard's files stay on the worker. ClearML gets the same curves.")
     if request.output:
         progress.warn(
             f"{flag('--output')} only names the run: its adapter goes to ClearML. "

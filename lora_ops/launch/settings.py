@@ -348,3 +348,7 @@ class TrainRequest(Repeatable, RemoteCodeOption, TrainSettings):
     """Wait in a local queue that trains at most this many runs at once. Runs started by an MCP tool share it."""
     clearml_queue: Annotated[Text | None, Flag("NAME", toolset="manage")] = None
     """Train on a ClearML agent that listens to this queue. Local data is uploaded as a Dataset."""
+    docker: Annotated[Text | None, Flag("IMAGE", for_tools=False)] = None
+    """The Docker image in which an agent in Docker mode, or on Kubernetes, runs the job."""
+    shared_folder: Annotated[list[Text], OneOrMany, Flag("DIR", toolset="manage")] = []
+    """A folder that the workers have too. A model, adapter or data in it is passed on by its path."""

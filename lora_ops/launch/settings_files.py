@@ -52,7 +52,7 @@ def read_config_file(path: Path) -> ConfigFile:
 
 def _refuse_flag_only_options(settings: dict[str, Any], path: Path) -> None:
     """Raise if a file sets an option that only a flag may give, such as trust_remote_code or resume."""
-    allowed_in_files = {*TrainSettings.model_fields, "output", "clearml_queue"}
+    allowed_in_files = {*TrainSettings.model_fields, "output", "clearml_queue", "shared_folder"}
     flag_only = TrainRequest.model_fields.keys() - allowed_in_files
     misplaced = settings.keys() & flag_only
     if misplaced:

@@ -107,5 +107,6 @@ class Replay:
         keys = LIVE["CLEARML_API_ACCESS_KEY"], LIVE["CLEARML_API_SECRET_KEY"]
         reply = requests.post(LIVE["CLEARML_API_HOST"] + path, json=body, auth=keys, timeout=120)
         anonymous = re.sub(r"by [\w.-]+@[\w.-]+", "by user@host", reply.text.replace(LIVE["CLEARML_FILES_HOST"], FILES))
+        anonymous = re.sub(r'"(hostname|python_exec)": ?"[^"]*"', r'"\1":"\1"', anonymous)
         answer = json.loads(anonymous)["data"]
         return {"path": path, "request": body, "status": reply.status_code, "data": answer}

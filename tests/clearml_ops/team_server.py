@@ -6,6 +6,7 @@ import json
 import re
 import uuid
 from collections import Counter, defaultdict
+from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from tests.clearml_ops.servers import data
@@ -17,6 +18,21 @@ STATUSES = {
     "stopped": "stopped",
     "publish": "published",
 }
+
+NEXT_STATUSES = {
+    "created": {"queued", "in_progress"},
+    "queued": {"created", "in_progress", "stopped"},
+    "in_progress": {"stopped", "failed", "created", "completed"},
+    "stopped": {"created", "failed", "queued", "in_progress", "published", "completed"},
+    "failed": {"created", "stopped", "published", "queued"},
+    "completed": {"published", "in_progress", "created"},
+}
+"""Without `force`, a task may keep its status or take one of these."""
+ONLY_WHILE_OPEN = {
+    *("add_or_update_model", "add_or_update_artifacts", "delete_artifacts"),
+    *("edit_hyper_params", "delete_hyper_params", "edit_configuration"),
+}
+"""These work on a draft, and with `force` on a task that is queued or in progress. The first needs no `force`."""
 
 
 class Refused(Exception):
@@ -70,19 +86,31 @@ class TeamServer:
         service, action = endpoint.split(".")
         if action.startswith("get_all"):
             rows = self.workers if service == "workers" else getattr(self, service).values()
-            return {service: [self._joined(each) for each in rows if self._matches(each, body)]}
+            found = [each for each in rows if self._matches(each, body)]
+            return {service: list(map(self._joined, found)) if action.endswith("_ex") else found}
         if action == "create":
             return {"id": self._create(service, body)}
         if service == "tasks" and action != "get_configurations" and "ids" not in body:
             task = self.tasks[body.pop("task")]
             if task["status"] == "published" and action not in ("clone", "delete"):
                 raise Refused("Invalid task status: published")
+            self._require_allowed(task["status"], action, body.pop("force", False))
             return self._change_task(task, action, body)
         return self._other(service, action, body)
 
     def points(self, task_id, metric="loss"):
         """Return the steps and values that a task was sent for a metric."""
         return [(each["iter"], each["value"]) for each in self.events[task_id] if each.get("metric") == metric]
+
+    @staticmethod
+    def _require_allowed(status, action, is_forced):
+        new_status = (STATUSES | {"enqueue": "queued", "stop": "stopped"}).get(action, status)
+        if not is_forced and new_status != status and new_status not in NEXT_STATUSES[status]:
+            raise Refused(f"Invalid status change: current_status={status}, new_status={new_status}")
+        is_open = status in ("queued", "in_progress") and (is_forced or action == "add_or_update_model")
+        is_refused = not is_open if action in ONLY_WHILE_OPEN else action == "edit" and not is_forced
+        if status != "created" and is_refused:
+            raise Refused(f"Invalid task status: expected=created, status={status}")
 
     def _create(self, service, fields):
         empty = {
@@ -92,7 +120,7 @@ class TeamServer:
             "runtime": {},
             "configuration": {},
             "execution": {"artifacts": []},
-            "models": {"output": []},
+            "models": {"input": [], "output": []},
         }
         row = (empty if service == "tasks" else {}) | copy.deepcopy(fields) | {"id": uuid.uuid4().hex}
         getattr(self, service)[row["id"]] = row
@@ -102,10 +130,13 @@ class TeamServer:
         match action:
             case _ if action in STATUSES:
                 task.update(status=STATUSES[action], status_reason=body.get("status_reason", ""), status_message="")
+                task["status_changed"] = datetime.now(UTC).isoformat()
             case "stop":
                 task.update({"status_message": "stopping"} if task.get("last_worker") else {"status": "stopped"})
             case "reset":
-                task.update(status="created", runtime={}, models={"output": []}, execution={"artifacts": []})
+                task.update(
+                    status="created", runtime={}, models={"input": [], "output": []}, execution={"artifacts": []}
+                )
                 self.models = {key: each for key, each in self.models.items() if each["task"] != task["id"]}
                 self.events.pop(task["id"], None)
             case "delete":
@@ -118,8 +149,9 @@ class TeamServer:
                 fields = {
                     "name": body.get("new_task_name", "clone"),
                     "system_tags": body.get("new_task_system_tags", []),
+                    "container": body.get("new_task_container") or task.get("container"),
                 }
-                return {"id": self._create("tasks", copied | fields | {"parent": {"id": task["id"]}})}
+                return {"id": self._create("tasks", copied | fields | {"parent": task["id"]})}
             case "edit_hyper_params":
                 for each in body["hyperparams"]:
                     task["hyperparams"].setdefault(each["section"], {})[each["name"]] = each
@@ -128,11 +160,14 @@ class TeamServer:
             case "edit_configuration":
                 task["configuration"] = {each["name"]: each for each in body["configuration"]}
             case "add_or_update_model":
-                task["models"]["output"] = [{"model": {"id": body["model"]}}]
+                task["models"][body["type"]] = [{"name": body["name"], "model": body["model"]}]
             case "add_or_update_artifacts" | "delete_artifacts":
-                task["execution"]["artifacts"] = body["artifacts"] if action.startswith("add") else []
+                keys = [each["key"] for each in body["artifacts"]]
+                others = [each for each in task["execution"]["artifacts"] if each["key"] not in keys]
+                task["execution"]["artifacts"] = others + (body["artifacts"] if action.startswith("add") else [])
             case "edit" | "update" | "ping":
-                task.update(body)
+                for field, value in body.items():
+                    task[field] = task[field] | value if field in ("models", "execution") else value
             case _:
                 raise Refused(f"Unknown action {action}")
         return None
@@ -164,9 +199,16 @@ class TeamServer:
         return None
 
     def _joined(self, row):
-        """Expand the ids of a row's task and project into documents, as `get_all_ex` does."""
-        task = {"task": {"id": row["task"]}} if "task" in row else {}
-        return row | task | ({"project": self.projects[row["project"]]} if row.get("project") in self.projects else {})
+        """Expand the ids of a row's task, parent, project and models into documents, as `get_all_ex` does."""
+        joined = row | {field: {"id": row[field]} for field in ("task", "parent") if field in row}
+        if row.get("project") in self.projects:
+            joined["project"] = self.projects[row["project"]]
+        if "models" in row:
+            joined["models"] = {
+                role: [each | {"model": {"id": each["model"]}} for each in models if each["model"] in self.models]
+                for role, models in row["models"].items()
+            }
+        return joined
 
     @staticmethod
     def _matches(row, query):

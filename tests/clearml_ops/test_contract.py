@@ -80,7 +80,7 @@ def test_projects_and_stats(mlkit):
 def test_ids_prefixes_and_near_matches(mlkit, task):
     full = task(MAIN)
     assert mlkit("tasks show", full[:9]).result == mlkit("tasks show", full).result
-    for wrong in (full[:-1] + "z", MAIN):
+    for wrong in (full[:-1] + "z", MAIN.upper()):
         assert full in mlkit("tasks show", wrong).error(3)["hint"]
 
 
@@ -158,7 +158,7 @@ def test_models(mlkit, task):
     assert mlkit("models show", model["id"]).result["model"]["configuration"] == {"r": 16}
     assert [each["id"] for each in mlkit("models show", task=task(MAIN)).result["output"]] == [model["id"]]
     assert mlkit("models artifacts", model["id"]).result["output_models"][0]["url"].startswith(model["url"])
-    assert model["id"] in mlkit("models show", "lora-r16").error(3)["hint"]
+    assert model["id"] in mlkit("models show", "LORA-R16").error(3)["hint"]
 
 
 @pytest.mark.slow

@@ -105,13 +105,16 @@ def test_archives_stay_inside_the_folder(download, tmp_path):
 @pytest.mark.slow
 def test_cloud_storage_goes_through_the_sdk(download, tmp_path_factory, monkeypatch):
     stand_in = tmp_path_factory.mktemp("sdk")
-    (stand_in / "clearml/storage").mkdir(parents=True)
-    (stand_in / "clearml/__init__.py").touch()
-    (stand_in / "clearml/storage/helper.py").write_text(f"""
-class StorageHelper:
-    get = lambda uri: StorageHelper
-    download_to_file = lambda uri, path: uri == "s3://bucket/w.bin" and open(path, "wb").write({CONTENT!r})
-""")
+    cached = stand_in / "cached"
+    cached.write_bytes(CONTENT)
+    modules = {
+        "__init__.py": f"class StorageManager: get_local_copy = lambda uri, **_: '/w.bin' in uri and {str(cached)!r}",
+        "storage/helper.py": "class StorageHelper: get = lambda uri: StorageHelper",
+        "utilities/check_updates.py": "class CheckPackageUpdates: pass",
+    }
+    for name, source in modules.items():
+        (stand_in / "clearml" / name).parent.mkdir(parents=True, exist_ok=True)
+        (stand_in / "clearml" / name).write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(stand_in))
     assert download("s3://bucket/w.bin").result["files"][0]["verified"]
     assert download("s3://bucket/other.bin", overwrite=True).error(1)["code"] == "download_failed"

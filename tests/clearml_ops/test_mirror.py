@@ -91,10 +91,26 @@ def test_a_failed_upload_leaves_no_model_and_gives_the_real_error(team, finished
         assert "HTTP 413" in mlkit("tasks push", RUN).error(1)["message"]
     assert team.models == {}
     assert team.tasks[finished]["status"] == "completed"
-    team.fault = lambda request: request.path == "/tasks.add_or_update_model" and (503, b"")
+    team.fault = lambda request: request.path == "/tasks.edit" and (503, b"")
     assert mlkit("tasks push", RUN).code == 5
     team.fault = lambda request: None
     assert [mlkit("tasks push", finished).result["clearml_model_id"]] == list(team.models)
+    assert [model["id"] for model in mlkit("models show", finished).result["output"]] == list(team.models)
+    assert team.tasks[finished]["status"] == "completed"
+
+
+def test_a_jobs_log_is_followed_to_its_agents_last_line(team, mlkit, monkeypatch):
+    task_id = team.call("tasks.create", status="completed", last_worker="agent")["id"]
+    late_lines = iter(["step 9/9", None, None, "adapter out", None, "Process completed successfully", None, None])
+
+    def send_next_line(seconds):
+        if text := next(late_lines):
+            team.events[task_id].append({"msg": text, "timestamp": 1000 + len(team.events[task_id])})
+
+    monkeypatch.setattr("clearml_ops.commands.tasks.time.sleep", send_next_line)
+    printed = mlkit("tasks logs", task_id, follow=True, json=False).out
+    assert "adapter out" in printed
+    assert "Process completed successfully" in printed
 
 
 def test_a_clone_is_never_taken_for_the_run(team, finished, mlkit):

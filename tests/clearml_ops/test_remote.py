@@ -8,19 +8,28 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from clearml_ops.sources import datasets
-from lora_ops.launch import remote
 from lora_ops.training.trainer import Trainer
-from mlkit_core.store.runs import find_run
+from mlkit_core.progress import LineProgress
+from mlkit_core.store.runs import all_runs, find_run
 from tests.images import save_image, save_vision_model
 from tests.rollouts import REWARDS, SMALL, write_prompts, write_rewards
 from tests.workspace import wait_until, write_jsonl
 
 pytestmark = pytest.mark.slow
+
+STAND_IN_SDK = {
+    "__init__.py": "from urllib.request import urlretrieve\n"
+    "class StorageManager: get_local_copy = lambda url, **_: urlretrieve(url)[0]",
+    "backend_api.py": "import os\nclass Session: get_files_server_host = lambda: os.environ['CLEARML_FILES_HOST']",
+    "config.py": "config = {}",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +53,14 @@ def sdk(team, monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
-def enqueue(train, monkeypatch):
-    """Return a function that enqueues a run as if the model's folder were on the Hub, and gives its task's id."""
-    monkeypatch.setattr(remote, "reachable_model", lambda *_: {})
-    return lambda **options: train(clearml_queue="gpu", output=None, **options).result["task_id"]
+def enqueue(train, model):
+    """Return a function that enqueues a run whose model is in a shared folder, and gives its task's id."""
+
+    def enqueue_run(**options):
+        shared_folder = options.get("model", model)
+        return train(clearml_queue="gpu", output=None, shared_folder=shared_folder, **options).result["task_id"]
+
+    return enqueue_run
 
 
 @pytest.fixture
@@ -84,6 +97,7 @@ def test_a_job_is_aborted_enqueued_again_and_used_from_another_machine(team, enq
         patch.setattr(Trainer, "_step", aborted_in_step_2)
         assert "aborted" in mlkit("optimize train").err
     assert f"tasks update {task_id} --clearml-queue" in mlkit("optimize cancel", task_id).result["reason"]
+    assert mlkit("session create", adapter=task_id).result["adapter"].endswith("checkpoint-2")
     assert mlkit("tasks update", task_id, clearml_queue="gpu").result["status"] == "queued"
     with worker(task_id):
         outcome = mlkit("optimize train")
@@ -110,11 +124,15 @@ def test_an_edited_clone_trains_with_the_edits(team, enqueue, worker, mlkit):
     assert team.tasks[clone]["status"] == "completed"
     assert config["lora_alpha"] == float(team.tasks[original]["hyperparams"]["Args"]["alpha"]["value"])
     assert [warning.split()[0] for warning in result["warnings"]] == ["Args/max_steps", "Args/alpha"]
-    team.call("tasks.edit_hyper_params", task=original, hyperparams=[{"section": "Args", "name": "rnak", "value": "4"}])
+    typo = {"section": "Args", "name": "rnak", "value": "4"}
+    team.call("tasks.edit_hyper_params", task=original, hyperparams=[typo], force=True)
     with worker(original):
         assert mlkit("optimize train").code == 2
     assert team.tasks[original]["status"] == "failed"
-    assert "Args/rnak" in team.tasks[original]["status_reason"]
+    team.call("tasks.failed", task=original, status_reason="worker execution exit code 1")
+    assert "Args/rnak" in mlkit("tasks wait", original).error(1)["message"]
+    team.tasks[original]["status_changed"] = "2999-01-01T00:00:00+00:00"
+    assert mlkit("tasks show", original).result["status_reason"] == "worker execution exit code 1"
 
 
 def test_a_scripts_job_keeps_its_own_parameters_and_status(team, worker, train):
@@ -137,12 +155,101 @@ def test_a_scripts_job_keeps_its_own_parameters_and_status(team, worker, train):
 
 def test_a_job_whose_adapter_cannot_be_sent_fails(team, enqueue, worker, mlkit):
     task_id = enqueue(max_steps=1)
-    team.fault = lambda request: request.path == "/" and (413, b"")
+    team.fault = lambda request: request.path == "/" and b"adapter.zip" in request.body[:300] and (413, b"")
     with worker(task_id):
         assert mlkit("optimize train").error(1)["code"] == "upload_failed"
         team.fault = lambda request: None
-        assert mlkit("tasks push", task_id).result["clearml_model_id"] in team.models
+        model_id = mlkit("tasks push", task_id).result["clearml_model_id"]
     assert team.tasks[task_id]["status"] == "failed"
+    assert team.tasks[task_id]["models"]["output"] == [{"name": "adapter", "model": model_id}]
+    assert team.tasks[task_id]["execution"]["artifacts"] == []
+
+
+def test_a_job_that_cannot_upload_does_not_train(team, enqueue, worker, mlkit):
+    task_id = enqueue()
+    team.fault = lambda request: request.path == "/" and (403, b"")
+    with worker(task_id):
+        assert mlkit("optimize train").error(1)["message"].startswith("The job did not train")
+        assert all_runs() == []
+    assert "HTTP 403" in team.tasks[task_id]["status_reason"]
+
+
+def test_a_checkpoint_that_is_not_uploaded_is_reported_at_once_and_in_the_status(team, enqueue, worker, mlkit):
+    task_id = enqueue()
+    team.fault = lambda request: request.path == "/" and b"checkpoint-" in request.body[:300] and (413, b"")
+    shown = []
+
+    def show(progress, message, level):
+        if "keeps trying" in message:
+            shown.append(message)
+
+    def stopped_after_the_warning(trainer):
+        wait_until(lambda: shown)
+        trainer._stop()
+
+    with worker(task_id) as patch:
+        patch.setattr(LineProgress, "show", show)
+        patch.setattr(Trainer, "_step", stopped_after_the_warning)
+        mlkit("optimize train").error(130)
+    assert shown[0].startswith("The job's latest checkpoint was not uploaded")
+    assert "with a checkpoint" not in team.tasks[task_id]["status_reason"]
+    assert "was not uploaded" in team.tasks[task_id]["status_reason"]
+
+
+def test_a_job_is_cancelled_and_saved_with_its_kept_checkpoints(team, enqueue, worker, mlkit):
+    task_id = enqueue(epochs=9, keep_checkpoints=2, checkpoint_every=1)
+    step = Trainer._step
+
+    def tagged_in_step_3(trainer):
+        if trainer.state.step == 2:
+            team.tasks[task_id]["tags"].append("mlkit-cancel-and-save")
+            wait_until(trainer.recorder.stop_wanted)
+        return step(trainer)
+
+    with worker(task_id) as patch:
+        patch.setattr(Trainer, "_step", tagged_in_step_3)
+        result = mlkit("optimize train").result
+    assert result["steps"] == 3
+    assert mlkit("optimize cancel", task_id, save=True).result["adapter"] == task_id
+    assert team.tasks[task_id]["tags"] == [result["task_id"]]
+    assert mlkit("tasks download", task_id, "checkpoint-2", extract=True, output="second").code == 0
+    assert weights("second") == weights(result["checkpoints"][0])
+
+
+def test_a_clones_edits_are_checked_and_its_local_data_is_uploaded(team, enqueue, mlkit):
+    original = enqueue(docker="python:3.11")
+    Path("bad.csv").write_text("a,b\n1,2\n")
+    for edit in ("lr=-1", "schedule=cosin", "data=bad.csv", "targets=q_porj", "objective=dpo", "data=-"):
+        mlkit("tasks clone", original, set=edit, clearml_queue="gpu").error(2)
+    mlkit("tasks clone", original, set="data=missing.jsonl").error(3)
+    assert len(team.tasks) == 2  # These are the original and its dataset.
+
+    write_jsonl(Path("more.jsonl"), [{"prompt": "Q", "completion": "A"}])
+    clone = team.tasks[mlkit("tasks clone", original, set="data=more.jsonl").result["id"]]
+    (dataset,) = mlkit("tasks datasets", name="more").result["items"]
+    assert clone["hyperparams"]["Args"]["data"]["value"] == f"clearml://{dataset['id']}"
+    assert clone["container"] == {"image": "python:3.11"}
+    elsewhere = mlkit("tasks clone", original, set="data=/only/on/the/workers.jsonl").result
+    assert "were not checked" in elsewhere["warnings"][0]
+
+
+def test_a_continued_adapter_is_linked_to_its_parent(team, train, enqueue, worker, mlkit):
+    parent = train(max_steps=1).result
+    (parent_model,) = team.models
+    with worker(task_id := enqueue(adapter="out", max_steps=1)):
+        assert mlkit("optimize train").code == 0
+    assert mlkit("tasks show", task_id).result["parent"] == parent["clearml_task_id"]
+    models = mlkit("models show", task_id).result
+    assert [each["id"] for each in models["input"]] == [parent_model]
+    assert team.models[models["output"][0]["id"]]["parent"] == parent_model
+
+    cloned = mlkit("tasks clone", task_id, clearml_queue="gpu").result
+    assert any("stays float32" in warning for warning in cloned["warnings"])
+    team.queues["q2"] = {"id": "q2", "name": "other", "entries": []}
+    team.tasks[cloned["id"]]["status_reason"] = "k8s pending scheduler"
+    enqueued = team.calls["tasks.enqueue"]
+    assert mlkit("tasks update", cloned["id"], clearml_queue="other").result["status"] == "queued"
+    assert team.calls["tasks.enqueue"] == enqueued
 
 
 def test_a_task_that_was_reset_and_run_again_gives_the_new_adapter(team, train, worker, mlkit):
@@ -184,42 +291,55 @@ def test_images_travel_with_their_rows(enqueue, worker, mlkit, train):
     task_id = enqueue(**options)
 
     write_jsonl(options["data"], [rows[0] | {"image": save_image(Path("outside.png").absolute())}])
-    assert "relative to the data's file" in train(clearml_queue="gpu", output=None, **options).error(2)["hint"]
+    assert "relative to the data's file" in train(clearml_queue="gpu", shared_folder=model, **options).error(2)["hint"]
     shutil.rmtree("local")
     with worker(task_id):
         assert weights(mlkit("optimize train").result["adapter"]) == expected
 
 
-def test_what_a_worker_cannot_run_is_refused_here(team, train, monkeypatch):
+def test_what_a_worker_cannot_run_is_refused_here(team, train, model):
     assert "hf upload" in train(clearml_queue="gpu").error(2)["hint"]
     assert "Choose from gpu" in train(clearml_queue="cpu").error(3)["hint"]
-    monkeypatch.setattr(remote, "reachable_model", lambda *_: {})
+    assert "needs --clearml-queue" in train(docker="python:3.11").error(2)["message"]
     Path("bad.csv").write_text("a,b\n1,2\n")
-    assert train(clearml_queue="gpu", data="bad.csv").error(2)["code"] == "unknown_format"
+    assert train(clearml_queue="gpu", shared_folder=model, data="bad.csv").error(2)["code"] == "unknown_format"
     assert team.tasks == {}
     assert team.files == {}
 
 
-def test_the_script_brings_its_own_mlkit(team, enqueue, tmp_path):
-    script = team.tasks[enqueue()]["script"]
-    Path("job.py").write_text(
-        script["diff"].replace(
-            'run(["optimize", "train", *flags])', 'print(sys.modules["mlkit_cli"].__file__) or run(["--version"])'
-        )
-    )
-    Path("clearml.py").write_text(
-        "import urllib.request as u\nclass StorageManager:\n get_local_copy = lambda url, **_: u.urlretrieve(url)[0]"
-    )
-    done = subprocess.run(
-        [sys.executable, "job.py"],
-        capture_output=True,
-        text=True,
-        check=True,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-    )
-    assert done.stdout.startswith(str(tmp_path))
-    assert "mlkit 0." in done.stdout
-    assert [line for line in script["requirements"]["pip"].split() if line.startswith("torch==") and "+" not in line]
+@pytest.mark.parametrize("has_other_address", [False, True])
+def test_the_script_brings_its_own_mlkit(team, enqueue, tmp_path, has_other_address):
+    text = team.tasks[enqueue()]["script"]["diff"]
+    show = 'print(sys.modules["mlkit_cli"].__file__, os.environ.get("MLKIT_FILES_ALIAS")) or run(["--version"])'
+    Path("job.py").write_text(text.replace('run(["optimize", "train", *flags])', show))
+    authors_address = os.environ["CLEARML_FILES_HOST"]
+    address = authors_address.replace("127.0.0.1", "localhost") if has_other_address else authors_address
+    environment = {"TMPDIR": str(tmp_path), "CLEARML_CACHE_DIR": str(tmp_path), "CLEARML_FILES_HOST": address}
+    Path("clearml").mkdir()
+    for module, source in STAND_IN_SDK.items():
+        Path("clearml", module).write_text(source)
+    done = subprocess.run([sys.executable, "job.py"], capture_output=True, text=True, env=os.environ | environment)
+    file, alias, _, version = done.stdout.split()
+    assert file.startswith(str(tmp_path))
+    assert alias == (authors_address if has_other_address else "None")
+    assert version == metadata.version("mlkit-cli")
+
+    team.files.clear()
+    done = subprocess.run([sys.executable, "job.py"], capture_output=True, text=True, env=os.environ | environment)
+    assert "set api.files_server" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_requirements_suit_a_worker_of_another_kind(team, enqueue):
+    team.call("projects.create", name="cloud", default_output_destination="gs://bucket")
+    uploaded = team.tasks[enqueue()]["hyperparams"]["Args"]["data"]["value"]
+    task_id = enqueue(project="cloud", data=uploaded, report_to="wandb")
+    lines = team.tasks[task_id]["script"]["requirements"]["pip"].split()
+    requirements = {each.name: each.specifier for each in map(Requirement, lines)}
+    assert requirements.keys() >= {"boto3", "google-cloud-storage", "wandb"}
+    assert requirements.keys().isdisjoint({"triton", "tensorboard", "pytest"})
+    assert "2.11.0" in requirements["torch"]
+    assert "2.99.0" not in requirements["torch"]
 
 
 def test_a_reward_file_travels_in_the_script_and_a_clone_keeps_it(team, enqueue, worker, mlkit, monkeypatch):
@@ -267,8 +387,10 @@ def test_a_job_whose_function_fails_can_be_resumed_from_its_checkpoint(team, enq
     assert resumed.result["steps"] == 2
 
 
-def test_a_teacher_must_be_on_the_hub(enqueue, train, model):
-    assert "The teacher is only in" in train(clearml_queue="gpu", teacher=model).error(2)["message"]
+def test_a_teacher_must_be_on_the_hub_or_in_a_shared_folder(train, model):
+    teacher = shutil.copytree(model, "teacher")
+    error = train(clearml_queue="gpu", teacher=teacher, shared_folder=model).error(2)
+    assert "The teacher is only in" in error["message"]
 
 
 def test_a_tracked_run_has_its_facts_and_follows_a_failure(team, train, monkeypatch, data):
