@@ -47,9 +47,9 @@ FETCH = """
 import os, shutil, sys
 import clearml
 from clearml.backend_api import Session
-from clearml.config import config
+from clearml.config import config_obj
 
-verify = os.environ.get("CLEARML_API_HOST_VERIFY_CERT") or str(config.get("api.verify_certificate", True))
+verify = os.environ.get("CLEARML_API_HOST_VERIFY_CERT") or str(config_obj.get("api.verify_certificate", True))
 if verify.lower() not in ("true", "1"):
     os.environ["CLEARML_API_HOST_VERIFY_CERT"] = os.path.expanduser(verify)
     for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):

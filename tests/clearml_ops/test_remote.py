@@ -28,7 +28,7 @@ STAND_IN_SDK = {
     "__init__.py": "from urllib.request import urlretrieve\n"
     "class StorageManager: get_local_copy = lambda url, **_: urlretrieve(url)[0]",
     "backend_api.py": "import os\nclass Session: get_files_server_host = lambda: os.environ['CLEARML_FILES_HOST']",
-    "config.py": "config = {}",
+    "config.py": "config_obj = {}",
 }
 
 
