@@ -25,7 +25,12 @@ MAX_LOG_DELAY = timedelta(seconds=30)
 """A log line may reach the server this long after newer lines have."""
 AGENT_SECONDS = 20
 """Once a job has ended, its log is followed until its agent's last line, or until it has been silent this long."""
-_AGENTS_LAST_LINES = ("Process completed successfully", "Process terminated by user", "Process failed, exit code")
+_AGENTS_LAST_LINES = (
+    "Process completed successfully",
+    "Process terminated by user",
+    "Process aborted by user",
+    "Process failed, exit code",
+)
 
 
 def id_fields(source: Source, task: TaskRecord) -> dict[str, Any]:

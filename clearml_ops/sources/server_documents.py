@@ -25,7 +25,7 @@ CAUSE_MARK = "mlkit_cause"
 """This key holds the error that ended a job, since its agent replaces the task's status reason by an exit code."""
 CAUSE_TIME_MARK = "mlkit_cause_time"
 """This key holds the server's time of that error. A status that changed much later is that of another try."""
-_AGENTS_REASONS = ("worker execution exit code", "user abort")
+_AGENTS_REASONS = ("worker execution exit code", "user abort", "task was stopped by")
 _AGENTS_DELAY = timedelta(minutes=2)
 
 # Requests always name the fields that they want, because a whole task carries its script and its git diff.
