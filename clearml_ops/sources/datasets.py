@@ -84,17 +84,18 @@ def upload_dataset(
 ) -> str:
     """Upload `files`, which are `path` or lie in it, as a dataset, and return its id.
 
-    The dataset is tagged with `digest`. If one with that tag exists, it is used and nothing is uploaded.
+    The dataset is tagged with `digest`. If the project's storage has one with that tag, nothing is uploaded.
     """
     tag = f"sha256:{digest}"
     # The oldest is the right one, because a child version inherits the tag but has other files.
     oldest_first = Query(tags=[tag], statuses=SUCCEEDED, archived="include", descending=False)
-    if existing := source.datasets(oldest_first, Window(0, 1)):
-        progress.note(f"{path.name} is already the dataset {existing[0].id}")
-        return existing[0].id
+    destination = output_destination(source.client, project)
+    for existing in source.datasets(oldest_first, Window()):
+        if output_destination(source.client, existing.project or "") == destination:
+            progress.note(f"{path.name} is already the dataset {existing.id}")
+            return existing.id
 
     progress.note(f"Uploading {path.name} as a dataset")
-    destination = output_destination(source.client, project)
     if hint := missing_storage_package(destination):
         raise Failed("upload_failed", f"Cannot upload {path} to {destination}, where the project's files go.", hint)
     hint = f"Check that this machine may write to {destination}, and try again."

@@ -114,6 +114,7 @@ def _create_model(client: Client, task: Document, run: Run, uploaded: _UploadedZ
         "framework": FRAMEWORK,
         "tags": run.tags,
         "labels": {},
+        "ready": False,  # The server would otherwise publish the model at once.
         "design": {"design": Path(run.output, "adapter_config.json").read_text(encoding="utf-8")},
         "metadata": metadata,
     }

@@ -114,7 +114,9 @@ def _from_local_run(name: str) -> Adapter:
         message = f"The adapter of {name} was overwritten by the run {other}."
         hint = f"Use that run, or train again into another {flag('--output')}."
         raise NotFound("adapter_not_found", message, hint)
-    return read_adapter(permitted(run.output))
+    adapter = read_adapter(permitted(run.output))
+    # A job must record the id that it was given, and not a folder of the worker that happened to train the adapter.
+    return replace(adapter, clearml_id=run.clearml_id) if name == run.clearml_id else adapter
 
 
 def _still_has_adapter(run: Run) -> bool:

@@ -122,7 +122,7 @@ class TeamServer:
             "execution": {"artifacts": []},
             "models": {"input": [], "output": []},
         }
-        row = (empty if service == "tasks" else {}) | copy.deepcopy(fields) | {"id": uuid.uuid4().hex}
+        row = (empty if service == "tasks" else {"ready": True}) | copy.deepcopy(fields) | {"id": uuid.uuid4().hex}
         getattr(self, service)[row["id"]] = row
         return row["id"]
 
@@ -137,7 +137,9 @@ class TeamServer:
                 task.update(
                     status="created", runtime={}, models={"input": [], "output": []}, execution={"artifacts": []}
                 )
-                self.models = {key: each for key, each in self.models.items() if each["task"] != task["id"]}
+                self.models = {
+                    key: each for key, each in self.models.items() if each["task"] != task["id"] or each["ready"]
+                }
                 self.events.pop(task["id"], None)
             case "delete":
                 del self.tasks[task["id"]]

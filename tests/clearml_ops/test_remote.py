@@ -165,6 +165,15 @@ def test_a_job_whose_adapter_cannot_be_sent_fails(team, enqueue, worker, mlkit):
     assert team.tasks[task_id]["execution"]["artifacts"] == []
 
 
+def test_a_job_records_its_parents_id_and_not_its_workers_folder(team, train, enqueue, mlkit, monkeypatch):
+    parent = train(max_steps=1).result["clearml_task_id"]
+    task_id = enqueue(adapter=parent, max_steps=1)
+    team.tasks[task_id].update(status="in_progress", last_worker="agent")
+    monkeypatch.setenv("CLEARML_TASK_ID", task_id)
+    assert mlkit("optimize train").code == 0
+    assert team.tasks[task_id]["hyperparams"]["Args"]["adapter"]["value"] == parent
+
+
 def test_a_job_that_cannot_upload_does_not_train(team, enqueue, worker, mlkit):
     task_id = enqueue()
     team.fault = lambda request: request.path == "/" and (403, b"")
@@ -241,6 +250,7 @@ def test_a_continued_adapter_is_linked_to_its_parent(team, train, enqueue, worke
     assert mlkit("tasks show", task_id).result["parent"] == parent["clearml_task_id"]
     models = mlkit("models show", task_id).result
     assert [each["id"] for each in models["input"]] == [parent_model]
+    assert models["output"][0]["published"] is False
     assert team.models[models["output"][0]["id"]]["parent"] == parent_model
 
     cloned = mlkit("tasks clone", task_id, clearml_queue="gpu").result
@@ -274,6 +284,8 @@ def test_the_same_data_is_uploaded_once_and_linked(team, enqueue, mlkit, data, m
     assert second["Args"]["data"]["value"] == f"clearml://{dataset['id']}"
     for reference in (dataset["id"][:8], "mlkit/chats.jsonl"):
         assert mlkit("optimize inspect", model=model, data=f"clearml://{reference}").result["rows"] == 10
+    team.call("projects.create", name="elsewhere", default_output_destination="file:///storage")
+    assert team.tasks[enqueue(project="elsewhere")]["hyperparams"]["Datasets"]["data"]["value"] != dataset["id"]
     in_another_project = mlkit("optimize inspect", model=model, data="clearml://other/chats.jsonl")
     assert in_another_project.error(3)["code"] == "data_not_found"
     downloaded = mlkit("tasks download", dataset["id"], output="d").result["files"]
