@@ -13,6 +13,11 @@ class RankInfo(NamedTuple):
     local_rank: int = 0
     local_world_size: int = 1
 
+    @property
+    def is_on_first_machine(self) -> bool:
+        """Return whether this rank runs on the same machine as rank 0."""
+        return self.rank == self.local_rank
+
 
 def torchrun_rank() -> RankInfo | None:
     """Return this process's place if torchrun started it as one of several, and None otherwise."""
@@ -28,7 +33,7 @@ def torchrun_rank() -> RankInfo | None:
 
 
 def own_rank(nproc: int) -> RankInfo:
-    """Return the place that torchrun gave this process, or else that of rank 0 among `nproc` local processes."""
+    """Return the place of the process that leads a run: among those that torchrun started, or `nproc` local ones."""
     launched = torchrun_rank()
     if launched is None:
         return RankInfo(rank=0, world_size=nproc, local_rank=0, local_world_size=nproc)
@@ -36,4 +41,4 @@ def own_rank(nproc: int) -> RankInfo:
         started = launched.local_world_size
         message = f"{flag('--nproc')} is {nproc}, and torchrun started {started} processes on this machine."
         raise BadInput("invalid_argument", message, f"Under torchrun, pass {flag('--nproc', 1)} or leave it out.")
-    return launched
+    return launched._replace(rank=0)

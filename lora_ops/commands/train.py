@@ -11,6 +11,7 @@ from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.launch.settings_sources import with_config_and_plan
 from lora_ops.rank_info import torchrun_rank
+from lora_ops.training.allocator import ask_for_huge_pages
 from mlkit_core.errors import BadInput
 from mlkit_core.idempotency import idempotent
 from mlkit_core.operation import Silence, flag_name
@@ -26,14 +27,16 @@ def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
     if rank_info and request.detach:
         message = f"torchrun cannot launch a run with {flag('--detach')}."
         raise BadInput("invalid_argument", message, f"Use {flag('--nproc')} with {flag('--detach')}.")
-    if rank_info and rank_info.rank != 0:
-        from lora_ops.training.distributed.follower import follow
 
-        # torchrun passes a signal to every rank, but only rank 0 may decide to stop.
-        with progress.graceful_stop():
-            follow(rank_info)
-        return Silence()
-    return _start(with_config_and_plan(request), progress)
+    def start() -> TrainResult:
+        return _start(with_config_and_plan(request), progress)
+
+    if not rank_info:
+        return start()
+    ask_for_huge_pages()
+    from lora_ops.launch.torchrun import train_under_torchrun  # This imports torch.
+
+    return train_under_torchrun(request, rank_info, start, progress)
 
 
 @idempotent(TrainResult)

@@ -42,9 +42,10 @@ from lora_ops.objectives.interface import Objective
 from lora_ops.training.allocator import keep_freed_memory, return_freed_memory
 from lora_ops.training.batches import BatchSource, PairsWithReference, ShuffledExamples
 from lora_ops.training.checkpoints import Checkpoints
-from lora_ops.training.distributed.group import broadcast
+from lora_ops.training.distributed.group import broadcast, wait_for_all_ranks
 from lora_ops.training.distributed.leader import leading
-from lora_ops.training.distributed.model import MultiRankModel, dismiss_followers
+from lora_ops.training.distributed.model import MultiRankModel
+from lora_ops.training.distributed.own_files import with_own_files
 from lora_ops.training.memory_fit import Fit, Workload, fit_to_memory, largest_step_tokens
 from lora_ops.training.optimizer import Optimizer, OptimizerConfig
 from lora_ops.training.schedule import Schedule, ScheduleConfig
@@ -81,7 +82,8 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         features = stack.enter_context(features_on_disk(data.images, job.pretrained, recipe.hardware, progress))
         if features:
             return_freed_memory()  # The threads that load the model would not reuse what the tower has freed.
-        recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming, image_features=features)
+        recipe = replace(recipe, memory_limit=fit.memory_limit, streaming=fit.streaming, shards=fit.shards)
+        recipe = replace(recipe, image_features=features)
         if rollouts:
             rollouts.load_teacher(fit)
 
@@ -118,7 +120,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
             trainer.prepare()
             with progress.graceful_stop(), progress.polling(recorder.stop_wanted):
                 _train_until_end_or_save(trainer)
-                return finish(job, recipe.lora, data, trainer, writer)
+                return finish(job, recipe, data, trainer, writer)
 
 
 def _train_until_end_or_save(trainer: Trainer) -> None:
@@ -169,7 +171,7 @@ def _recipe(job: Job, state: TrainingState, progress: Progress) -> Recipe:
         lora=lora,
         token_ids=token_ids,
         seed=settings.seed,
-        shard=settings.shard,
+        shards=job.rank.world_size if settings.shard else 1,
         memory=settings.memory,
         memory_limit=settings.memory_limit,
     )
@@ -224,18 +226,14 @@ def _loaded_on_all_ranks(
         # Pin the commit, so that every rank loads the same files. A copy also has no cached properties to pickle.
         pinned = replace(recipe.pretrained, revision=recipe.pretrained.commit)
         broadcast((replace(recipe, pretrained=pinned), limits))
-        try:
-            yield MultiRankModel(_load_replica(recipe, limits, job, state, progress), progress.warn)
-        except Interrupted as interruption:
-            # A run is stopped between steps, where the other ranks wait for a command.
-            if interruption.code == "stopped":
-                dismiss_followers()
-            raise
-        dismiss_followers()
+        with with_own_files(recipe, job.rank):
+            replica = _load_replica(recipe, limits, job, state, progress)
+            wait_for_all_ranks()
+            yield MultiRankModel(replica, progress.warn)
 
 
 def _load_replica(recipe: Recipe, limits: BatchLimits, job: Job, state: TrainingState, progress: Progress) -> Replica:
-    loaded = load_for_training(recipe, job.rank, progress)
+    loaded = load_for_training(recipe, job.rank, progress, wait_for_all_ranks)
     state.model_fingerprint = require_unchanged("model", state.model_fingerprint, loaded.fingerprints)
     if loaded.hardware.device.type == "cpu":
         keep_freed_memory(is_memory_scarce=recipe.streaming is not None)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from lora_ops.architectures.lora import LoraSpec
 from lora_ops.launch.adapter_writer import AdapterWriter
 from lora_ops.launch.job import Job
 from lora_ops.launch.results import SampleReply, TrainResult
 from lora_ops.launch.samples import sample_of
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.launch.training_data import TrainingData
+from lora_ops.loading.assembly import Recipe
 from lora_ops.memory.footprint import CheckpointPolicy
 from lora_ops.training.state import TrainingState, ValidationResult
 from lora_ops.training.trainer import Trainer
@@ -16,7 +16,7 @@ from mlkit_core.spelling import flag
 from mlkit_core.units import format_bytes
 
 
-def finish(job: Job, lora: LoraSpec, data: TrainingData, trainer: Trainer, writer: AdapterWriter) -> TrainResult:
+def finish(job: Job, recipe: Recipe, data: TrainingData, trainer: Trainer, writer: AdapterWriter) -> TrainResult:
     """Save the best weights as the adapter, mark the run as completed, and return its result."""
     settings = writer.settings
     if settings.keep_checkpoints:
@@ -26,7 +26,7 @@ def finish(job: Job, lora: LoraSpec, data: TrainingData, trainer: Trainer, write
     _warn_if_worse_than_before(trainer, saved)
     if not trainer.state.tokens:
         trainer.progress.warn("No step had a reply to train on, so the adapter has learned nothing.")
-    result = _result(job, settings, lora, data, trainer, saved)
+    result = _result(job, settings, recipe, data, trainer, saved)
     result.checkpoints = list(map(str, writer.kept_checkpoints()))
     with trainer.recorder.finishing(result.model_dump_json(), result.summary_metrics()):
         writer.publish(result.summary_metrics())
@@ -53,7 +53,7 @@ def _warn_if_worse_than_before(trainer: Trainer, saved: ValidationResult | None)
 def _result(
     job: Job,
     settings: TrainSettings,
-    lora: LoraSpec,
+    recipe: Recipe,
     data: TrainingData,
     trainer: Trainer,
     saved: ValidationResult | None,
@@ -73,7 +73,7 @@ def _result(
         revision=settings.revision,
         objective=settings.objective,
         trainable_parameters=trainer.optimizer.trainable_parameters,
-        adapted_modules=lora.adapted_modules(job.pretrained.spec),
+        adapted_modules=recipe.lora.adapted_modules(job.pretrained.spec),
         steps=state.step,
         tokens=state.tokens,
         train_seconds=round(state.seconds, 3),
@@ -91,6 +91,7 @@ def _result(
         memory=policy.name(replica.engine.report.layers),
         function_files=state.function_files,
         ranks=job.rank.world_size,
+        shards=recipe.shards if settings.shard else None,
         kept_layers=state.fewest_kept_layers,
         peak_bytes=state.peak_bytes,
         **(_rollout_fields(reply_metrics, state, saved) if data.rollout_prompts else {}),

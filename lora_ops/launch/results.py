@@ -150,6 +150,8 @@ class _TrainMetrics(RunState):
     """The layers that were not recomputed, in the micro-batch that had the fewest."""
     ranks: int | None = None
     """The world size: the processes that shared the work. peak_bytes is the highest of theirs."""
+    shards: int | None = None
+    """With {--shard}, the ranks that one copy of the weights was spread over."""
 
 
 class TrainResult(DataCounts, ExecutionReport, PreferenceFigures, _TrainMetrics):

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -42,7 +42,8 @@ class Recipe:
     token_ids: list[int] = field(default_factory=list)
     """These tokens' rows of the embeddings and the head are trained as well."""
     seed: int = 0
-    shard: bool = False
+    shards: int = 1
+    """Each copy of the frozen layers is spread over this many consecutive ranks."""
     memory: MemoryPolicy = "auto"
     memory_limit: int | None = None
     """Tensors may take this many bytes on each device."""
@@ -66,11 +67,13 @@ class _Base(NamedTuple):
     """For each placeholder of a streamed weight, this says where the weight is in the model's files."""
 
 
-def load_for_training(recipe: Recipe, rank: RankInfo, progress: Progress) -> LoadedModel:
+def load_for_training(
+    recipe: Recipe, rank: RankInfo, progress: Progress, before_sharding: Callable[[], None] = lambda: None
+) -> LoadedModel:
     """Load the base model with a trainable adapter, which is either new or the one that the run continues."""
     pretrained = recipe.pretrained
     spec = pretrained.spec
-    is_sharded = recipe.shard and rank.world_size > 1
+    is_sharded = recipe.shards > 1
     if pretrained.adapter:
         base = _load_base_for_training(recipe, is_sharded, rank, progress)
         model = load_adapter(base.model, spec, pretrained.adapter, trainable=True)
@@ -86,7 +89,8 @@ def load_for_training(recipe: Recipe, rank: RankInfo, progress: Progress) -> Loa
     if is_sharded:
         from lora_ops.loading.sharding import shard_layers  # Importing FSDP is slow.
 
-        shard_layers(model, recipe.hardware)
+        before_sharding()
+        shard_layers(model, recipe.hardware, recipe.shards)
     loaded = _with_engine(model, recipe.hardware, recipe.memory, recipe.memory_limit, base.weights)
     loaded.engine.image_features = recipe.image_features
     return loaded._replace(fingerprints=tuple(fingerprints))

@@ -19,7 +19,6 @@ from lora_ops.loading.hardware import Hardware
 from lora_ops.loading.image_processor import ImageProcessor
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.loading.vision_tower import VisionTower, require_can_see
-from mlkit_core.errors import Misconfigured
 from mlkit_core.home import home_folder
 from mlkit_core.locks import is_held, named_lock
 from mlkit_core.progress import Progress
@@ -35,9 +34,6 @@ class FeatureFolder:
     folder: Path
 
     def __getitem__(self, key: int) -> ImageFeatures:
-        if not self.folder.is_dir():
-            message = f"The features of the images are in {self.folder}, which this machine does not have."
-            raise Misconfigured("features_not_found", message, "Give all the run's machines one shared MLKIT_HOME.")
         return ImageFeatures(**torch.load(self.folder / f"{key}.pt", weights_only=True))
 
     def add(self, key: int, features: ImageFeatures) -> None:

@@ -19,8 +19,11 @@ from mlkit_core.errors import BadInput, Failed
 from mlkit_core.spelling import flag
 
 
-def shard_layers(model: PeftModel, hardware: Hardware) -> None:
-    """Move a model from the host to its device, which keeps only this rank's shard of each layer."""
+def shard_layers(model: PeftModel, hardware: Hardware, shards: int) -> None:
+    """Move a model from the host to its device, which keeps only this rank's shard of each layer.
+
+    Each group of `shards` consecutive ranks holds one copy. The weights are frozen, so the groups never exchange them.
+    """
     layers = checkpointable_layers(model.get_base_model())
     if not layers:
         message = "The model's layers cannot be told apart for sharding."
@@ -28,7 +31,8 @@ def shard_layers(model: PeftModel, hardware: Hardware) -> None:
     _make_4bit_weights_shardable(model, hardware.device)
     unsharded = _move_unsharded_tensors(model, layers, hardware.device)
     expected_checksums = _checksums(layers[0])
-    mesh = init_device_mesh(hardware.device.type, (dist.get_world_size(),))
+    shape = (dist.get_world_size() // shards, shards)
+    mesh = init_device_mesh(hardware.device.type, shape, mesh_dim_names=("copy", "shard"))["shard"]
     for layer in layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, ignored_params=unsharded)
     _require_exact_gather(layers[0], expected_checksums)

@@ -75,6 +75,7 @@ class Fit(NamedTuple):
     """Tensors may take this many bytes on each device."""
     streaming: StreamingPlan | None = None
     teacher: "Fit | None" = None
+    shards: int = 1
 
 
 def largest_step_tokens(examples: Sequence[Example], batch_size: int, world_size: int) -> int:
@@ -86,11 +87,14 @@ def largest_step_tokens(examples: Sequence[Example], batch_size: int, world_size
 def fit_to_memory(recipe: Recipe, work: Workload, rank: RankInfo, progress: Progress) -> Fit:
     """Choose how a training run uses its memory. Raise `does_not_fit` if the longest row cannot fit."""
     hardware = recipe.hardware
-    obstacle = _streaming_obstacle(recipe, work, rank)
+    obstacle = _streaming_obstacle(recipe, work)
     if not recipe.pretrained.spec.exact or hardware.execution.path == "stock":
         # Too little is known of such a model's needs to refuse it, so it runs one example at a time.
-        return Fit(BatchLimits(1), recipe.memory_limit, teacher=_fit_teacher_alone(work, progress))
+        return Fit(
+            BatchLimits(1), recipe.memory_limit, teacher=_fit_teacher_alone(work, progress), shards=recipe.shards
+        )
 
+    recipe = _sharded_within_machines(recipe, work, rank, progress)
     planner = _planner(recipe, work, rank, can_stream=obstacle is None)
     teacher_fit = None
     if work.teacher:
@@ -105,13 +109,27 @@ def fit_to_memory(recipe: Recipe, work: Workload, rank: RankInfo, progress: Prog
     setup = choice.footprint.setup
     step_budget = planner.budget.for_step(setup)
     limits = BatchLimits(choice.tokens, choice.wave_tokens, generation_bytes=step_budget)
-    return Fit(limits, setup.resident_bytes + step_budget, streaming, teacher_fit)
+    return Fit(limits, setup.resident_bytes + step_budget, streaming, teacher_fit, recipe.shards)
+
+
+def _sharded_within_machines(recipe: Recipe, work: Workload, rank: RankInfo, progress: Progress) -> Recipe:
+    """Give each machine a copy of the sharded weights if that fits, so that no gather has to cross the network."""
+    if recipe.shards <= rank.local_world_size or rank.world_size % rank.local_world_size:
+        return recipe
+    one_copy_each = replace(recipe, shards=rank.local_world_size)
+    planner = _planner(one_copy_each, work, rank, can_stream=False)
+    _, choice = _choose(planner, _wanted_tokens(planner, recipe.hardware, work), work.step_tokens)
+    if not choice.fits:
+        progress.note(f"One machine has no room for the weights, so they are sharded over all {recipe.shards} ranks")
+        return recipe
+    progress.note(f"The weights fit on one machine, so each keeps a copy, over {counted(one_copy_each.shards, 'rank')}")
+    return one_copy_each
 
 
 def _fit_teacher(student: Planner, teacher: TeacherWork, work: Workload, progress: Progress) -> tuple[Planner, Fit]:
     """Choose how the teacher uses the memory that the student can spare. Also return the student's new planner."""
     own_work = Workload(examples=work.examples, stream_weights=teacher.stream_weights)
-    can_stream = _streaming_obstacle(teacher.recipe, own_work, RankInfo()) is None
+    can_stream = _streaming_obstacle(teacher.recipe, own_work) is None
     planner = _planner(teacher.recipe, own_work, RankInfo(), can_stream).for_evaluation()
     if student.budget.runtime is not None:  # The libraries' workspaces are not allocated yet.
         student = replace(
@@ -147,7 +165,7 @@ def fit_for_evaluation(recipe: Recipe, work: Workload, progress: Progress) -> Fi
     """Choose whether `eval` or `predict` streams the weights. Refuse neither, as the estimate is an upper bound."""
     micro_batch_tokens = tiling_for(recipe.hardware.device.type).micro_batch_tokens
     resident = Fit(BatchLimits(micro_batch_tokens), None)
-    if _streaming_obstacle(recipe, work, RankInfo()):
+    if _streaming_obstacle(recipe, work):
         return resident
 
     planner = _planner(recipe, work, RankInfo(), can_stream=True)
@@ -174,10 +192,9 @@ def fit_for_evaluation(recipe: Recipe, work: Workload, progress: Progress) -> Fi
     return Fit(limits, None, streaming)
 
 
-def _streaming_obstacle(recipe: Recipe, work: Workload, rank: RankInfo) -> str | None:
+def _streaming_obstacle(recipe: Recipe, work: Workload) -> str | None:
     """Return why the weights cannot be streamed, if they cannot. If streaming was asked for, that is an error."""
-    shards = rank.world_size if recipe.shard else 1
-    obstacle = streaming_obstacle(recipe.pretrained.spec.storage, recipe.hardware.execution, shards)
+    obstacle = streaming_obstacle(recipe.pretrained.spec.storage, recipe.hardware.execution, recipe.shards)
     if not obstacle and recipe.pretrained.adapter:
         obstacle = recipe.pretrained.adapter.streaming_obstacle
     if obstacle and work.stream_weights == "on":
@@ -194,7 +211,7 @@ def _planner(recipe: Recipe, work: Workload, rank: RankInfo, can_stream: bool) -
         hardware.execution,
         hardware.device.type,
         quantized=hardware.quantize == "nf4",
-        shards=rank.world_size if recipe.shard else 1,
+        shards=recipe.shards,
         threads=torch.get_num_threads(),
         native=is_built() and hardware.config.backend in ("auto", "native"),
         triton=hardware.config.backend != "torch",

@@ -137,9 +137,8 @@ class TeamServer:
                 task.update(
                     status="created", runtime={}, models={"input": [], "output": []}, execution={"artifacts": []}
                 )
-                self.models = {
-                    key: each for key, each in self.models.items() if each["task"] != task["id"] or each["ready"]
-                }
+                drafts = [key for key, each in self.models.items() if each["task"] == task["id"] and not each["ready"]]
+                self.models = {key: each for key, each in self.models.items() if key not in drafts}
                 self.events.pop(task["id"], None)
             case "delete":
                 del self.tasks[task["id"]]

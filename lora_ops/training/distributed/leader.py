@@ -8,7 +8,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from lora_ops.rank_info import RankInfo, torchrun_rank
-from lora_ops.training.distributed.group import abort_group, joined, rank_died
+from lora_ops.training.distributed.group import (
+    abort_group,
+    dismiss_followers,
+    joined,
+    rank_died,
+    store_on_this_machine,
+    translating_collective_errors,
+)
 from mlkit_core.errors import MlkitError, Unavailable
 from mlkit_core.process import Child
 from mlkit_core.progress import Progress
@@ -19,9 +26,9 @@ PATIENCE_SECONDS = 5
 
 @contextmanager
 def leading(rank: RankInfo, device_type: str) -> Iterator[None]:
-    """Be rank 0 of the run, starting the other ranks unless torchrun has."""
+    """Be rank 0 of the run, starting and dismissing the other ranks unless they have already met under torchrun."""
     if torchrun_rank():
-        with joined(rank, None):
+        with translating_collective_errors(rank.rank):
             yield
         return
     with ExitStack() as stack:
@@ -38,10 +45,11 @@ def leading(rank: RankInfo, device_type: str) -> Iterator[None]:
             if failure := _failure_of(number, follower):
                 raise failure
 
-        with _blaming_crashed_ranks(followers), joined(rank, store), ExitStack() as watchers:
+        with _blaming_crashed_ranks(followers), joined(rank, store_on_this_machine(store)), ExitStack() as watchers:
             if device_type == "cuda":
                 watchers.enter_context(_aborting_on_death(followers))
             yield
+            dismiss_followers()
 
 
 @contextmanager

@@ -249,11 +249,6 @@ class MultiRankModel:
         return list(results)
 
 
-def dismiss_followers() -> None:
-    """Tell the other ranks, from rank 0, that there are no more commands."""
-    broadcast(None)
-
-
 def _deal(examples: Sequence[Example]) -> list[list[int]]:
     """Return the indices of each rank's examples. They are dealt out longest first, to give the ranks similar work."""
     order = longest_first(examples)

@@ -23,7 +23,7 @@ from lora_ops.loading.hardware import HardwareConfig, choose_hardware
 from lora_ops.loading.pretrained import find_pretrained
 from lora_ops.loading.weights import load_base
 from lora_ops.rank_info import RankInfo
-from lora_ops.training.distributed.group import joined
+from lora_ops.training.distributed.group import joined, store_on_this_machine
 from lora_ops.training.optimizer import Optimizer
 from lora_ops.training.trainer import Trainer
 from mlkit_core import MlkitError
@@ -150,8 +150,11 @@ def test_nf4_bytes_survive_a_gather_that_copies_through_float32(tmp_path, monkey
     if as_16_bit_floats:
         monkeypatch.setattr(sharding, "_as_float32", as_bfloat16)
     refusal = pytest.raises(MlkitError, match="gathering changed the first layer")
-    with joined(RankInfo(), str(tmp_path / "store")), refusal if as_16_bit_floats else nullcontext():
-        sharding.shard_layers(model, hardware)
+    with (
+        joined(RankInfo(), store_on_this_machine(str(tmp_path / "store"))),
+        refusal if as_16_bit_floats else nullcontext(),
+    ):
+        sharding.shard_layers(model, hardware, shards=1)
     assert is_sharded(model.get_base_model().model.layers[0])
 
 
