@@ -1,7 +1,8 @@
 """Decides where a path that a caller names may lead: never into mlkit's state, and for tools only into one folder."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlkit_core.errors import BadInput
@@ -12,6 +13,7 @@ from mlkit_core.store.registry import all_registered
 
 _STATE_FOLDERS = (
     "answers",
+    "calls",
     "fetched",
     "jobs",
     "kernel-checks",
@@ -22,11 +24,18 @@ _STATE_FOLDERS = (
     "weights",
     "worker",
 )
+_CODE_VARIABLE = "MLKIT_SERVED_CODE"
+_CODE_SUFFIXES = (".py", ".pyc", ".pyd", ".so", ".pth")
 _DATABASE_FILES = ("mlkit.db", "mlkit.db-wal", "mlkit.db-shm", "mlkit.db-journal")
 
 
-def confine_to(root: Path) -> None:
-    """Keep the paths that callers name inside `root`, in this process and in those that it starts."""
+def confine_to(root: Path, code_files: Sequence[Path] = ()) -> None:
+    """Keep the paths that callers name inside `root`, in this process and in those that it starts.
+
+    `code_files` are the operator's Python files, which may be read wherever they are. If there are any, no file that
+    Python could import may be written, since a tool could otherwise change what they run.
+    """
+    os.environ[_CODE_VARIABLE] = json.dumps([str(path.resolve()) for path in code_files])
     os.environ[CONFINEMENT_VARIABLE] = str(root.resolve())
 
 
@@ -68,7 +77,11 @@ def is_same_file(first: Path, second: Path) -> bool:
 def _require_inside(given: Path, writing: bool) -> None:
     """Refuse a path outside the root and MLKIT_HOME. The folders of registered models may also be read."""
     root = Path(os.environ[CONFINEMENT_VARIABLE])
-    chosen_by_operator = [] if writing else list(_registered_folders())
+    code_files = list(map(Path, json.loads(os.environ.get(_CODE_VARIABLE, "[]"))))
+    if writing and code_files and given.resolve().suffix.lower() in _CODE_SUFFIXES:
+        message = f"{given} could be run as code, so a server that has functions does not write it."
+        raise BadInput("bad_path", message, "Choose another name.")
+    chosen_by_operator = [] if writing else [*_registered_folders(), *code_files]
     allowed = [root, home_folder().resolve(), *chosen_by_operator]
 
     def require_allowed(path: Path) -> None:

@@ -226,6 +226,8 @@ class Operation(Generic[RequestT, ResultT]):
     """This returns whether the handler may import torch for a request. If it says no, that import fails."""
     is_heavy: Callable[[RequestT], bool] = lambda request: False
     """This returns whether a server should run a request in a process of its own, even without torch."""
+    may_be_long: bool = False
+    """If this is set, the tool has the argument `background`, with which it returns an id to wait for."""
     tool_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The tool uses these defaults instead of the request's."""
     toolset: str | None = None

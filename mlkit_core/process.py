@@ -235,7 +235,10 @@ def _run_as_child(module: str) -> int:
                 line = line[written:]
 
     channel = Channel(write)
-    greeting = json.loads(sys.stdin.buffer.readline())
+    first_line = sys.stdin.buffer.readline()
+    if not first_line.endswith(b"\n"):  # The parent died as it started this process.
+        return 1
+    greeting = json.loads(first_line)
     set_process_spelling(greeting["tool_names"])
     try:
         with channel.handling_signals():

@@ -133,6 +133,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     _write(
         command="tasks download",
         tool="download_task_artifact",
+        may_be_long=True,
         description="Download a task's artifacts. Checks their hashes, and writes all of the files or none.",
         guidance="Save a task's artifacts to a folder, after get_task_artifacts has named them[; for weights, use "
         "download_model]. Returns the files written.",
@@ -181,9 +182,9 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="wait_for_task",
         description="Wait for a task to end. A task that fails or is stopped gives exit code 1, and a timeout gives 5.",
         guidance="Block until a task[, such as one from start_lora_training,] ends; get_task_info does not wait. "
-        "Returns the task. After a timeout error, call it again.",
+        "Returns the task, its adapter and losses. After a timeout error, call it again.",
         request=requests.WaitRequest,
-        result=results.TaskInfo,
+        result=results.FinishedTask,
         handler="clearml_ops.commands.tasks:wait_for_task",
         positional=("task_id",),
         tool_defaults={"timeout": 50},  # many clients give up after a minute
@@ -308,6 +309,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
     _write(
         command="models download",
         tool="download_model",
+        may_be_long=True,
         description="Download a model. A task's id gives the last model that it made.",
         guidance="Save a model from list_models, or a task's last one, to a folder[; create_session needs no "
         "download]. Returns the files written.",

@@ -71,6 +71,17 @@ class TaskInfo(Sourced, TaskDetails):
     pass
 
 
+class FinishedTask(TaskInfo):
+    adapter: str | None = None
+    """What to give as adapter: a local run's folder, or else the task's id."""
+    eval_loss: float | None = None
+    """The adapter's validation loss."""
+    final_loss: float | None = None
+    """The last step's loss."""
+    metrics: dict[str, float | None] = {}
+    """All of its single values."""
+
+
 class Parameters(_AboutTask):
     parameters: dict[str, dict[str, Any]]
     """For each section, each name's value, typed as stored. Names stay flat: optim/beta1."""

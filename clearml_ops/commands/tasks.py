@@ -8,15 +8,16 @@ from datetime import timedelta
 from typing import Any
 
 from clearml_ops.commands.requests import ArtifactsRequest, LogsRequest, TaskRequest, WaitRequest
-from clearml_ops.commands.results import Artifacts, Log, Parameters, TaskInfo
+from clearml_ops.commands.results import Artifacts, FinishedTask, Log, Parameters, TaskInfo
 from clearml_ops.domain.entities import ENDED, LogLine, TaskDetails
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
 from clearml_ops.sources.local import LocalSource
-from clearml_ops.sources.lookup import failure_status, find_task, read_task
+from clearml_ops.sources.lookup import adapter_reference, failure_status, find_task, read_task
 from mlkit_core.errors import Failed, MlkitError, Unavailable
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
+from mlkit_core.store.history import SINGLE_VALUES
 from mlkit_core.store.runs import runs_starting_with
 from mlkit_core.units import format_duration
 
@@ -161,7 +162,7 @@ def _new_lines(lines: list[LogLine], known: list[LogLine]) -> list[LogLine]:
     return new
 
 
-def wait_for_task(request: WaitRequest, progress: Progress) -> TaskInfo:
+def wait_for_task(request: WaitRequest, progress: Progress) -> FinishedTask:
     """Poll a task until it ends, through any outage. Raise if it failed or was stopped, or if the time runs out."""
     deadline = time.monotonic() + (request.timeout or math.inf)
     source, record = find_task(request.source, request.task_id)
@@ -182,7 +183,14 @@ def wait_for_task(request: WaitRequest, progress: Progress) -> TaskInfo:
         raise _task_failed(record.details, failure)
     info = task_info(source, record)
     warnings = info.warnings + progress.warn_all(record.unknown_outcome_warnings())
-    return info.model_copy(update={"warnings": warnings})
+    values = {each.variant: each.last_value for each in record.metrics if each.metric == SINGLE_VALUES}
+    return FinishedTask(
+        **dict(info) | {"warnings": warnings},
+        adapter=adapter_reference(record),
+        eval_loss=values.get("eval_loss"),
+        final_loss=values.get("final_loss"),
+        metrics=values,
+    )
 
 
 def _report_progress(task: TaskDetails, progress: Progress) -> None:

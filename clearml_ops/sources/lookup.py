@@ -17,7 +17,7 @@ from clearml_ops.sources.near_matches import MAX_SUGGESTIONS, near_names, sugges
 from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.page import Window
 from mlkit_core.spelling import by_front_end, command
-from mlkit_core.store.runs import is_run_id, runs_starting_with
+from mlkit_core.store.runs import find_run, is_run_id, runs_starting_with
 
 if TYPE_CHECKING:
     from clearml_ops.sources.server import ServerSource
@@ -150,6 +150,14 @@ def failure_status(source: Source, task: TaskRecord) -> str | None:
     lines = source.log(task.details.id, at_least=1)
     last_event = "\n".join(line.text for line in lines if line.time == lines[-1].time)
     return "failed" if _FAILURE_IN_LOG.search(last_event) else None
+
+
+def adapter_reference(task: TaskRecord) -> str | None:
+    """Return what names a task's finished adapter: a local run's folder, or else the task's id. It may have none."""
+    if not task.output_model_ids:
+        return None
+    task_id = task.details.id
+    return find_run(task_id).output if is_run_id(task_id) else task_id
 
 
 def not_in_clearml(run_id: str) -> BadInput:

@@ -1,19 +1,23 @@
 """Turns the arguments of a tool call into a validated request."""
 
 import difflib
+from collections.abc import Mapping
 from typing import Any
 
 from mlkit_core.errors import BadInput
 from mlkit_core.operation import Operation, Request
 
-from .catalog import arguments_of
+from .catalog import BACKGROUND, arguments_of
+from .functions import require_only_served_functions, with_function_files
 from .operations import ServeRequest
 
 _SYNONYMS = (("lora_rank", "rank"), ("project_name", "project"), ("tags", "tag"), ("metrics", "metric"))
 """Some tools were released with one name of a pair and some with the other, so each tool takes either."""
 
 
-def parse_arguments(operation: Operation[Any, Any], arguments: dict[str, Any], options: ServeRequest) -> Request:
+def parse_arguments(
+    operation: Operation[Any, Any], arguments: dict[str, Any], options: ServeRequest, functions: Mapping[str, str]
+) -> Request:
     """Return the request for a call, with the tool's defaults and the server's own settings filled in."""
     known = arguments_of(operation, options.toolsets)
     given = {name: value for name, value in arguments.items() if value is not None}
@@ -23,6 +27,11 @@ def parse_arguments(operation: Operation[Any, Any], arguments: dict[str, Any], o
         if second in known:
             _rename_argument(given, first, second)
     _refuse_unknown(operation, given, known)
+    if not isinstance(given.pop(BACKGROUND, False), bool):
+        raise BadInput("invalid_argument", f"{BACKGROUND} must be true or false.", "Correct it.")
+    if options.read_only and "output" in given:
+        raise BadInput("read_only", "output writes a file, and this server is read-only.", "Leave it out.")
+    given = with_function_files(operation, given, functions)
 
     # Only the operator decides these, so they are not among a tool's arguments.
     fields = operation.request.model_fields
@@ -33,6 +42,7 @@ def parse_arguments(operation: Operation[Any, Any], arguments: dict[str, Any], o
     if "store" in fields:
         given["store"] = not options.read_only
     request: Request = operation.request.parse({**operation.tool_defaults, **given}, label=str)
+    require_only_served_functions(operation, request, functions)
     return request
 
 

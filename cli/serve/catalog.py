@@ -12,12 +12,17 @@ from mlkit_core.spelling import ToolNames, negated_flag
 from session_ops.commands.operations import OPERATIONS as SESSIONS
 
 from ..clone import OPERATIONS as CLONING
+from .call_operations import OPERATIONS as CALLS
 
 # A tool that only reads comes first, because some test suites call the first tool.
-_OPERATIONS = (*QUERIES, *CLONING, *OPTIMIZING, *SESSIONS)
+_OPERATIONS = (*QUERIES, *CLONING, *OPTIMIZING, *CALLS, *SESSIONS)
 TOOLS: dict[str, Operation[Any, Any]] = {each.tool: each for each in _OPERATIONS if each.tool}
+BACKGROUND = "background"
+"""The server reads this argument itself, so no request has it."""
 _BORROWED_TOOLS = {
     "optimize": ("list_tasks", "get_task_info", "get_task_logs", "wait_for_task"),
+    "tasks": ("wait_for_call", "cancel_call"),
+    "models": ("wait_for_call", "cancel_call"),
     "manage": ("list_tasks", "get_task_info", "wait_for_task", "list_queues", "list_models"),
 }
 """These toolsets also offer some tools of others, so that each is usable alone."""
@@ -28,7 +33,7 @@ def toolset_of(operation: Operation[Any, Any]) -> str:
     if operation.toolset:
         return operation.toolset
     if operation.command is None:
-        return "tasks"  # All the tools without a command are about tasks.
+        return "tasks"  # The other tools without a command are about tasks.
     noun, _, _ = operation.command.partition(" ")
     return noun
 
@@ -52,7 +57,7 @@ def arguments_of(operation: Operation[Any, Any], toolsets: Collection[str] | Non
         has_its_toolset = toolsets is None or declared.toolset is None or declared.toolset in toolsets
         if declared.for_tools and has_its_toolset:
             arguments.append(name)
-    return arguments
+    return [*arguments, BACKGROUND] if operation.may_be_long else arguments
 
 
 @cache

@@ -1,9 +1,10 @@
 """Gives an agent a next step for each error: a tool to call, or word that only the user can help."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
-from mlkit_core.errors import MlkitError
+from mlkit_core.errors import Misconfigured, MlkitError
 from mlkit_core.text import shortened
 
 from .catalog import tools_named_in
@@ -11,6 +12,10 @@ from .catalog import tools_named_in
 MAX_MESSAGE_CHARACTERS = 2000
 _FLAGS_THAT_NO_TOOL_HAS = ("--no-worker", "--trust-remote-code")
 """If a hint advises one of these, no change to the call's arguments can help."""
+_CHANGES_THE_ENVIRONMENT = re.compile(
+    r"\b(CLEARML|HF|MLKIT|LLAMA_CPP|REQUESTS)_|_KEY\b|pip install|[Uu]pgrade |variable"
+)
+"""A running server sees neither a new environment variable nor another version of a package."""
 _TOOL_FOR_ERROR_CODE = {
     "does_not_fit": "optimize_lora_backpropagation",
     "out_of_memory": "optimize_lora_backpropagation",
@@ -21,9 +26,10 @@ _TOOL_FOR_ERROR_CODE = {
 
 def error_document(error: MlkitError, tool: str, offered: Collection[str]) -> dict[str, Any]:
     """Return the JSON document for an error that a call of `tool` raised."""
+    failed_tool = getattr(error, "failed_tool", tool)  # wait_for_call raises the error of another tool.
     document = error.document()
     document["message"] = shortened(error.message, MAX_MESSAGE_CHARACTERS)
-    document["hint"] = shortened(_hint_for_agent(error, tool, offered), MAX_MESSAGE_CHARACTERS)
+    document["hint"] = shortened(_hint_for_agent(error, failed_tool, offered), MAX_MESSAGE_CHARACTERS)
     return {"error": document}
 
 
@@ -32,6 +38,9 @@ def _hint_for_agent(error: MlkitError, tool: str, offered: Collection[str]) -> s
     for flag in _FLAGS_THAT_NO_TOOL_HAS:
         if flag in error.hint:
             return f"Only a command can get past this, with {flag}. Tell the user; {tool} will fail again."
+
+    if _needs_user(error):
+        return _hint_to_tell_user(error, tool)
 
     hint = error.hint
     named_tools = tools_named_in(hint)
@@ -43,4 +52,17 @@ def _hint_for_agent(error: MlkitError, tool: str, offered: Collection[str]) -> s
     helpful_tool = _TOOL_FOR_ERROR_CODE.get(error.code)
     if helpful_tool in offered:
         return f"{hint} Call {helpful_tool} first."
+    if _CHANGES_THE_ENVIRONMENT.search(hint):
+        return f"{hint} Only the user can change the server's environment, and must then restart it. Then call {tool}."
     return f"{hint} Then call {tool} again."
+
+
+def _needs_user(error: MlkitError) -> bool:
+    """Return whether no call can mend the error, because its cause is in how the server was set up."""
+    return isinstance(error, Misconfigured) or "the operator" in error.hint
+
+
+def _hint_to_tell_user(error: MlkitError, tool: str) -> str:
+    if "the operator" in error.hint or _CHANGES_THE_ENVIRONMENT.search(f"{error.message} {error.hint}"):
+        return f"Tell the user: {error.hint} The server must be restarted after that; until then {tool} will fail."
+    return f"Tell the user: {error.hint} Until that is done, {tool} will fail."

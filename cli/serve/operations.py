@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from mlkit_core.http_options import HttpOptions
-from mlkit_core.operation import CommaSeparated, Flag, Operation, Safety, Silence, Text
+from mlkit_core.operation import CommaSeparated, Flag, OneOrMany, Operation, Safety, Silence, Text
 
 Toolset = Literal["optimize", "tasks", "models", "session", "manage"]
 _DEFAULT_TOOLSETS: list[Toolset] = ["optimize", "tasks", "models", "session"]
@@ -24,6 +24,8 @@ class ServeRequest(HttpOptions):
     """The only folder, besides mlkit's own, that tools read and write. Relative paths start from it."""
     max_runs: Annotated[int, Field(ge=1, le=64)] = 1
     """Let this many training runs go on at once. Later ones wait in a queue."""
+    function: Annotated[list[Text], OneOrMany, Flag("FILE.py:FUNCTION")] = []
+    """A reward or metric function of yours, which tools can then use by its name."""
 
 
 OPERATIONS: tuple[Operation[Any, Any], ...] = (
@@ -35,6 +37,6 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         result=Silence,
         safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=True),
         handler="mlkit_cli.serve.transports:serve",
-        examples=("--root ~/project", "--http --read-only --toolsets tasks,models"),
+        examples=("--root ~/project", "--http --read-only --toolsets tasks,models", "--function rewards.py:is_polite"),
     ),
 )

@@ -11,6 +11,8 @@ from mlkit_core.operation import Operation, Request
 from mlkit_core.process import Child
 from mlkit_core.progress import Level, Progress, format_metrics
 
+from .child import call_for
+
 REPORT_SECONDS = 0.2
 MAX_THREADS = 256
 MAX_PROCESSES = 2
@@ -35,7 +37,8 @@ class LatestProgress(Progress):
         self.on_emit = self._count_fragment
 
     def show(self, message: str, level: Level) -> None:
-        self._replace_latest(0, self.latest.total, message)
+        if message != self.latest.message:
+            self._replace_latest(0, self.latest.total, message)
 
     def advance(self, done: int, total: int, unit: str = "step", **metrics: float) -> None:
         self.check_stop()
@@ -91,7 +94,7 @@ class ToolRunner:
 
     async def _in_process(self, operation: Operation[Any, Any], request: Request, progress: Progress) -> dict[str, Any]:
         """Run the operation in a child, which can be stopped during a matmul and gives all its memory back."""
-        call = {"tool": operation.tool, "request": request.model_dump_json(exclude_unset=True)}
+        call = call_for(operation, request)
 
         def work() -> dict[str, Any]:
             with self._live_processes:

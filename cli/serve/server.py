@@ -16,9 +16,11 @@ from mlkit_core.operation import Operation, Request
 from mlkit_core.spelling import spelled_for_tools
 
 from .arguments import parse_arguments
-from .catalog import TOOLS, tool_names_for, tools_in
+from .background import start_call
+from .catalog import BACKGROUND, TOOLS, tool_names_for, tools_in
 from .cutting import Document, as_json, fitted, series_in
 from .errors import error_document
+from .functions import offering_functions, served_functions
 from .operations import ServeRequest
 from .running import ToolRunner
 from .tools import describe_as_offered
@@ -55,14 +57,22 @@ class _ToolHandlers:
         self._options = options
         self._in_toolsets = tools_in(options.toolsets)
         self.offered = [name for name in self._in_toolsets if TOOLS[name].safety.read_only or not options.read_only]
-        self._entries = {name: describe_as_offered(name, self.offered, options.toolsets) for name in self.offered}
-        for name, entry in self._entries.items():
-            # Such a tool stores its result with a run, except on a read-only server.
-            if "store" in TOOLS[name].request.model_fields and not options.read_only:
-                entry["annotations"] = entry["annotations"] | {"readOnlyHint": False}
+        self._functions = served_functions(options.function)
+        self._entries = {name: self._entry_for(name) for name in self.offered}
         tools = [types.Tool.model_validate(entry) for entry in self._entries.values()]
         self._listing = types.ListToolsResult(tools=tools)
         self._runner = ToolRunner()
+
+    def _entry_for(self, tool: str) -> dict[str, Any]:
+        operation = TOOLS[tool]
+        entry = describe_as_offered(tool, self.offered, self._options.toolsets)
+        # Evaluating stores its result with a run, and may write a file, except on a read-only server.
+        if "store" in operation.request.model_fields and self._options.read_only:
+            del entry["inputSchema"]["properties"]["output"]
+            del entry["inputSchema"]["properties"]["overwrite"]
+        elif "store" in operation.request.model_fields:
+            entry["annotations"] = entry["annotations"] | {"readOnlyHint": False, "destructiveHint": True}
+        return offering_functions(operation, entry, self._functions)
 
     def input_schema(self, tool: str) -> dict[str, Any] | None:
         """Return the schema of a tool's arguments, or None if the tool is not offered."""
@@ -87,8 +97,12 @@ class _ToolHandlers:
                 if tool not in self.offered:
                     hint = f"Keep to tools that read, such as {self.offered[0]}, or ask the operator."
                     raise BadInput("read_only", f"{tool} writes, and this server is read-only.", hint)
-                request = parse_arguments(operation, params.arguments or {}, self._options)
-                document = await self._runner.run(operation, request, report=ctx.session.report_progress)
+                arguments = params.arguments or {}
+                request = parse_arguments(operation, arguments, self._options, self._functions)
+                if arguments.get(BACKGROUND):
+                    document = await anyio.to_thread.run_sync(start_call, operation, request)
+                else:
+                    document = await self._runner.run(operation, request, report=ctx.session.report_progress)
                 return await anyio.to_thread.run_sync(_success, operation, request, document)
             except Exception as raised:  # noqa: BLE001 - Every error is reported to the agent.
                 return _failure(tool, raised, self.offered)
@@ -102,8 +116,9 @@ def _instructions(offered: Collection[str]) -> str:
     )
     if "start_lora_training" not in offered:
         return rules
+    long_calls = "Give background to a call that may take over a minute."
     steps = ", ".join(name for name in _FINE_TUNING_STEPS if name in offered)
-    return f"To fine-tune, in order: {steps}. A finished task's id serves as adapter. {rules}"
+    return f"To fine-tune, in order: {steps}. A finished task's id serves as adapter. {long_calls} {rules}"
 
 
 def _success(operation: Operation[Any, Any], request: Request, document: Document) -> types.CallToolResult:

@@ -7,12 +7,14 @@ from typing import Any
 from mlkit_core.operation import Operation
 from mlkit_core.spelling import fill_placeholders, spelled_for_tools
 
-from .catalog import TOOLS, arguments_of, tool_names_for, tools_named_in
+from .catalog import BACKGROUND, TOOLS, arguments_of, tool_names_for, tools_named_in
 
 _CUT_FIELD = {
     "type": "string",
-    "description": "Present only if the reply was cut to fit: what is missing, and how to get it.",
+    "description": "If the reply was cut to fit: what is missing.",
 }
+_BACKGROUND_FIELD = {"type": "boolean", "description": "Return only a call_id, at once, for wait_for_call."}
+_CALL_ID_FIELD = {"type": "string", "description": "With background, the only key."}
 _MAIN_ARGUMENTS = ("model", "base_model_architecture", "lora_rank", "adapter", "data", "output")
 """These come first in a schema, unless the operation names its own main arguments."""
 _EXAMPLE_TASK_ID = "local-3f9c2a71"
@@ -22,6 +24,7 @@ _EXAMPLES: dict[str, Any] = {
     "add_tag": ["candidate"],
     "artifact": "adapter_config.json",
     "baseline": _EXAMPLE_TASK_ID,
+    "call_id": "call-8d1f0c2e5b7a4c39a6e1f0d27c94b3e8",
     "chat_template": "chat.jinja",
     "check": ["bleu>=50"],
     "clearml_queue": "gpu",
@@ -81,8 +84,10 @@ def describe(tool: str) -> dict[str, Any]:
     operation = TOOLS[tool]
     with spelled_for_tools(tool_names_for(tool)):
         input_schema = _input_schema(operation)
-        output_schema = _simplified(operation.result.model_json_schema(mode="serialization"))
+        output_schema = _compact(_simplified(operation.result.model_json_schema(mode="serialization")))
     output_schema["properties"]["cut"] = _CUT_FIELD
+    if operation.may_be_long:
+        output_schema["properties"]["call_id"] = _CALL_ID_FIELD
     return {
         "name": tool,
         "title": tool.replace("_", " ").capitalize().replace("lora", "LoRA"),
@@ -123,6 +128,7 @@ def _description(tool: str, offered: Collection[str]) -> str:
 def _input_schema(operation: Operation[Any, Any]) -> dict[str, Any]:
     """Return the schema of a tool's arguments. The required ones come first, and then the main ones."""
     schema = _simplified(operation.request.model_json_schema())
+    schema["properties"][BACKGROUND] = dict(_BACKGROUND_FIELD)
     required = {*schema.get("required", ()), *operation.tool_requires}
     main_arguments = operation.main_arguments or _MAIN_ARGUMENTS
 
@@ -199,6 +205,24 @@ def _simplified(schema: Any, definitions: Mapping[str, Any] | None = None) -> An
         if simple.keys() == {"description"}:  # The field takes any value, and strict clients want that spelled out.
             simple["anyOf"] = [{"type": kind} for kind in ("object", "array", "string", "number", "boolean", "null")]
     return simple
+
+
+def _compact(schema: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Return a result's schema with the name and the type of every key, and the descriptions of its own keys.
+
+    The keys of nested objects repeat from tool to tool, and are described in the man pages.
+    """
+    kept = _without(schema, "default", "required", "format")
+    if depth != 1:
+        kept.pop("description", None)
+    if "properties" in kept:
+        kept["properties"] = {name: _compact(field, depth + 1) for name, field in kept["properties"].items()}
+    for keyword in ("items", "additionalProperties"):
+        if isinstance(kept.get(keyword), dict):
+            kept[keyword] = _compact(kept[keyword], depth + 1)
+    if "anyOf" in kept:
+        kept["anyOf"] = [_compact(option, depth + 1) for option in kept["anyOf"]]
+    return kept
 
 
 def _without(schema: dict[str, Any], *keys: str) -> dict[str, Any]:

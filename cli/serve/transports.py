@@ -1,10 +1,12 @@
 """Starts the server of `mlkit serve`, over standard input and output or over HTTP."""
 
+import os
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 from mcp.server import Server
@@ -19,6 +21,7 @@ from mlkit_core.http_server import GuardedPort
 from mlkit_core.operation import Silence, flag_name
 from mlkit_core.progress import Progress
 
+from .functions import function_files, served_functions
 from .operations import ServeRequest
 from .server import build_server
 
@@ -28,8 +31,10 @@ def serve(request: ServeRequest, progress: Progress) -> Silence:
     http_options = request.model_fields_set & HttpOptions.model_fields.keys()
     if http_options and not request.http:
         raise BadInput("invalid_argument", f"{flag_name(min(http_options))} is for HTTP.", "Add --http.")
-    root = _enter_root(request.root)
-    server = build_server(request)
+    # A function's file is named from the working folder of the command, and may lie outside the root.
+    functions = served_functions(request.function)
+    root = _enter_root(request.root, function_files(functions))
+    server = build_server(request.model_copy(update={"function": list(functions.values())}))
     if request.http:
         _serve_http(server, request, progress)
     else:
@@ -38,11 +43,19 @@ def serve(request: ServeRequest, progress: Progress) -> Silence:
         # The thread that reads standard input cannot be interrupted, and there is nothing to save.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        anyio.run(_serve_stdio, server)
+        try:
+            anyio.run(_serve_stdio, server)
+        except* (BrokenPipeError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            _exit_without_client()
     return Silence()
 
 
-def _enter_root(folder: str) -> Path:
+def _exit_without_client() -> NoReturn:
+    """End at once, since the client has closed its pipes. Python would complain as it flushed them at exit."""
+    os._exit(0)
+
+
+def _enter_root(folder: str, code_files: Sequence[Path]) -> Path:
     """Make the folder the working folder, confine the tools to it, and return its full path."""
     root = Path(folder).expanduser().resolve()
     if not root.is_dir():
@@ -51,7 +64,7 @@ def _enter_root(folder: str) -> Path:
         message = "The working folder is /, which would open every file to tools."
         raise BadInput("invalid_argument", message, "Give --root.")
     move_to(root)
-    confine_to(root)
+    confine_to(root, code_files)
     return root
 
 

@@ -66,7 +66,7 @@ def _with_objectives(page: results.TaskPage, header: list[Any], rows: list[list[
 @render.register
 def _task(task: results.TaskInfo) -> str:
     same_as_id = "local_id" if task.source == "local" else "clearml_id"
-    fields = field_table(task.model_copy(update={same_as_id: None}))
+    fields = field_table(task.model_copy(update={same_as_id: None, "eval_loss": None, "final_loss": None}))
     warnings = "\n".join(printable(f"Warning: {warning}") for warning in task.warnings)
     return join_sections(fields, warnings)
 

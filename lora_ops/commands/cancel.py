@@ -10,7 +10,7 @@ from pathlib import Path
 from clearml_ops.domain.entities import CHECKPOINT, ENDED, SAVE_TAG, SUCCEEDED, TaskDetails
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
-from clearml_ops.sources.lookup import find_task, read_task, resolve_name, server_source
+from clearml_ops.sources.lookup import adapter_reference, find_task, read_task, resolve_name, server_source
 from lora_ops.commands.requests import CancelRequest
 from lora_ops.commands.results import CancelResult
 from lora_ops.evaluation.function_names import functions_in
@@ -22,7 +22,7 @@ from mlkit_core.errors import BadInput, Failed, Unavailable
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.runs import ALIVE, StopRequest, find_run, is_run_id, request_stop, runs_starting_with
+from mlkit_core.store.runs import ALIVE, StopRequest, find_run, request_stop, runs_starting_with
 
 POLL_SECONDS = {"local": 0.2, "clearml": 1.0}
 SHORTEST_SURE_PREFIX = 8
@@ -41,7 +41,7 @@ def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
     if request.save and record.details.status not in SUCCEEDED:
         record = _save_from_checkpoint(record, request.timeout, progress)
     task = record.details
-    adapter = _adapter_of(record)
+    adapter = adapter_reference(record)
     warnings = ["The run has no adapter to save."] if request.save and not adapter else []
     return CancelResult(
         task_id=task.local_id or task.id,
@@ -95,14 +95,6 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
         message = f"The adapter was not saved. {saved.details.status_reason}"
         raise Failed("task_failed", message, f"Read the run's log with: {command('tasks logs')} {run.id}")
     return saved
-
-
-def _adapter_of(record: TaskRecord) -> str | None:
-    """Return what names the task's finished adapter: a local run's folder, or else the task's id."""
-    if not record.output_model_ids:
-        return None
-    task_id = record.details.id
-    return find_run(task_id).output if is_run_id(task_id) else task_id
 
 
 def _id_of(reference: str) -> str:

@@ -25,7 +25,6 @@ from lora_ops.evaluation.metrics import GRADED_METRICS, as_text
 from lora_ops.evaluation.predictions import json_line
 from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.failures import translating_oom_errors
-from lora_ops.launch.function_flags import refuse_functions_from_tools
 from lora_ops.launch.objective import beta_for, objective_for, recorded_objective
 from lora_ops.launch.output import Inputs, output_file, require_writable
 from lora_ops.launch.results import SampleReply
@@ -54,7 +53,6 @@ class _Baseline(NamedTuple):
 
 
 def evaluate(request: EvalRequest, progress: Progress) -> EvalResult:
-    refuse_functions_from_tools("metric", request.metrics)
     model = find_model_or_endpoint(request)
     other_model = _other_model(request, model)
     data = locate(request.data)

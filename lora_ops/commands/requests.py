@@ -157,9 +157,9 @@ class EvalRequest(GenerationOptions):
     """A condition such as "bleu>=50", or with compare "loss<baseline"."""
     beta: Beta = None
     """For preference pairs: the scale of the rewards. By default the adapter's, or 0.1."""
-    output: Annotated[Text | None, Flag("FILE", for_tools=False)] = None
+    output: Annotated[Text | None, Flag("FILE")] = None
     """Write each row's loss, replies and scores to this JSONL file."""
-    overwrite: Annotated[bool, Flag(for_tools=False)] = False
+    overwrite: bool = False
     """Replace that file if it exists."""
     function_timeout: FunctionTimeout = 120.0
     """How long a metric function may take for one call."""
@@ -179,7 +179,7 @@ class MergeRequest(Repeatable, RemoteCodeOption, ModelOptions):
     """The arguments of `optimize merge`."""
 
     adapter: Annotated[Text, Flag("DIR|ID")]
-    """The adapter to merge: its folder, or the id of the task that trained it."""
+    """The adapter to merge: its folder, or its run's id or name."""
     output: Annotated[Text, Flag("DIR")]
     """The folder for the merged model."""
     dtype: DType = "auto"

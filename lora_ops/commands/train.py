@@ -5,7 +5,6 @@ import os
 from clearml_ops.server.settings import is_offline
 from lora_ops.launch.detached import already_started, start_detached
 from lora_ops.launch.foreground import train_here
-from lora_ops.launch.function_flags import SCORE_SETTINGS, refuse_functions_from_tools
 from lora_ops.launch.queue import require_room_in_queue
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
@@ -21,8 +20,6 @@ from mlkit_core.spelling import flag
 
 def train(request: TrainRequest, progress: Progress) -> TrainResult | Silence:
     """Start a run. Under torchrun only rank 0 does that, and the other ranks follow its commands and print nothing."""
-    for setting in SCORE_SETTINGS:
-        refuse_functions_from_tools(setting, getattr(request, setting))
     rank_info = torchrun_rank()
     if rank_info and request.detach:
         message = f"torchrun cannot launch a run with {flag('--detach')}."

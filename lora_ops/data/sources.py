@@ -25,6 +25,7 @@ from lora_ops.data.expansion import ExpansionLimit, decompress_gzip
 from lora_ops.data.format_finder import FormatFinder
 from lora_ops.data.headers import TableLayout
 from lora_ops.data.json_reader import has_json_near_start, read_json, starts_with_json
+from lora_ops.data.nearby import data_files_near
 from lora_ops.data.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, Table, Warn
 from mlkit_core.confinement import is_confined, permitted
 from mlkit_core.errors import BadInput, NotFound
@@ -79,7 +80,10 @@ def _locate_one(data: str) -> str:
         return str(path.absolute())
     if _is_hub_name(data):
         return data
-    raise NotFound("data_not_found", f"There is no file {data}.", "Check the path.")
+    hint = "Check the path."
+    if nearby := data_files_near(path, DATA_SUFFIX):
+        hint += f" These data files are nearby: {', '.join(nearby)}."
+    raise NotFound("data_not_found", f"There is no file {data}.", hint)
 
 
 def _is_hub_name(data: str) -> bool:

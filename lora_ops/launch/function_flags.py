@@ -1,9 +1,10 @@
 """Makes sure that a user's Python file runs only if a flag of this very command names it.
 
-A tool's argument, a settings file, a plan, a checkpoint and a ClearML task's parameters can all name rewards and
-metrics. Any of them may come from someone else, so none of them can name code.
+A settings file, a plan, a checkpoint and a ClearML task's parameters can all name rewards and metrics. Any of them may
+come from someone else, so none of them can name code. The MCP server does the same for a tool's arguments.
 """
 
+import json
 import shlex
 from collections.abc import Sequence
 
@@ -31,17 +32,19 @@ def function_flags(settings: TrainSettings, with_folders: bool = True) -> list[s
     return words
 
 
+def spelled_function_flags(settings: TrainSettings) -> list[str]:
+    """Return those flags as the reader would give them. An agent gives only the names that its server offers."""
+    if current_tool_names() is None:
+        return list(map(shlex.quote, function_flags(settings)))
+    with_functions = [setting for setting in SCORE_SETTINGS if functions_in(getattr(settings, setting))]
+    return [f"{setting}={json.dumps(list(map(short_name, getattr(settings, setting))))}" for setting in with_functions]
+
+
 def _flag_words(setting: str, scores: Sequence[str]) -> list[str]:
     """Return the flag and the name of each score, or nothing if all are metrics, which need not be repeated."""
     if not functions_in(scores):
         return []
     return [word for score in scores for word in (flag_name(setting), score)]
-
-
-def refuse_functions_from_tools(setting: str, scores: Sequence[str]) -> None:
-    """Raise if this is a tool's call, and these scores name a function."""
-    if current_tool_names() is not None:
-        require_no_functions(setting, scores, "A tool's argument")
 
 
 def require_no_functions(setting: str, scores: Sequence[str], source: str) -> None:
@@ -50,9 +53,10 @@ def require_no_functions(setting: str, scores: Sequence[str], source: str) -> No
     if not functions:
         return
     flags = shlex.join(_flag_words(setting, scores))
+    names = json.dumps(list(map(short_name, scores)))
     hint = by_front_end(
         command_line=f"If you trust that file, add: {flags}",
-        tool=f"Only the user can run that, with {flags} on mlkit's command line. Or use one of the metrics.",
+        tool=f"Add {setting}={names}, if the input schema offers those. If not, tell the user.",
     )
     message = (
         f"{source} names the function {functions[0]}, but only the flag {flag_name(setting)} can make mlkit run it."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lora_ops.launch.first_rows import check_first_rows
-from lora_ops.launch.function_flags import function_flags
+from lora_ops.launch.function_flags import spelled_function_flags
 from lora_ops.launch.output import Inputs, is_empty, require_writable
 from lora_ops.launch.parent import warn_if_parent_has_changed
 from lora_ops.launch.settings import TrainRequest, TrainSettings
@@ -95,7 +95,7 @@ def claim_job(request: TrainRequest, progress: Progress, agent_task_id: str | No
 
 
 def _resume_command(output: Path, settings: TrainSettings) -> str:
-    flags = [flag("--resume", True), flag("--output", _quoted(output)), *map(shlex.quote, function_flags(settings))]
+    flags = [flag("--resume", True), flag("--output", _quoted(output)), *spelled_function_flags(settings)]
     return " ".join([command("optimize train"), *flags])
 
 

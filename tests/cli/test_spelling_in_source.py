@@ -29,6 +29,7 @@ WRITES_COMMAND_LINES = {
     "lora_ops/export/vocabulary.py",
     "lora_ops/launch/remote.py",
     "lora_ops/launch/settings_files.py",
+    "lora_ops/launch/worker_inputs.py",
     "lora_ops/memory/target.py",
     "mlkit_core/spelling.py",
 }

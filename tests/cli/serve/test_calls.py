@@ -40,7 +40,7 @@ def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train,
     agent = connect(read_only=True)
     for name, operation in TOOLS.items():
         needs_clearml = name in ("list_queues", "list_datasets")
-        if needs_clearml or not operation.safety.read_only:
+        if needs_clearml or name == "wait_for_call" or not operation.safety.read_only:
             continue
         required = [key for key, field in operation.request.model_fields.items() if field.is_required()]
         arguments = {key: values[key] for key in operation.positional or required}

@@ -48,7 +48,8 @@ def test_a_tool_is_named_and_described(name):
     assert 50 <= len(tool["description"]) <= 200
     assert "Returns" in tool["description"]
     assert (TOOLS.keys() - {name}) & set(re.findall(r"\w+", tool["description"])) or name == "merge_lora_adapter"
-    assert all(field_descriptions(tool["outputSchema"]))
+    assert all(field["description"] for field in tool["outputSchema"]["properties"].values())
+    assert all(field_descriptions(TOOLS[name].result.model_json_schema(mode="serialization")))
     assert [type(hint) for hint in tool["annotations"].values()] == [bool] * 4
 
 
@@ -108,7 +109,8 @@ def test_errors_speak_of_tools_and_arguments(connect, model):
 
 
 def test_toolsets_and_read_only(connect):
-    nouns = {TOOLS[name].command.split()[0] for name in connect(toolsets="session,models").tools()}
+    commands = [TOOLS[name].command for name in connect(toolsets="session,models").tools()]
+    nouns = {command.split()[0] for command in commands if command}
     assert nouns == {"session", "models"}
     agent = connect(read_only=True, toolsets="optimize,tasks,models,session,manage")
     offered = agent.tools()
@@ -122,6 +124,8 @@ def test_the_default_list_is_small_and_titled(connect):
         for tool in connect().tools().values()
     ]
     assert len(json.dumps(tools, separators=(",", ":"))) < 70_000
+    whole = [tool.model_dump(by_alias=True, exclude_none=True) for tool in connect().tools().values()]
+    assert len(json.dumps(whole, separators=(",", ":"))) < 137_000
     assert all(tool["title"] for tool in tools)
     assert list(describe("start_lora_training")["inputSchema"]["properties"])[:3] == ["model", "data", "output"]
 

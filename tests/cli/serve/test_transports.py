@@ -46,7 +46,10 @@ def test_the_whole_loop_across_two_servers(connect, http_server, model, data, fi
     plan = agent.call("optimize_lora_backpropagation", model="model", lora_rank=4, dtype="float32")
     assert agent.call("inspect_training_data", model="model", data=data.name)["rows"] == 10
     task = agent.call("start_lora_training", plan=plan["optimization_run_id"], data=data.name)["task_id"]
-    assert agent.call("wait_for_task", task_id=task, timeout=200)["status"] == "completed"
+    finished = agent.call("wait_for_task", task_id=task, timeout=200)
+    assert finished["status"] == "completed"
+    assert finished["adapter"].endswith(task)
+    assert finished["final_loss"] > 0
     assert agent.call("compare_tasks", task_ids=[task], metrics=["loss"])["tasks"][0]["metrics"][0]["iterations"] == 2
     session = agent.call("create_session", adapter=task)["session_id"]
     replies = [
@@ -105,3 +108,20 @@ def test_a_server_that_should_not_start(tmp_path, flags, exit_code, words):
     assert server.returncode == exit_code
     assert out == ""
     assert words in err
+
+
+def test_a_client_that_closes_its_pipes_during_a_call_ends_the_server_quietly(model, data, tmp_path):
+    shutil.copytree(model, tmp_path / "model")
+    server = spawn("serve", cwd=tmp_path, stdin=subprocess.PIPE)
+    arguments = {"model": "model", "data": data.name}
+    call = {"name": "evaluate_lora_adapter", "arguments": arguments, "_meta": {"progressToken": 1}}
+    print(json.dumps(INITIALIZE), file=server.stdin, flush=True)
+    server.stdout.readline()
+    print(json.dumps({"jsonrpc": "2.0", "method": "notifications/initialized"}), file=server.stdin)
+    print(
+        json.dumps({"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": call}), file=server.stdin, flush=True
+    )
+    server.stdout.close()
+    server.stdin.close()
+    assert server.stderr.read() == ""
+    assert server.wait(60) == 0

@@ -1,6 +1,8 @@
 """An agent is told of tools and arguments, wherever a message is made, and always has a next step."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +27,23 @@ def test_a_hint_without_a_tool_gains_one():
     assert hint_for("Lower rank.") == "Lower rank. Then call create_session again."
     assert hint_for("Wait.", "run_unfinished") == "Wait. Call wait_for_task first."
     assert hint_for("Wait.", "run_unfinished", offered=["create_session"]) == "Wait. Then call create_session again."
+
+
+@pytest.mark.slow
+def test_a_hint_says_when_the_server_must_be_restarted(connect):
+    for error in (connect().error("list_queues"), connect().error("start_lora_training", clearml_queue="gpu")):
+        assert error["hint"].startswith("Tell the user")
+        assert "must be restarted" in error["hint"]
+        assert "again" not in error["hint"]
+
+
+@pytest.mark.slow
+def test_missing_data_names_the_data_files_nearby(connect, model, data):
+    Path("sets/old").mkdir(parents=True)
+    Path("sets/old/train.csv").touch()
+    shutil.copytree(model, "model")
+    hint = connect().error("start_lora_training", model="model", data="trian.csv")["hint"]
+    assert "nearby: sets/old/train.csv, chats.jsonl." in hint
 
 
 def test_a_hint_never_names_a_tool_that_is_not_offered():
