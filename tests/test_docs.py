@@ -14,13 +14,14 @@ import pytest
 from clearml_ops.commands.operations import OPERATIONS as QUERIES
 from lora_ops.architectures.presets import DEFAULT_MODEL
 from lora_ops.commands.operations import OPERATIONS as OPTIMIZING
+from mlkit_cli.clone import OPERATIONS as CLONING
 from mlkit_cli.commands import OperationCommand
 from mlkit_cli.doctor.operations import OPERATIONS as DOCTOR
 from mlkit_cli.main import run
 from mlkit_cli.serve.operations import OPERATIONS as SERVE
 from session_ops.commands.operations import OPERATIONS as SESSIONS
 from tests.images import save_image, save_vision_model
-from tests.workspace import write_jsonl
+from tests.workspace import spawn, write_jsonl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,6 +57,8 @@ def flags_that_save_time(command):
         return ["--no-worker", "--max-tokens=4"]
     if "--reward" in command or "--teacher" in command:
         return ["--max-steps=1", "--max-tokens=2", "--group-size=2"]
+    if "train " in command and "examples/quill" in command:
+        return ["--max-steps=2"]
     scores_replies = "chrf" in command and "eval " in command
     if scores_replies or "predict" in command:
         return ["--max-tokens=4"]
@@ -105,6 +108,41 @@ def test_a_pages_commands_run(page, mlkit, train, model, data, monkeypatch):
         assert outcome.code == 0, (command, outcome.err)
         if variable:
             stand_ins[f"${variable}"] = json.loads(outcome.out)[key]
+    if page.name == "tutorial.md":
+        ask_the_tutorials_server(page)
+
+
+def ask_the_tutorials_server(page):
+    """Start the tutorial's server on a free port, and run its Python against that."""
+    (command,) = [command for _, command, _ in commands_in(page) if command.startswith("session serve")]
+    (code,) = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    with spawn(*command.replace("--port 8000", "--port 0").split()) as server:
+        try:
+            url = next(found[0] for line in server.stderr if (found := re.search(r"http://[\d.:]+", line)))
+            variables = {}
+            exec(code.replace("http://127.0.0.1:8000", url), variables)
+        finally:
+            server.kill()
+    assert variables["reply"].model == "quill"
+    assert variables["reply"].usage.completion_tokens > 0
+
+
+@pytest.mark.slow
+def test_the_row_of_each_format_is_read_as_that_format(mlkit, model):
+    text = (ROOT / "docs/data.md").read_text(encoding="utf-8").partition("## Formats")[2].partition("###")[0]
+    formats = re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE)
+    rows = re.search(r"```jsonl\n(.*?)```", text, re.DOTALL)[1].splitlines()
+    for name, row in zip(formats, rows, strict=True):
+        Path("row.jsonl").write_text(row)
+        columns = {"prompt_column": "Issue", "response_column": "Fix"} if name == "columns" else {}
+        assert mlkit("optimize inspect", model=model, data="row.jsonl", **columns).result["format"] == name
+
+
+def test_the_readme_and_the_tutorial_use_only_files_that_are_shipped():
+    for page in (ROOT / "README.md", ROOT / "docs/tutorial.md"):
+        files = re.findall(r"\S+\.(?:jsonl|csv|toml|py)\b", "".join(blocks_in(page)))
+        assert files
+        assert [file for file in files if not (ROOT / file).is_file()] == []
 
 
 @pytest.mark.slow
@@ -118,7 +156,7 @@ def test_the_sweep_runs_in_a_shell(mlkit, model, data):
 
 @pytest.mark.slow
 def test_the_examples_in_the_help_are_accepted():
-    for operation in (*OPTIMIZING, *QUERIES, *SESSIONS, *SERVE, *DOCTOR):
+    for operation in (*OPTIMIZING, *QUERIES, *CLONING, *SESSIONS, *SERVE, *DOCTOR):
         for example in operation.examples:
             assert is_accepted(shlex.split(f"{operation.command} {re.sub(' [<>].*', '', example)}")), example
 

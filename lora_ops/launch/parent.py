@@ -47,7 +47,7 @@ def copy_parent(parent: Adapter, digest_at_start: str, staging: Path) -> None:
 
 
 def kept_parent(output: Path) -> Adapter | None:
-    """Return the parent's copy in an unfinished run's folder. A run begun by mlkit f8bd6b9 or earlier has none."""
+    """Return the parent's copy in an unfinished run's folder. A run begun by mlkit 0.2 or earlier has none."""
     folder = output / PARENT_FOLDER
     if not (folder / ADAPTER_CONFIG).is_file():
         return None

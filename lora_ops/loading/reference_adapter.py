@@ -30,7 +30,7 @@ def reference_of(pretrained: Pretrained, was_trained_against_reference: bool, pr
 
 
 def _reference_in_another_folder(adapter: Adapter, parent: str, progress: Progress) -> Adapter:
-    """Return the reference of a DPO adapter from mlkit f8bd6b9, which recorded only where that was."""
+    """Return the reference of a DPO adapter from mlkit 0.2, which recorded only where that was."""
     hint = f"Restore it, or use {flag('--objective', 'simpo')}, which needs no reference."
     # A run that recorded its parents is from a later mlkit, which did write the file.
     if recorded_run(adapter.folder).parents:

@@ -1,6 +1,6 @@
 """Reads checkpoints of format 1, so that the rest of the code sees only the current layout.
 
-Two releases wrote format 1. e483bf3 wrote the first layout, and f8bd6b9 added fields to it under the same number. An
+Two releases wrote format 1: 0.1 wrote the first layout, and 0.2 added fields to it under the same number. An
 old checkpoint is upgraded as it is read. Where a later release changed how a run treats its data or its weights, the
 upgraded state has `EarlierRules` that keep the run going as it began. The readers apply the rules for rows through
 `data/earlier_rules.py`. This module does not import torch, because a checkpoint's state is read before torch is.
@@ -37,11 +37,11 @@ class EarlierRules(BaseModel):
     """The ways in which a resumed run must behave as the release that began it did. A new run has none of them."""
 
     dense_experts: bool = False
-    """In e483bf3, NF4 left a MoE's experts as they were. The run must resume on the same weights."""
+    """In mlkit 0.1, NF4 left a MoE's experts as they were. The run must resume on the same weights."""
     split_by_row: bool = False
-    """e483bf3 drew validation rows one by one, whatever their prompts. The run must keep its split."""
+    """mlkit 0.1 drew validation rows one by one, whatever their prompts. The run must keep its split."""
     fingerprint_of_whole_chats: bool = False
-    """e483bf3 rendered each chat only once. Its fingerprint of the data holds only for rows of plain text and turns."""
+    """mlkit 0.1 rendered each chat only once. Its data fingerprint holds only for rows of plain text and turns."""
     row_reading: bool = False
     """Both releases ignored a row's template arguments and media, and a cell's format. The run must keep its tokens."""
 
@@ -66,7 +66,7 @@ def validation_of_best_weights(metadata: Mapping[str, str]) -> dict[str, Any]:
     """Return the validation result in the metadata of a format 1 file of best weights, as the current format has it."""
     if "validated" in metadata:
         return _upgrade_validation(json.loads(metadata["validated"]))
-    # e483bf3 measured only the loss.
+    # mlkit 0.1 measured only the loss.
     return {"step": int(metadata["step"]), "metrics": {"loss": float(metadata["loss"])}}
 
 
@@ -77,7 +77,7 @@ def _upgrade_validation(validation: dict[str, Any]) -> dict[str, Any]:
 def reference_by_sequence(stored: "Tensor", pairs: Sequence[Example]) -> "Tensor":
     """Return DPO's stored reference log-probabilities with one value for each sequence, (sequences,).
 
-    f8bd6b9 stored one for each reply, (pairs, 2). The loss adds up a reply's sequences, so its first gets the whole
+    mlkit 0.2 stored one for each reply, (pairs, 2). The loss adds up a reply's sequences, so its first gets the whole
     value.
     """
     if stored.ndim == 1:
@@ -95,7 +95,7 @@ def reference_by_sequence(stored: "Tensor", pairs: Sequence[Example]) -> "Tensor
 def split_by_row(
     examples: Sequence[Example], gaps: Sequence[int], fraction: float, seed: int
 ) -> tuple[list[Example], list[Example]]:
-    """Return the training and validation examples of a run that e483bf3 began.
+    """Return the training and validation examples of a run that mlkit 0.1 began.
 
     That release counted some rows that are now left out. For each, `gaps` has the number of examples before it.
     """

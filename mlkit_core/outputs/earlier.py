@@ -1,4 +1,4 @@
-"""Recognises the outputs of mlkit f8bd6b9 and earlier, which recorded no files.
+"""Recognises the outputs of mlkit 0.2 and earlier, which recorded no files.
 
 Such a release wrote all the files of an output at one moment, under known names, and ended with a file that is plainly
 mlkit's. A file counts as part of that output only if it has one of those names, and has not been touched since then.
