@@ -23,6 +23,11 @@ STAGING = ".mlkit-staging"
 LOCK = ".mlkit-lock"
 
 
+def is_empty(folder: Path) -> bool:
+    """Return whether a folder is missing, or holds nothing but mlkit's lock and staging folder."""
+    return not folder.exists() or all(path.name in (STAGING, LOCK) for path in folder.iterdir())
+
+
 @contextmanager
 def staged(folder: Path, superseded: Sequence[str] = (), at_once: bool = True) -> Iterator[Path]:
     """Yield an empty folder whose files move into `folder` once all of them are safely on disk.

@@ -17,10 +17,15 @@ from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import withdraw
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command
-from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, RUN_FILE, TENSORBOARD_FOLDER, RecordedRun
+from mlkit_core.store.run_file import (
+    ADAPTER_WEIGHTS,
+    BEST_FILE,
+    CHECKPOINT_FILE,
+    RUN_FILE,
+    TENSORBOARD_FOLDER,
+    RecordedRun,
+)
 from mlkit_core.store.runs import ALIVE, Run, delete_run, find_run
-
-_WEIGHTS = "adapter_model.safetensors"
 
 
 def delete_task(request: DeleteRequest, progress: Progress) -> Deleted:
@@ -76,7 +81,7 @@ def _delete_files(run: Run, folder: Path, progress: Progress) -> list[str]:
 
     if run.status == "completed" and not run.overwritten_by():
         unchanged = ADAPTER.own_files(folder)
-        if os.path.lexists(folder / _WEIGHTS) and _WEIGHTS not in unchanged:
+        if os.path.lexists(folder / ADAPTER_WEIGHTS) and ADAPTER_WEIGHTS not in unchanged:
             progress.warn(f"The weights in {folder} may not be the ones that this run wrote, so that adapter stays.")
         else:
             kinds.append(ADAPTER)

@@ -9,13 +9,12 @@ from peft import PeftModel
 from lora_ops.export.model_card import write_model_card
 from lora_ops.export.processor_files import write_processor_files
 from lora_ops.launch.job import Job
-from lora_ops.launch.output import is_empty
 from lora_ops.launch.parent import kept_parent, lineage_of, write_reference
 from lora_ops.launch.settings import TrainSettings
 from lora_ops.launch.settings_files import write_settings
 from lora_ops.loading.base_fingerprint import base_fingerprint
 from lora_ops.training.state import TrainingState
-from mlkit_core.files import sole_writer
+from mlkit_core.files import is_empty, sole_writer
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, folder_for_step, remove_checkpoint_adapter
 from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import publishing

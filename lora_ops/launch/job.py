@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lora_ops.launch.first_rows import check_first_rows
 from lora_ops.launch.function_flags import spelled_function_flags
-from lora_ops.launch.output import Inputs, is_empty, require_writable
+from lora_ops.launch.output import Inputs, require_writable
 from lora_ops.launch.parent import warn_if_parent_has_changed
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
@@ -18,7 +18,7 @@ from lora_ops.rank_info import RankInfo, own_rank
 from lora_ops.training.state import TrainingState, read_state
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError, NotFound
-from mlkit_core.files import sole_writer
+from mlkit_core.files import is_empty, sole_writer
 from mlkit_core.home import home_folder
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY

@@ -10,7 +10,7 @@ from lora_ops.data.sources import as_list
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.confinement import is_same_file, permitted
 from mlkit_core.errors import BadInput
-from mlkit_core.files import LOCK, STAGING
+from mlkit_core.files import is_empty
 from mlkit_core.outputs.kinds import ADAPTER, MERGED_MODEL, TEMPLATES_FOLDER
 from mlkit_core.outputs.records import RECORD_FILE
 from mlkit_core.spelling import flag
@@ -98,11 +98,6 @@ def output_file(given: str, inputs: Inputs, hint_if_no_file: str) -> Path:
     inputs.require_outside(output)
     inputs.require_kept([output])
     return output
-
-
-def is_empty(folder: Path) -> bool:
-    """Return whether a folder is missing, or holds nothing but mlkit's lock and staging folder."""
-    return not folder.exists() or all(path.name in (STAGING, LOCK) for path in folder.iterdir())
 
 
 def require_writable(folder: Path, overwrite: bool) -> None:

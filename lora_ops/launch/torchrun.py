@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lora_ops.data.sources import locate
-from lora_ops.launch.output import is_empty
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.launch.settings_sources import with_config_and_plan
@@ -18,6 +17,7 @@ from lora_ops.training.distributed.election import Claim, elect, torchrun_store
 from lora_ops.training.distributed.follower import follow
 from lora_ops.training.distributed.group import dismiss_followers, is_leaders_error, joined
 from mlkit_core.errors import MlkitError
+from mlkit_core.files import is_empty
 from mlkit_core.operation import Silence
 from mlkit_core.progress import Progress
 from mlkit_core.store.run_file import CHECKPOINT_FILE

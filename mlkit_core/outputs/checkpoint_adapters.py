@@ -13,9 +13,7 @@ from typing import NamedTuple
 from mlkit_core.files import sole_writer
 from mlkit_core.outputs.kinds import ADAPTER
 from mlkit_core.outputs.publishing import withdraw
-from mlkit_core.store.run_file import recorded_run
-
-_WEIGHTS = "adapter_model.safetensors"
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS, recorded_run
 
 
 class CheckpointAdapter(NamedTuple):
@@ -49,7 +47,7 @@ def remove_checkpoint_adapter(adapter: CheckpointAdapter, warn: Callable[[str], 
     folder = adapter.folder
     with sole_writer(folder):
         unchanged = ADAPTER.own_files(folder)
-        if _WEIGHTS not in unchanged:
+        if ADAPTER_WEIGHTS not in unchanged:
             warn(f"The weights in {folder} are not the ones that mlkit wrote, so that checkpoint stays.")
             return []
         removed = withdraw(folder, [ADAPTER], unchanged)

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlkit_core.outputs.hashes import is_plain_file
-from mlkit_core.store.run_file import REFERENCE_FILE, RUN_FILE
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS, REFERENCE_FILE, RUN_FILE
 
 CARDS = ("README.md", "MODEL_CARD.md")
-_WEIGHTS_FILE = "adapter_model.safetensors"
 ADAPTER_FILES = (
     "adapter_config.json",
-    _WEIGHTS_FILE,
+    ADAPTER_WEIGHTS,
     "generation_config.json",
     "chat_template.jinja",
     "tokenizer.json",
@@ -64,7 +63,7 @@ class EarlierOutput(NamedTuple):
 def earlier_adapter(folder: Path) -> EarlierOutput:
     """Find the files of an adapter that an earlier release wrote to the folder."""
     last_written = _existing(folder, ("mlkit_settings.yaml", RUN_FILE))
-    if not last_written or not is_plain_file(folder, _WEIGHTS_FILE):
+    if not last_written or not is_plain_file(folder, ADAPTER_WEIGHTS):
         return EarlierOutput([], [])
     present = _existing(folder, ADAPTER_FILES) + _marked_cards(folder)
 
@@ -72,7 +71,7 @@ def earlier_adapter(folder: Path) -> EarlierOutput:
         if name == RUN_FILE:  # Deleting a task may add this file long after the adapter.
             return True
         # The settings alone would not do, because editing them moves their time.
-        return _is_no_newer(folder, name, last_written) and _arrived_together(folder / name, folder / _WEIGHTS_FILE)
+        return _is_no_newer(folder, name, last_written) and _arrived_together(folder / name, folder / ADAPTER_WEIGHTS)
 
     untouched = [name for name in present if is_untouched(name)]
     return EarlierOutput(present, _without_doubtful(folder, untouched))

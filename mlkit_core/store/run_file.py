@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 RUN_FILE = "mlkit_run.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CHECKPOINT_FILE = "mlkit_checkpoint.safetensors"
 BEST_FILE = "mlkit_best.safetensors"
 PARENT_FOLDER = "mlkit_parent"
