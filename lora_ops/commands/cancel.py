@@ -17,8 +17,8 @@ from lora_ops.evaluation.function_names import functions_in
 from lora_ops.launch.detached import start_detached
 from lora_ops.launch.function_flags import scores_of
 from lora_ops.launch.settings import TrainRequest, TrainSettings
-from lora_ops.training.state import read_state
-from mlkit_core.errors import BadInput, Failed, Unavailable
+from lora_ops.training.state import has_trained_weights, read_state
+from mlkit_core.errors import BadInput, Failed, Misconfigured, Unavailable
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
@@ -57,7 +57,8 @@ def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
 def _stop_on_server(task: TaskDetails, request: CancelRequest) -> None:
     if not request.may_change_clearml:
         message = "The run is on another machine, and this MCP server may not change tasks in ClearML."
-        raise BadInput("read_only", message, "Ask the operator for the toolset manage.")
+        hint = "Tell the user that the server must be restarted with the toolset manage."
+        raise BadInput("read_only", message, hint)
     client = server_source().client
     is_training = task.status == "in_progress" and task.local_id is not None
     if request.save and is_training:
@@ -71,12 +72,14 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
     """Finish a run that has stopped or failed, and return its new record. One that took no step stays as it is."""
     task = record.details
     if any(artifact.key == CHECKPOINT for artifact in record.artifacts):
-        message = f"The job is {task.status}, and only a worker can finish it. Its id already works as an adapter."
+        message = f"The job is {task.status}, and only a worker can finish it."
+        if task.status == "stopped":
+            message += " Its id already works as an adapter."
         enqueue = f"{command('tasks update')} {task.id} {flag('--clearml-queue', 'NAME')}"
         raise BadInput("run_unfinished", message, f"To finish it, cancel it again once it trains after: {enqueue}")
     runs = runs_starting_with(task.local_id or task.id)
     state = read_state(Path(runs[0].output)) if runs else None
-    if state is None or state.task_id != runs[0].id or state.step == 0:
+    if state is None or state.task_id != runs[0].id or not has_trained_weights(state, Path(runs[0].output)):
         return record
 
     run = runs[0]
@@ -99,8 +102,15 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
 
 def _id_of(reference: str) -> str:
     """Return the id that a name stands for. The start of a local run's id is taken without asking a server."""
-    is_local_id = len(reference) >= SHORTEST_SURE_PREFIX and bool(runs_starting_with(reference))
-    return reference if is_local_id else resolve_name("auto", reference)
+    begins_local_id = bool(runs_starting_with(reference))
+    if begins_local_id and len(reference) >= SHORTEST_SURE_PREFIX:
+        return reference
+    try:
+        return resolve_name("auto", reference)
+    except (Unavailable, Misconfigured):
+        if not begins_local_id:
+            raise
+        return reference  # A run on this machine can be stopped whatever the server's state.
 
 
 def _find_task_to_stop(reference: str) -> tuple[Source, TaskRecord]:

@@ -106,7 +106,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         "With save, end it and keep its best adapter. Returns the status and the adapter.",
         request=requests.CancelRequest,
         result=results.CancelResult,
-        safety=Safety(read_only=False, destructive=False, idempotent=True, open_world=False),
+        safety=Safety(read_only=False, destructive=True, idempotent=True, open_world=False),
         handler="lora_ops.commands.cancel:cancel",
         positional=("task_id",),
         tool_defaults={"timeout": 50},

@@ -129,10 +129,17 @@ def _train_until_end_or_save(trainer: Trainer) -> None:
         trainer.train()
     except Interrupted:
         step = trainer.state.step
-        if trainer.recorder.stop_request() != StopRequest.SAVE or step == 0:
+        best = trainer.state.best
+        if trainer.recorder.stop_request() != StopRequest.SAVE or (step == 0 and not best):
             raise
         total = trainer.schedule.total_steps
-        trainer.progress.warn(f"The run was cancelled after step {step:,} of {total:,}, and its adapter is saved.")
+        warning = f"The run was cancelled after step {step:,} of {total:,}, and its adapter is saved."
+        if best and best.step > step:  # The run was killed between two checkpoints.
+            warning = (
+                f"The run was cancelled, and its best adapter, of step {best.step:,}, is saved. "
+                f"Its steps, tokens and training losses are those of its last checkpoint, at step {step:,}."
+            )
+        trainer.progress.warn(warning)
 
 
 def _objective(name: ObjectiveName, settings: TrainSettings) -> Objective:

@@ -24,7 +24,8 @@ def finish(job: Job, recipe: Recipe, data: TrainingData, trainer: Trainer, write
     saved = trainer.checkpoints.take_best()
     _warn_of_passed_limit(settings, trainer)
     _warn_if_worse_than_before(trainer, saved)
-    if not trainer.state.tokens:
+    is_newer_than_checkpoint = saved is not None and saved.step > trainer.state.step
+    if not trainer.state.tokens and not is_newer_than_checkpoint:
         trainer.progress.warn("No step had a reply to train on, so the adapter has learned nothing.")
     result = _result(job, settings, recipe, data, trainer, saved)
     result.checkpoints = list(map(str, writer.kept_checkpoints()))

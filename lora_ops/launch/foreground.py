@@ -15,13 +15,13 @@ from lora_ops.launch.queue import take_slot, wait_for_slot
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.allocator import ask_for_huge_pages
+from lora_ops.training.state import has_trained_weights
 from mlkit_core.errors import Interrupted, explain
-from mlkit_core.outputs.checkpoint_adapters import writer_of
+from mlkit_core.files import is_empty
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag, spelled_for_tools
 from mlkit_core.store.history import copy_points
 from mlkit_core.store.recorder import RunRecorder, recording
-from mlkit_core.store.run_file import CHECKPOINT_FILE
 from mlkit_core.store.runs import GIVEN_SETTINGS_FACT, StopRequest
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def _train(
 @contextmanager
 def _cancellable(job: Job, recorder: RunRecorder, progress: Progress) -> Iterator[None]:
     """Make the work before the first step hear `optimize cancel`, and say how to go on if it does."""
-    has_trained = job.resumed is not None and job.resumed.step > 0
+    has_trained = job.resumed is not None and has_trained_weights(job.resumed, job.output)
 
     def is_cancelled() -> bool:
         request = recorder.stop_request()
@@ -139,7 +139,7 @@ def _cancellable(job: Job, recorder: RunRecorder, progress: Progress) -> Iterato
         if explain(interruption).code == "stopped" or not is_cancelled():
             raise
         message = f"Stopped before {'it resumed' if job.resumed else 'the first step'}."
-        # Resuming would continue an earlier run if this one had yet to overwrite its checkpoint.
-        can_resume = writer_of(job.output / CHECKPOINT_FILE) in (None, job.task_id, job.copy_of)
+        # A run that overwrites another has only that one's files until its own first checkpoint.
+        can_resume = job.resumed is not None or is_empty(job.output)
         hint = f"Continue with: {job.resume_command}" if can_resume else "Start it again."
         raise Interrupted("cancelled", message, hint) from interruption

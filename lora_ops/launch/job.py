@@ -127,7 +127,9 @@ def _state_without_checkpoint(output: Path, request: TrainRequest, progress: Pro
     """
     starts_again = f"{output} has no checkpoint yet, so the run starts from the beginning."
     run = latest_run_in(output)
-    if run and run.status == "stopped" and run.step == 0 and GIVEN_SETTINGS_FACT in run.facts and not request.data:
+    stopped_at_once = run and run.status == "stopped" and run.step == 0 and GIVEN_SETTINGS_FACT in run.facts
+    # Any files in the folder are an earlier run's, and only a run with --overwrite may replace them.
+    if run and stopped_at_once and is_empty(output) and not request.data:
         progress.warn(starts_again)
         return TrainingState.new(run.id).model_copy(update={"settings": run.facts[GIVEN_SETTINGS_FACT]})
     if (output / ADAPTER_WEIGHTS).exists():

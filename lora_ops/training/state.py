@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from lora_ops.training.older_checkpoints import EarlierRules, upgrade_state, validation_of_best_weights
 from mlkit_core.errors import BadInput, Misconfigured, first_line
+from mlkit_core.outputs.checkpoint_adapters import writer_of
 from mlkit_core.spelling import flag
-from mlkit_core.store.run_file import CHECKPOINT_FILE
+from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE
 
 CHECKPOINT_FORMAT = 2
 FORMAT_KEY = "mlkit_format"
@@ -115,6 +116,11 @@ def read_state(folder: Path) -> TrainingState | None:
         return TrainingState.model_validate(upgrade_state(state) if version == 1 else state)
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
         raise damaged(path, first_line(error)) from error
+
+
+def has_trained_weights(state: TrainingState, folder: Path) -> bool:
+    """Return whether a run has weights to save. If it was killed, its best ones may be newer than its checkpoint."""
+    return state.step > 0 or writer_of(folder / BEST_FILE) == (state.copied_from or state.task_id)
 
 
 def read_metadata(path: Path) -> dict[str, str]:
