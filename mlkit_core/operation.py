@@ -240,7 +240,7 @@ class Operation(Generic[RequestT, ResultT]):
     def run(self, request: RequestT, progress: Progress) -> ResultT:
         """Import the handler and call it. A result that has warnings gets every one that the handler gave."""
         handler: Callable[[RequestT, Progress], ResultT] = pkgutil.resolve_name(self.handler)
-        with progress.collecting_warnings() as given:
+        with progress.collecting_warnings() as given, progress.as_current_caller():
             result = handler(request, progress)
         own = getattr(result, "warnings", None)
         if own is None:

@@ -6,6 +6,8 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
 from types import FrameType
 from typing import Any, Literal
 
@@ -16,6 +18,18 @@ Level = Literal["info", "warning"]
 Listener = Callable[[str, Level], None]
 
 INTERRUPT_SECONDS = 0.5
+_warn_current_caller: ContextVar[Callable[[str], None] | None] = ContextVar("warn_current_caller", default=None)
+
+
+def warn_caller(message: str) -> None:
+    """Warn whoever called the operation that this thread runs, from code that is not given its `Progress`.
+
+    Python's own warnings belong to the whole process, so an MCP server could not tell which call one is for.
+    """
+    if warn := _warn_current_caller.get():
+        warn(message)
+    else:
+        warnings.warn(message, stacklevel=2)
 
 
 class Progress:
@@ -84,6 +98,15 @@ class Progress:
 
         with self.copying_to(collect):
             yield collected
+
+    @contextmanager
+    def as_current_caller(self) -> Iterator[None]:
+        """Receive each distinct message that `warn_caller` is given within the block."""
+        token = _warn_current_caller.set(cache(self.warn))
+        try:
+            yield
+        finally:
+            _warn_current_caller.reset(token)
 
     @contextmanager
     def relaying_python_warnings(self) -> Iterator[None]:

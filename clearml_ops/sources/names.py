@@ -1,7 +1,6 @@
 """Finds the one task or model that has a name. Names repeat, so a name that several have is refused with a list."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ from clearml_ops.sources.interface import Query, Source
 from clearml_ops.sources.server_values import padded_name
 from mlkit_core.errors import BadInput, Misconfigured, Unavailable
 from mlkit_core.page import Window
+from mlkit_core.progress import warn_caller
 
 MAX_CANDIDATES = 10
 _ONLY_AN_ID = re.compile(r"local-[0-9a-f]*|[0-9a-f]{32}|.*://.*")
@@ -36,7 +36,7 @@ def task_named(sources: Sequence[Source], name: str) -> Task | None:
         except (Unavailable, Misconfigured) as error:
             if not candidates:
                 raise
-            warnings.warn(f"{error.message} So only this machine's runs were searched for {name}.", stacklevel=1)
+            warn_caller(f"{error.message} So only this machine's runs were searched for {name}.")
             return _only_one(name, candidates)
     if candidates and _MAY_BEGIN_AN_ID.fullmatch(name):
         candidates += [record.details for source in sources for record in source.tasks_starting_with([name])]

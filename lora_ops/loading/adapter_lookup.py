@@ -1,7 +1,6 @@
 """Finds the adapter that a user means: in a folder, in the local store or in ClearML."""
 
 import re
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from clearml_ops.sources.lookup import find_task, resolve_name, server_source
 from clearml_ops.sources.names import may_be_name, model_named
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter, read_adapter
 from mlkit_core.confinement import permitted
-from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.errors import BadInput, Misconfigured, NotFound, Unavailable
+from mlkit_core.files import is_empty
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, writer_of
-from mlkit_core.progress import Progress
+from mlkit_core.progress import Progress, warn_caller
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.run_file import CHECKPOINT_FILE
+from mlkit_core.store.run_file import CHECKPOINT_FILE, recorded_run
 from mlkit_core.store.runs import ALIVE, Run, find_run, runs_starting_with
 
 _RUN_OR_MODEL_REFERENCE = re.compile(r"local-.*|[0-9a-f]{8,32}|https?://.*")
@@ -29,7 +29,8 @@ def find_adapter(name: str) -> Adapter:
     folder = permitted(name)
     if holds_adapter(folder):
         return _from_folder(folder)
-    reference = id_of_adapter(name)
+    # A folder with other files in it is not passed over for a run that happens to have its name.
+    reference = None if folder.is_dir() and not is_empty(folder) else id_of_adapter(name)
     if reference is None:
         return read_adapter(folder)  # This raises an error that says what the folder lacks.
     if clearml_reference := _clearml_reference(reference):
@@ -50,17 +51,33 @@ def id_of_adapter(name: str) -> str | None:
     looks_like_id = bool(_RUN_OR_MODEL_REFERENCE.fullmatch(name))
     if looks_like_id and runs_starting_with(name):
         return name
+    try:
+        reference = _id_for_name(name)
+    except (Unavailable, Misconfigured) as error:
+        if looks_like_id:
+            raise
+        warn_caller(f"{error.message} So only this machine's runs were searched for {name}.")
+        return None
+    return reference if looks_like_id or reference != name else None
+
+
+def _id_for_name(name: str) -> str:
+    """Return the id of the run, or else of the ClearML model, that has a name. Return any other text as it is."""
     reference = resolve_name("auto", name)
     if reference == name and may_be_name(name) and find_settings():
         model = model_named(server_source(), name)
-        reference = model.id if model else name
-    return reference if looks_like_id or reference != name else None
+        return model.id if model else name
+    return reference
 
 
 def _from_folder(folder: Path) -> Adapter:
     """Return a folder's adapter, or else that of the run that has stopped there."""
-    run_id = None if (folder / ADAPTER_CONFIG).is_file() else writer_of(folder / CHECKPOINT_FILE)
+    run_id = writer_of(folder / CHECKPOINT_FILE)
     if run_id is None:
+        return read_adapter(folder)
+    if (folder / ADAPTER_CONFIG).is_file():
+        if run_id != recorded_run(folder).task_id:
+            warn_caller(f"The adapter in {folder} is from before the run {run_id}, which has not finished there.")
         return read_adapter(folder)
     runs = runs_starting_with(run_id)
     status = runs[0].status if runs else "stopped"  # The folder may have come from another machine.
@@ -78,8 +95,7 @@ def _latest_checkpoint(output: Path, run_id: str, status: str) -> Adapter:
     checkpoints = checkpoint_adapters(output, run_id)
     if checkpoints and status == "stopped":
         latest = checkpoints[-1]
-        message = f"The run {run_id} was stopped, so its adapter is the checkpoint of step {latest.step:,}."
-        warnings.warn(message, stacklevel=1)
+        warn_caller(f"The run {run_id} was stopped, so its adapter is the checkpoint of step {latest.step:,}.")
         return read_adapter(permitted(latest.folder))
     if status in ALIVE:
         hint = f"Wait for it with: {command('tasks wait')} {run_id}"

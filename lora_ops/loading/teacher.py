@@ -12,6 +12,7 @@ from lora_ops.loading.adapter_lookup import holds_adapter, id_of_adapter
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, MlkitError
+from mlkit_core.progress import warn_caller
 from mlkit_core.spelling import flag
 from mlkit_core.store.registry import find_registered
 
@@ -62,7 +63,10 @@ def locate_teacher(name: str) -> str:
     folder = permitted(name)
     if folder.is_dir():
         return teacher.adapter_folder or str(folder.resolve())
-    return _run_id_of(name) or name
+    run_id = _run_id_of(name)
+    if run_id and not run_id.startswith(name):
+        warn_caller(f"The teacher {name} is the adapter of {run_id}, which has that name.")
+    return run_id or name
 
 
 def find_teacher(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Pretrained:

@@ -13,7 +13,7 @@ from mlkit_core.spelling import flag
 from mlkit_core.store import conversations as store
 from mlkit_core.store.registry import find_registered
 from session_ops.commands.requests import ChatRequest, CreateRequest, SessionRequest, ShowRequest
-from session_ops.commands.results import Closed, Session, SessionPage, Transcript, Unloaded
+from session_ops.commands.results import Closed, NewSession, Session, SessionPage, Transcript, Unloaded
 from session_ops.commands.turns import turn_of
 
 
@@ -27,8 +27,8 @@ class _ChosenModel(NamedTuple):
     """These say how to load a local model. An endpoint has None."""
 
 
-@idempotent(Session)
-def create(request: CreateRequest, progress: Progress) -> Session:
+@idempotent(NewSession)
+def create(request: CreateRequest, progress: Progress) -> NewSession:
     """Check the model and the tools, and store a new conversation. No weights are loaded until its first prompt."""
     from session_ops.commands.tools import load_tools
 
@@ -43,7 +43,7 @@ def create(request: CreateRequest, progress: Progress) -> Session:
         tools=tools,
         thinking=None if request.thinking == "auto" else request.thinking == "on",
     )
-    return _as_session(conversation)
+    return NewSession(**dict(_as_session(conversation)))
 
 
 def _choose_model(request: CreateRequest, progress: Progress) -> _ChosenModel:

@@ -44,7 +44,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         guidance="Start a conversation with a model, or with a finished run's adapter. "
         "Returns the session_id[ for {session generate}], which expires after a week without a turn.",
         request=requests.CreateRequest,
-        result=results.Session,
+        result=results.NewSession,
         safety=_ADDS,
         handler="session_ops.commands.conversations:create",
         examples=("--adapter my-adapter --tools tools.json", '--model my-endpoint --system "Answer briefly."'),

@@ -28,6 +28,13 @@ class Session(Result):
     """When it ends, unless it has another turn by then."""
 
 
+class NewSession(Session):
+    """A conversation that has just been created."""
+
+    warnings: list[str] = []
+    """What the caller should know about its model."""
+
+
 class SessionPage(Page[Session]):
     """One page of the open conversations."""
 

@@ -1,5 +1,7 @@
 """A run's name works wherever its id does."""
 
+from pathlib import Path
+
 import pytest
 
 from mlkit_core.store.runs import update_run
@@ -32,6 +34,20 @@ def test_a_name_that_also_begins_another_runs_id_is_ambiguous(mlkit, tmp_path):
     assert mlkit("tasks show", "2").error(2)["code"] == "ambiguous_id"
 
 
+def test_a_folder_with_files_is_not_passed_over_for_a_run_of_its_name(mlkit, tmp_path):
+    record_run(tmp_path, 1, "bot")
+    Path("bot").mkdir()
+    Path("bot/model.safetensors").touch()
+    assert "bot/adapter_config.json" in mlkit("session create", adapter="bot").error(3)["message"]
+
+
+def test_names_and_short_ids_on_this_machine_need_no_server(team, mlkit, tmp_path):
+    record_run(tmp_path, 1, "bot")
+    team.fault = lambda request: (503, b"")
+    assert mlkit("optimize cancel", "1bc").result["task_id"] == "local-1bc000000001"
+    assert mlkit("session create", adapter="missing").error(3)["code"] == "adapter_not_found"
+
+
 @pytest.mark.slow
 def test_a_tracked_run_counts_once_and_a_colleagues_run_of_that_name_counts_too(team, train, mlkit, data):
     run = train(name="v1", max_steps=1).result
@@ -42,6 +58,7 @@ def test_a_tracked_run_counts_once_and_a_colleagues_run_of_that_name_counts_too(
     distilled = train(teacher="v1", output="student", max_steps=1, max_tokens=2, group_size=1, no_track=True).result
     assert mlkit("tasks params", "student").result["parameters"]["Args"]["teacher"] == run["task_id"]
     assert distilled["objective"] == "distill"
+    assert any(run["task_id"] in warning for warning in distilled["warnings"])
 
     colleagues = team.call("tasks.create", name="v1")["id"]
     assert colleagues in mlkit("session create", adapter="v1").error(2)["message"]

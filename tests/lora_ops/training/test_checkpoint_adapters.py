@@ -2,13 +2,14 @@
 
 import json
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 from lora_ops.launch import execute
 from lora_ops.model.replica import Replica
+from lora_ops.training.state import read_state
 from lora_ops.training.trainer import Trainer
 from mlkit_core.store.runs import StopRequest, all_runs, request_stop
 from tests.images import save_image, save_vision_model
@@ -139,6 +140,44 @@ def test_a_stopped_run_is_saved_with_its_best_adapter(train, mlkit, data):
     assert result["step"] == 3
     assert weights(result["adapter"]) == weights(train(max_steps=2, output="short", **STEADY).result["adapter"])
     assert mlkit("optimize cancel", task_id, save=True).result == result
+
+
+def test_a_killed_run_is_saved_with_best_weights_that_are_newer_than_its_checkpoint(train, mlkit, data, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def die_in_third_step(trainer, take_step=Trainer._step):
+        if trainer.state.step == 2:
+            raise Killed
+        return take_step(trainer)
+
+    with monkeypatch.context() as patch, suppress(Killed):
+        patch.setattr(Trainer, "_step", die_in_third_step)
+        train(max_steps=9, eval_data=data, eval_every=2, **STEADY)
+    assert read_state(Path("out")).step == 0
+    result = mlkit("optimize cancel", all_runs()[0].id, save=True).result
+    assert weights(result["adapter"]) == weights(train(max_steps=2, output="short", **STEADY).result["adapter"])
+
+
+def test_a_run_that_overwrites_another_is_not_taken_for_it(train, mlkit, data, monkeypatch):
+    train(max_steps=1)
+    finished = weights("out")
+
+    def load_for_ever(*arguments):
+        request_stop(max(all_runs(), key=lambda run: run.created).id)
+        time.sleep(600)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(execute, "load_for_training", load_for_ever)
+        assert train(max_steps=2, overwrite=True).error(130)["hint"] == "Start it again."
+    assert mlkit("optimize train", output="out", resume=True).error(2)["code"] == "run_finished"
+    assert weights("out") == finished
+
+    with cancelled_in_step(1):
+        train(max_steps=9, overwrite=True).error(130)
+    session = mlkit("session create", adapter="out").result
+    assert weights(session["adapter"]) == finished
+    assert "has not finished there" in session["warnings"][0]
 
 
 def test_cancelling_is_heard_while_the_model_loads_and_the_run_can_still_be_resumed(train, mlkit, monkeypatch):
