@@ -158,7 +158,7 @@ class Child:
             try:
                 with only_notes.copying_to(progress.show):
                     future.set_result(self.result(only_notes))
-            except MlkitError as error:
+            except BaseException as error:  # noqa: BLE001 - The future hands it to the caller.
                 try:
                     on_failure(error)
                 finally:

@@ -8,7 +8,8 @@ from clearml_ops.commands.requests import CloneRequest
 from clearml_ops.commands.results import TaskInfo
 from clearml_ops.commands.tasks import task_info
 from clearml_ops.commands.updates import require_runnable
-from clearml_ops.domain.entities import LOCAL_ID_PREFIX, PARAMETER_SECTION
+from clearml_ops.domain.entities import LOCAL_ID_PREFIX, PARAMETER_SECTION, SAVE_TAG
+from clearml_ops.server.client import Client
 from clearml_ops.sources.interface import TaskRecord
 from clearml_ops.sources.lookup import not_in_clearml, read_task, resolve_name, server_source
 from clearml_ops.sources.near_matches import near_names, suggestion
@@ -68,15 +69,15 @@ def _clone(check_edits: CheckEdits, request: CloneRequest, progress: Progress) -
             new_task_name=request.name or default_name,
             new_task_parent=original.details.id,
             new_task_system_tags=system_tags,
-            **({"new_task_container": {"image": request.docker}} if request.docker else {}),
+            **({"new_task_container": _container(client, original, request.docker)} if request.docker else {}),
         )
         return str(created["id"])
 
     clone_id = create_once(client, request.request_key(), create)
     clone = read_task(source, clone_id).details
     if clone.status == "created":
-        # The copy inherits the tag that names the original's run, but it is not that run.
-        if run_tags := [tag for tag in clone.tags if is_run_id(tag)]:
+        # The copy inherits the tags about the original's run, but it is not that run.
+        if run_tags := [tag for tag in clone.tags if is_run_id(tag) or tag == SAVE_TAG]:
             client.call("tasks.update_tags", ids=[clone_id], remove_tags=run_tags)
         if edits:
             client.call("tasks.edit_hyper_params", task=clone_id, hyperparams=[edit._asdict() for edit in edits])
@@ -84,6 +85,12 @@ def _clone(check_edits: CheckEdits, request: CloneRequest, progress: Progress) -
             enqueue(client, clone_id, queue, only_a_draft=True)
     info = task_info(source, read_task(source, clone_id))
     return info.model_copy(update={"warnings": warnings})
+
+
+def _container(client: Client, task: TaskRecord, image: str) -> dict[str, str]:
+    """Return the task's Docker settings with another image. Its arguments and its setup script stay."""
+    (found,) = client.call("tasks.get_all_ex", id=[task.details.id], only_fields=["container"])["tasks"]
+    return dict(found.get("container") or {}, image=image)
 
 
 def _checked(

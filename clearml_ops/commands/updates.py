@@ -8,7 +8,7 @@ from clearml_ops.commands.models import model_info
 from clearml_ops.commands.requests import Changes, UpdateModelRequest, UpdateTaskRequest
 from clearml_ops.commands.results import ModelInfo, TaskInfo
 from clearml_ops.commands.tasks import task_info
-from clearml_ops.domain.entities import CHECKPOINT, ENDED, PARAMETER_SECTION
+from clearml_ops.domain.entities import CHECKPOINT, ENDED, PARAMETER_SECTION, SAVE_TAG
 from clearml_ops.server.client import Client
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
@@ -19,7 +19,7 @@ from mlkit_core.errors import BadInput, NotFound
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 from mlkit_core.store.mirrors import find_link
-from mlkit_core.store.runs import Run, runs_starting_with, update_run
+from mlkit_core.store.runs import ALIVE, Run, runs_starting_with, update_run
 
 if TYPE_CHECKING:
     from clearml_ops.sources.server import ServerSource
@@ -129,6 +129,9 @@ def _update_and_enqueue(
     task = read_task(server, task_id)
     require_runnable(task, progress)
     _update_on_server(server.client, "task", task_id, changes)
+    if SAVE_TAG in task.details.tags and task.details.status not in ALIVE:
+        # The job ended before it heard that request, which would otherwise end it again at once.
+        server.client.call("tasks.update_tags", ids=[task_id], remove_tags=[SAVE_TAG])
     status = enqueue(server.client, task_id, queue)
 
     has_run_before = bool(task.details.local_id)

@@ -9,8 +9,8 @@ from lora_ops.architectures.lora import LoraSpec
 from lora_ops.chat.template_files import locate_template
 from lora_ops.data.images import ImageSource
 from lora_ops.data.sources import STDIN, as_list, locate
-from lora_ops.launch.objective import objective_for
-from lora_ops.launch.precedence import overridden
+from lora_ops.launch.objective import check_rollout_settings, objective_for
+from lora_ops.launch.precedence import SHAPE_SETTINGS, merge_settings, overridden
 from lora_ops.launch.settings import DataOptions, TrainSettings
 from lora_ops.launch.training_data import load_training_data
 from lora_ops.launch.worker_inputs import DATA_SETTINGS, WorkerInputs, require_no_standard_input
@@ -41,7 +41,9 @@ def check_edits(
     given = {name: value for name, value in edits.items() if value is not None}
     merged = {name: value for name, value in overridden(inherited, given).items() if name in TrainSettings.model_fields}
     settings = TrainSettings.parse(merged, label=str)
-    if not edits.keys() & _CHECKED_AGAINST_THE_DATA:
+    check_rollout_settings(settings, Progress())  # Its warnings were given when the original was made.
+    changes_parents_shape = bool(settings.adapter and edits.keys() & SHAPE_SETTINGS)
+    if not edits.keys() & _CHECKED_AGAINST_THE_DATA and not changes_parents_shape:
         return {}
 
     # The run may come from a machine whose folders this one does not have, and that the workers do.
@@ -78,11 +80,13 @@ def _check_with_model_and_data(
 ) -> tuple[dict[str, Any], frozenset[ImageSource]]:
     """Load the data as the job would. Return the changes to the edited models' names, and the data's images."""
     pretrained = find_pretrained(settings.model, settings.adapter, revision=settings.revision)
+    if pretrained.adapter:
+        merge_settings(settings.model_dump(exclude_unset=True), parent=pretrained.adapter)  # This checks its shape.
     changes: dict[str, Any] = {}
     if given.keys() & {"model", "revision"}:
         changes |= inputs.model(pretrained)
     if "adapter" in given:
-        changes |= inputs.adapter(pretrained)
+        changes |= inputs.adapter(pretrained, given["adapter"])
     if "teacher" in given:
         changes |= inputs.teacher(given["teacher"], pretrained)
     if pretrained.spec.exact and not pretrained.adapter:

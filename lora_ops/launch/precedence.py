@@ -62,6 +62,8 @@ _PEFT_CONFIG_KEYS = {
     "dora": "use_dora",
 }
 """This gives the key in PEFT's adapter_config.json for each setting that an existing adapter fixes."""
+SHAPE_SETTINGS = {*_PEFT_CONFIG_KEYS, "targets", "train_tokens"}
+"""A run that continues an adapter takes these settings from it."""
 
 
 @dataclass(frozen=True)

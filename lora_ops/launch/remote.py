@@ -34,7 +34,7 @@ def enqueue_run(request: TrainRequest, queue_name: str, progress: Progress) -> T
         settings, pretrained = settings_for(request, None, name_from_output, progress)
         # These are the settings whose values on the task differ from those that were given here.
         inputs = WorkerInputs(source, request.shared_folder, progress)
-        changes = inputs.model(pretrained) | inputs.adapter(pretrained)
+        changes = inputs.model(pretrained) | inputs.adapter(pretrained, request.adapter)
         changes |= {setting: list(map(without_folder, getattr(settings, setting))) for setting in SCORE_SETTINGS}
         code = _user_code(settings)
         if settings.teacher:

@@ -15,13 +15,14 @@ from lora_ops.data.folders import data_files
 from lora_ops.data.images import ImageSource
 from lora_ops.data.sources import STDIN, as_list
 from lora_ops.launch.settings import TrainSettings
+from lora_ops.loading.adapter_lookup import id_of_adapter
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.loading.teacher import find_teacher, require_same_tokens
 from mlkit_core.errors import BadInput
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 from mlkit_core.store.run_file import recorded_run
-from mlkit_core.store.runs import latest_run_in, runs_starting_with
+from mlkit_core.store.runs import runs_starting_with
 from mlkit_core.text import digest_of
 
 DATA_SETTINGS = ("data", "eval_data", "chat_template")
@@ -41,7 +42,7 @@ class WorkerInputs:
         self._require_reachable(pretrained.name, "model")
         return {"model": pretrained.name, "revision": pretrained.commit}
 
-    def adapter(self, pretrained: Pretrained) -> dict[str, Any]:
+    def adapter(self, pretrained: Pretrained, given_as: str | None) -> dict[str, Any]:
         """Name the adapter that the run continues by its id in ClearML, unless it is in a shared folder."""
         adapter = pretrained.adapter
         if adapter is None:
@@ -53,8 +54,11 @@ class WorkerInputs:
         if recorded.checkpoint_step is not None:  # Its run's id would give the worker other weights.
             message = f"The checkpoint is only in {adapter.folder}, which a worker cannot read."
             raise BadInput("model_not_reachable", message, f"Continue a finished adapter. {_shared_folder_hint()}")
-        runs = runs_starting_with(recorded.task_id) if recorded.task_id else [latest_run_in(adapter.folder)]
-        if not runs or not runs[0] or not runs[0].clearml_id:
+        run_id = recorded.task_id
+        if run_id is None and given_as and not Path(given_as).expanduser().is_dir():
+            run_id = id_of_adapter(given_as)  # An adapter from mlkit 0.1 does not record its run.
+        runs = runs_starting_with(run_id) if run_id else []
+        if not runs or not runs[0].clearml_id:
             message = f"The adapter is only in {adapter.folder}, which a worker cannot read."
             hint = f"Send its run with {command('tasks push')}, or give a ClearML model's id. {_shared_folder_hint()}"
             raise BadInput("model_not_reachable", message, hint)
@@ -86,6 +90,12 @@ class WorkerInputs:
     def _is_shared(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(Path(folder).expanduser().resolve()) for folder in self.shared_folders)
 
+    def _within_shared_folder(self, path: Path) -> Path:
+        """Return a shared path as the workers see it. A link that leads into a shared folder may be only here."""
+        folders = [Path(folder).expanduser().absolute() for folder in self.shared_folders]
+        is_direct = ".." not in path.parts and any(map(path.is_relative_to, folders))
+        return path if is_direct else path.resolve()
+
     def _require_reachable(self, name: str, role: str) -> None:
         if Path(name).is_absolute() and not self._is_shared(Path(name)):
             message = f"The {role} is only in {name}, which a worker cannot read."
@@ -99,8 +109,10 @@ class WorkerInputs:
     def _upload_if_local(self, location: str, images: Set[ImageSource], project: str) -> str:
         """Upload a local file or folder with its images as a Dataset, and return clearml://ID. Leave anything else."""
         path = Path(location)
-        if not path.is_absolute() or self._is_shared(path):  # Local paths in the settings have been made absolute.
+        if not path.is_absolute():  # Local paths in the settings have been made absolute.
             return location
+        if self._is_shared(path):
+            return str(self._within_shared_folder(path))
         files = data_files([location], self.progress.warn, self.progress)
         # A file's suffix, and in a folder its name, decide how it is read, so they are part of the digest.
         names = [str(Path(each).relative_to(path)) for each in files] if path.is_dir() else path.suffixes[-2:]

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from clearml_ops.domain.entities import SAVE_TAG
 from clearml_ops.sources import datasets
 from lora_ops.training.trainer import Trainer
 from mlkit_core.progress import LineProgress
@@ -228,7 +229,15 @@ def test_a_job_is_cancelled_and_saved_with_its_kept_checkpoints(team, enqueue, w
 def test_a_clones_edits_are_checked_and_its_local_data_is_uploaded(team, enqueue, mlkit):
     original = enqueue(docker="python:3.11")
     Path("bad.csv").write_text("a,b\n1,2\n")
-    for edit in ("lr=-1", "schedule=cosin", "data=bad.csv", "targets=q_porj", "objective=dpo", "data=-"):
+    for edit in (
+        "lr=-1",
+        "schedule=cosin",
+        "data=bad.csv",
+        "targets=q_porj",
+        "objective=dpo",
+        "objective=grpo",
+        "data=-",
+    ):
         mlkit("tasks clone", original, set=edit, clearml_queue="gpu").error(2)
     mlkit("tasks clone", original, set="data=missing.jsonl").error(3)
     assert len(team.tasks) == 2  # These are the original and its dataset.
@@ -242,6 +251,32 @@ def test_a_clones_edits_are_checked_and_its_local_data_is_uploaded(team, enqueue
     assert "were not checked" in elsewhere["warnings"][0]
 
 
+def test_a_clone_keeps_the_dockers_arguments_and_drops_a_request_to_save(team, enqueue, mlkit):
+    original = enqueue(docker="python:3.11")
+    team.tasks[original]["container"]["arguments"] = "--ipc=host"
+    team.tasks[original] |= {"tags": [SAVE_TAG], "status": "stopped"}
+    clone = team.tasks[mlkit("tasks clone", original, docker="python:3.12").result["id"]]
+    assert clone["container"] == {"image": "python:3.12", "arguments": "--ipc=host"}
+    assert clone["tags"] == []
+    assert mlkit("tasks update", original, clearml_queue="gpu").result["tags"] == []
+
+
+def test_a_link_into_a_shared_folder_is_followed_for_the_worker(team, mlkit, model, data):
+    shared = Path("shared").absolute()
+    shared.mkdir()
+    Path("link.jsonl").symlink_to(shutil.copy(data, shared))
+    options = {"model": model, "data": "link.jsonl", "clearml_queue": "gpu", "shared_folder": model}
+    task_id = mlkit("optimize train", f"--shared-folder={shared}", **options).result["task_id"]
+    assert team.tasks[task_id]["hyperparams"]["Args"]["data"]["value"] == str(shared / data.name)
+
+
+def test_a_foreign_adapter_in_a_runs_old_folder_is_not_taken_for_that_runs(team, train, model):
+    train(max_steps=1)
+    Path("out/mlkit_run.json").unlink()
+    error = train(adapter="out", output="next", clearml_queue="gpu", shared_folder=model).error(2)
+    assert error["code"] == "model_not_reachable"
+
+
 def test_a_continued_adapter_is_linked_to_its_parent(team, train, enqueue, worker, mlkit):
     parent = train(max_steps=1).result
     (parent_model,) = team.models
@@ -253,6 +288,7 @@ def test_a_continued_adapter_is_linked_to_its_parent(team, train, enqueue, worke
     assert models["output"][0]["published"] is False
     assert team.models[models["output"][0]["id"]]["parent"] == parent_model
 
+    assert mlkit("tasks clone", task_id, set="rank=3").error(2)["code"] == "settings_changed"
     cloned = mlkit("tasks clone", task_id, clearml_queue="gpu").result
     assert any("stays float32" in warning for warning in cloned["warnings"])
     team.queues["q2"] = {"id": "q2", "name": "other", "entries": []}
