@@ -55,10 +55,7 @@ def kept_parent(output: Path) -> Adapter | None:
 
 
 def parent_to_resume_from(output: Path, given_as: str) -> str:
-    """Return where a resumed run loads its parent from: the original if it is unchanged, or else the run's copy.
-
-    The original is preferred because the other machines of a multi-node run may not have the copy.
-    """
+    """Return where a resumed run loads its parent from: the original if it is unchanged, or else the run's copy."""
     kept = kept_parent(output)
     if kept is None:
         return given_as

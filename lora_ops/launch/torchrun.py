@@ -8,7 +8,7 @@ import platform
 from collections.abc import Callable
 from pathlib import Path
 
-from lora_ops.data.sources import locate
+from lora_ops.data.sources import as_list, locate
 from lora_ops.launch.results import TrainResult
 from lora_ops.launch.settings import TrainRequest
 from lora_ops.launch.settings_sources import with_config_and_plan
@@ -60,12 +60,14 @@ def _completed_here(request: TrainRequest) -> TrainRequest | None:
 def _claim(request: TrainRequest | None) -> Claim:
     if request is None:
         return Claim()
+    data_files = sum(Path(source).expanduser().exists() for source in as_list(request.data))
+    claim = Claim(has_data=_has_data(request), data_files=data_files)
     if not request.output:
-        return Claim(has_data=_has_data(request))
+        return claim
     output = Path(request.output).expanduser()
     checkpoint = output / CHECKPOINT_FILE
     checkpoint_time = checkpoint.stat().st_mtime if request.resume and checkpoint.is_file() else 0.0
-    return Claim(checkpoint_time, _has_data(request), has_output=output.is_dir() and not is_empty(output))
+    return claim._replace(checkpoint_time=checkpoint_time, has_output=output.is_dir() and not is_empty(output))
 
 
 def _has_data(request: TrainRequest) -> bool:

@@ -19,6 +19,8 @@ class Claim(NamedTuple):
     checkpoint_time: float = 0.0
     """This is when the checkpoint that the machine would resume was written."""
     has_data: bool = False
+    data_files: int = 0
+    """This many of the data's sources are on its disk. A machine that lacks data/train would ask the Hub for it."""
     has_output: bool = False
 
 

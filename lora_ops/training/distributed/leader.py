@@ -54,7 +54,7 @@ def leading(rank: RankInfo, device_type: str) -> Iterator[None]:
 
 @contextmanager
 def _blaming_crashed_ranks(followers: dict[int, Child]) -> Iterator[None]:
-    """If the block fails because another rank has crashed, raise that rank's error instead."""
+    """Raise the error of a rank that has crashed, if the block fails because of that crash."""
     try:
         yield
     except Exception as error:

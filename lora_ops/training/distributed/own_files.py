@@ -84,7 +84,9 @@ def _own_model(leaders_folder: Path, rank: RankInfo, given_model: str | None) ->
 def _digests(folder: Path) -> dict[str, str]:
     if not (folder / "config.json").is_file():
         return {}
-    files = [folder / "config.json", *folder.glob("*.safetensors")]
+    # Some folders also hold the weights in another layout, such as consolidated.safetensors, which is never read.
+    weights = list(folder.glob("model*.safetensors*")) or list(folder.glob("*.safetensors"))
+    files = [folder / "config.json", *weights]
     return {path.name: file_digest(path) for path in files}
 
 

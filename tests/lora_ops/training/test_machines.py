@@ -63,18 +63,23 @@ def test_the_machine_with_the_checkpoint_leads_and_sends_the_others_the_parent(m
         with cancelled_in_step(3):
             train(adapter="parent", **options).error(130)
         shutil.rmtree("parent")
+    Path("first/out").mkdir()
+    Path("first/out/notes.txt").touch()
     first, second = machines("--output=out", "--resume")
     assert second.result["ranks"] == 2
     assert first.code == 0
     assert first.out == ""
-    assert not Path("first/out").exists()
+    assert [path.name for path in Path("first/out").iterdir()] == ["notes.txt"]
     assert_same_adapter("one", "second/out")
 
 
 @pytest.mark.exhaustive
 def test_the_machine_with_the_data_leads_and_each_machine_shards_its_own_copy(machines, train):
     train(output="one", **OPTIONS)
-    first, second = machines(*FLAGS, "--data=rows.jsonl", "--shard", processes=2)
+    # The first machine would take this path for a name on the Hub.
+    Path("second/sets/train").mkdir(parents=True)
+    Path("second/rows.jsonl").rename("second/sets/train/rows.jsonl")
+    first, second = machines(*FLAGS, "--data=sets/train", "--shard", processes=2)
     assert first.code == 0, first.err
     assert second.result["ranks"] == 4
     assert second.result["shards"] == 2
@@ -98,6 +103,20 @@ def test_the_other_machine_ends_with_the_leaders_error(machines):
     assert error_in(second)["code"] == "unknown_format"
     assert error_in(first) == error_in(second)
     assert first.code != 0
+
+
+@pytest.mark.exhaustive
+def test_the_leader_may_work_alone_for_longer_than_a_collective_may_take(machines, monkeypatch):
+    Path("first/sitecustomize.py").write_text(
+        "import datetime, torch.distributed.distributed_c10d as c10d\n"
+        "c10d.default_pg_timeout = datetime.timedelta(seconds=10)\n"
+    )
+    Path("second/slow.py").write_text("import time\ntime.sleep(15)\ndef one(completions, **columns): return [1]\n")
+    write_jsonl(Path("second/eval.jsonl"), [{"prompt": "Q", "completion": "A"}])
+    monkeypatch.setenv("PYTHONPATH", ".")
+    first, second = machines(*FLAGS, "--data=rows.jsonl", "--eval-data=eval.jsonl", "--eval-metric=slow.py:one")
+    assert first.code == 0, first.err
+    assert second.result["metrics"] == {"one": 1}
 
 
 @pytest.mark.exhaustive
