@@ -72,7 +72,7 @@ def compare_tasks(request: CompareRequest, progress: Progress) -> Comparison:
                 status=details.status,
                 objective=task.objective,
                 parameters=_differing_parameters(parameters, all_parameters),
-                metrics=list(map(_rounded, metrics)),
+                metrics=metrics,
             )
         )
         warnings += series_nan_warnings(source, details.id, metrics)
@@ -87,13 +87,6 @@ def compare_tasks(request: CompareRequest, progress: Progress) -> Comparison:
     if request.png:
         result.png = write_png(result.charts(), request.png)
     return result
-
-
-def _rounded(metric: Metric) -> Metric:
-    """Round a summary to the seven digits that float32 has. More would only make a comparison longer."""
-    values = {name: getattr(metric, name) for name in ("last_value", "min_value", "max_value")}
-    fractions = {name: value for name, value in values.items() if value is not None and not value.is_integer()}
-    return metric.model_copy(update={name: float(f"{value:.7g}") for name, value in fractions.items()})
 
 
 def exact_metrics(source: Source, task_id: str, metrics: list[Metric], curve_points: int | None) -> list[Metric]:

@@ -99,7 +99,7 @@ OPERATIONS: tuple[Operation[Any, Any], ...] = (
         tool="compare_tasks",
         description="Compare tasks. Shows the parameters that differ beside the metrics, and can overlay curves.",
         guidance="Compare several tasks, by ids from list_tasks; check_task_metrics gives a verdict instead. "
-        "Returns the parameters that differ, and each task's metrics.",
+        "Returns the parameters that differ, and each task's metrics. Name the metrics to keep the result short.",
         request=requests.CompareRequest,
         result=results.Comparison,
         handler="clearml_ops.commands.metrics:compare_tasks",
