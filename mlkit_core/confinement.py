@@ -32,7 +32,7 @@ _DATABASE_FILES = ("mlkit.db", "mlkit.db-wal", "mlkit.db-shm", "mlkit.db-journal
 def confine_to(root: Path, code_files: Sequence[Path] = ()) -> None:
     """Keep the paths that callers name inside `root`, in this process and in those that it starts.
 
-    `code_files` are the operator's Python files, which may be read wherever they are. If there are any, no file that
+    `code_files` are the operator's Python files, which may be run wherever they are. If there are any, no file that
     Python could import may be written, since a tool could otherwise change what they run.
     """
     os.environ[_CODE_VARIABLE] = json.dumps([str(path.resolve()) for path in code_files])
@@ -66,6 +66,17 @@ def permitted(path: str | Path, writing: bool = False) -> Path:
     return given
 
 
+def permitted_code(path: str) -> Path:
+    """Return the path of a Python file to run, or refuse it. The operator's own files may lie outside the root."""
+    if is_confined() and os.path.realpath(path) in _code_files():
+        return Path(path)
+    return permitted(path)
+
+
+def _code_files() -> list[str]:
+    return list(json.loads(os.environ.get(_CODE_VARIABLE, "[]")))
+
+
 def is_same_file(first: Path, second: Path) -> bool:
     """Return whether both paths exist and are one file or folder, through whatever kind of link."""
     try:
@@ -77,11 +88,10 @@ def is_same_file(first: Path, second: Path) -> bool:
 def _require_inside(given: Path, writing: bool) -> None:
     """Refuse a path outside the root and MLKIT_HOME. The folders of registered models may also be read."""
     root = Path(os.environ[CONFINEMENT_VARIABLE])
-    code_files = list(map(Path, json.loads(os.environ.get(_CODE_VARIABLE, "[]"))))
-    if writing and code_files and given.resolve().suffix.lower() in _CODE_SUFFIXES:
+    if writing and _code_files() and given.resolve().suffix.lower() in _CODE_SUFFIXES:
         message = f"{given} could be run as code, so a server that has functions does not write it."
         raise BadInput("bad_path", message, "Choose another name.")
-    chosen_by_operator = [] if writing else [*_registered_folders(), *code_files]
+    chosen_by_operator = [] if writing else list(_registered_folders())
     allowed = [root, home_folder().resolve(), *chosen_by_operator]
 
     def require_allowed(path: Path) -> None:

@@ -62,7 +62,7 @@ def _refuse_unknown(operation: Operation[Any, Any], given: dict[str, Any], known
     if not unknown:
         return
     if toolset := operation.request.flag_of(unknown[0]).toolset:
-        hint = f"Ask the operator for the toolset {toolset}."
+        hint = f"Tell the user that the server must be restarted with the toolset {toolset}."
     elif similar := difflib.get_close_matches(unknown[0], known, n=1):
         hint = f"Did you mean {similar[0]}?"
     else:

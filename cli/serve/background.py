@@ -39,6 +39,15 @@ class _Record(BaseModel):
     """This is a packed `MlkitError`."""
 
 
+class FailedCall(Exception):
+    """Carries the error of a call that was waited for, so that its hint can name that call's own tool."""
+
+    def __init__(self, tool: str, error: MlkitError) -> None:
+        super().__init__(tool, error)
+        self.tool = tool
+        self.error = error
+
+
 def start_call(operation: Operation[Any, Any], request: Request) -> dict[str, Any]:
     """Start the call, and return its id as soon as its process holds its lock."""
     _forget_old_calls()
@@ -55,7 +64,7 @@ def wait_for_call(request: WaitForCallRequest, progress: Progress) -> FinishedCa
     """Return a call's result once it has ended, or raise its error."""
     record = _wait_until_ended(request.call_id, request.timeout, progress)
     if record.result is None:
-        raise _error_of(record)
+        raise FailedCall(record.tool, _error_of(record))
     return FinishedCall(call_id=request.call_id, tool=record.tool, status="completed", result=record.result)
 
 
@@ -122,12 +131,10 @@ def _wait_until_ended(call_id: str, timeout: float, progress: Progress) -> _Reco
 
 
 def _error_of(record: _Record) -> MlkitError:
-    """Return the error of a call that has ended without a result. Its hint says which tool to call again."""
-    error: MlkitError = Failed("process_died", "The call's process died.", "Memory may have run out; free some.")
+    """Return the error of a call that has ended without a result."""
     if record.error:
-        error = MlkitError.unpack(record.error)
-    error.failed_tool = record.tool  # type: ignore[attr-defined]
-    return error
+        return MlkitError.unpack(record.error)
+    return Failed("process_died", "The call's process died.", "Memory may have run out; free some.")
 
 
 def _file(call_id: str, suffix: str) -> Path:

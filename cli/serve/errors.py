@@ -26,10 +26,9 @@ _TOOL_FOR_ERROR_CODE = {
 
 def error_document(error: MlkitError, tool: str, offered: Collection[str]) -> dict[str, Any]:
     """Return the JSON document for an error that a call of `tool` raised."""
-    failed_tool = getattr(error, "failed_tool", tool)  # wait_for_call raises the error of another tool.
     document = error.document()
     document["message"] = shortened(error.message, MAX_MESSAGE_CHARACTERS)
-    document["hint"] = shortened(_hint_for_agent(error, failed_tool, offered), MAX_MESSAGE_CHARACTERS)
+    document["hint"] = shortened(_hint_for_agent(error, tool, offered), MAX_MESSAGE_CHARACTERS)
     return {"error": document}
 
 
@@ -39,10 +38,12 @@ def _hint_for_agent(error: MlkitError, tool: str, offered: Collection[str]) -> s
         if flag in error.hint:
             return f"Only a command can get past this, with {flag}. Tell the user; {tool} will fail again."
 
-    if _needs_user(error):
+    if isinstance(error, Misconfigured):
         return _hint_to_tell_user(error, tool)
 
     hint = error.hint
+    if hint.startswith("Tell the user"):  # The hint was written for an agent, and no other call would get past it.
+        return f"{hint} Until then {tool} will fail."
     named_tools = tools_named_in(hint)
     if not named_tools.issubset(offered):
         hint = "The tool that would help is not offered here. Tell the user, or correct the arguments."
@@ -57,12 +58,7 @@ def _hint_for_agent(error: MlkitError, tool: str, offered: Collection[str]) -> s
     return f"{hint} Then call {tool} again."
 
 
-def _needs_user(error: MlkitError) -> bool:
-    """Return whether no call can mend the error, because its cause is in how the server was set up."""
-    return isinstance(error, Misconfigured) or "the operator" in error.hint
-
-
 def _hint_to_tell_user(error: MlkitError, tool: str) -> str:
-    if "the operator" in error.hint or _CHANGES_THE_ENVIRONMENT.search(f"{error.message} {error.hint}"):
+    if _CHANGES_THE_ENVIRONMENT.search(f"{error.message} {error.hint}"):
         return f"Tell the user: {error.hint} The server must be restarted after that; until then {tool} will fail."
     return f"Tell the user: {error.hint} Until that is done, {tool} will fail."

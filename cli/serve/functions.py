@@ -64,7 +64,10 @@ def require_only_served_functions(
         for function in functions_in(getattr(request, argument)):
             if str(function) not in functions.values():
                 message = f"A tool's argument names the function {function}, but an argument can never name code."
-                hint = f"Ask the operator to serve it with --function {function}, and then give {function.name} alone."
+                hint = (
+                    f"Tell the user that the server must be restarted with --function {function}. "
+                    f"The argument is then {function.name} alone."
+                )
                 raise BadInput("function_needs_flag", message, hint)
 
 

@@ -16,7 +16,7 @@ from mlkit_core.operation import Operation, Request
 from mlkit_core.spelling import spelled_for_tools
 
 from .arguments import parse_arguments
-from .background import start_call
+from .background import FailedCall, start_call
 from .catalog import BACKGROUND, TOOLS, tool_names_for, tools_in
 from .cutting import Document, as_json, fitted, series_in
 from .errors import error_document
@@ -95,7 +95,10 @@ class _ToolHandlers:
         with spelled_for_tools(tool_names_for(tool)):
             try:
                 if tool not in self.offered:
-                    hint = f"Keep to tools that read, such as {self.offered[0]}, or ask the operator."
+                    hint = (
+                        "Tell the user that the server must be restarted without --read-only, "
+                        f"or keep to tools that read, such as {self.offered[0]}."
+                    )
                     raise BadInput("read_only", f"{tool} writes, and this server is read-only.", hint)
                 arguments = params.arguments or {}
                 request = parse_arguments(operation, arguments, self._options, self._functions)
@@ -104,6 +107,8 @@ class _ToolHandlers:
                 else:
                     document = await self._runner.run(operation, request, report=ctx.session.report_progress)
                 return await anyio.to_thread.run_sync(_success, operation, request, document)
+            except FailedCall as call:
+                return _failure(call.tool, call.error, self.offered)
             except Exception as raised:  # noqa: BLE001 - Every error is reported to the agent.
                 return _failure(tool, raised, self.offered)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
 from lora_ops.choices import MetricName
-from mlkit_core.confinement import permitted
+from mlkit_core.confinement import permitted_code
 from mlkit_core.errors import NotFound
 
 
@@ -87,7 +87,7 @@ def locate_score(score: str) -> str:
     function = function_of(score)
     if function is None:
         return score
-    path = permitted(function.file)
+    path = permitted_code(function.file)
     if not path.is_file():
         raise NotFound("function_not_found", f"There is no file {function.file}.", f"Check the path in {score}.")
     return str(function._replace(file=str(path.absolute())))

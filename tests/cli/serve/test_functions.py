@@ -23,6 +23,7 @@ def test_a_served_function_is_a_reward_and_a_metric(connect, model, data, tmp_pa
     assert agent.call("wait_for_task", task_id=task_id, timeout=200)["metrics"]["reward"] == 0.25
     error = agent.error("generate_predictions", model="model", data=data.name, output="json.py")
     assert "could be run as code" in error["message"]
+    assert agent.error("inspect_training_data", model="model", data=str(outside))["code"] == "outside_root"
 
 
 @pytest.mark.parametrize(
