@@ -1,7 +1,7 @@
 """Handles `optimize cancel`.
 
 The request to stop is left in the local store or on the server, and the run polls for it. A run that is asked to save
-ends as it would after its last step. To save a run that has already stopped, it is resumed with that request in place.
+ends as it would after its last step. To save a run that has already stopped, it is resumed for that alone.
 """
 
 import time
@@ -13,16 +13,14 @@ from clearml_ops.sources.interface import Source, TaskRecord
 from clearml_ops.sources.lookup import adapter_reference, find_task, read_task, resolve_name, server_source
 from lora_ops.commands.requests import CancelRequest
 from lora_ops.commands.results import CancelResult
-from lora_ops.evaluation.function_names import functions_in
 from lora_ops.launch.detached import start_detached
-from lora_ops.launch.function_flags import scores_of
-from lora_ops.launch.settings import TrainRequest, TrainSettings
+from lora_ops.launch.settings import TrainRequest
 from lora_ops.training.state import has_trained_weights, read_state
+from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Failed, Misconfigured, Unavailable
-from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.runs import ALIVE, StopRequest, find_run, request_stop, runs_starting_with
+from mlkit_core.store.runs import ALIVE, StopRequest, find_run, latest_run_in, request_stop, runs_starting_with
 
 POLL_SECONDS = {"local": 0.2, "clearml": 1.0}
 SHORTEST_SURE_PREFIX = 8
@@ -42,7 +40,9 @@ def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
         record = _save_from_checkpoint(record, request.timeout, progress)
     task = record.details
     adapter = adapter_reference(record)
-    warnings = ["The run has no adapter to save."] if request.save and not adapter else []
+    if request.save and not adapter:
+        message = f"The run is {task.status}, and has no trained weights to save."
+        raise Failed("nothing_to_save", message, f"See what it did with: {command('tasks logs')} {task.id}")
     return CancelResult(
         task_id=task.local_id or task.id,
         clearml_task_id=task.clearml_id,
@@ -50,7 +50,6 @@ def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
         step=task.step or 0,
         reason=task.status_reason,
         adapter=adapter,
-        warnings=progress.warn_all(warnings),
     )
 
 
@@ -83,15 +82,8 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
         return record
 
     run = runs[0]
-    if functions_in(scores_of(TrainSettings.parse(state.settings))):
-        message = "Saving a stopped run resumes it, and only a flag can name this run's functions."
-        hint = f"Resume it with {command('optimize train')}, and cancel it with {flag('--save')} while it runs."
-        if checkpoints := checkpoint_adapters(Path(run.output), run.id):
-            hint += f" Its latest adapter is already in {checkpoints[-1].folder}."
-        raise BadInput("run_unfinished", message, hint)
     progress.note("Loading the run's checkpoint, to save its adapter")
-    start_detached(TrainRequest(output=run.output, resume=True, detach=True))
-    request_stop(run.id, StopRequest.SAVE)
+    start_detached(TrainRequest(output=run.output, resume=True, detach=True, only_save=True))
     local_source, _ = find_task("local", run.id)
     saved = _wait_until_stopped(local_source, run.id, timeout, progress)
     if saved.details.status != "completed":
@@ -101,7 +93,10 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
 
 
 def _id_of(reference: str) -> str:
-    """Return the id that a name stands for. The start of a local run's id is taken without asking a server."""
+    """Return the id that a name or a folder stands for. The start of a local run's id needs no server."""
+    is_path = reference.startswith((".", "/", "~"))
+    if is_path and (run := latest_run_in(permitted(reference).resolve())):
+        return run.id
     begins_local_id = bool(runs_starting_with(reference))
     if begins_local_id and len(reference) >= SHORTEST_SURE_PREFIX:
         return reference

@@ -34,8 +34,6 @@ class CancelResult(RunState):
     """Why the run ended, and what to do next."""
     adapter: str | None = None
     """The adapter of a run that has completed: its folder, or for a job its task's id."""
-    warnings: list[str] = []
-    """The warnings, such as why no adapter was saved."""
 
 
 class _EvalLoss(Result):

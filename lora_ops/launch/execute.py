@@ -19,7 +19,7 @@ from lora_ops.evaluation.user_functions import UserFunctions
 from lora_ops.failures import translating_oom_errors
 from lora_ops.inference.generation_config import add_stop_tokens
 from lora_ops.launch.adapter_writer import AdapterWriter
-from lora_ops.launch.finishing import finish
+from lora_ops.launch.finishing import end_early, finish
 from lora_ops.launch.function_files import function_facts, record_function_files
 from lora_ops.launch.function_flags import scores_of
 from lora_ops.launch.job import Job
@@ -63,7 +63,8 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
     """Train a job to its end. `on_training` is called once nothing is left that could refuse the run."""
     state = job.resumed or TrainingState.new(job.task_id)
     # A user's file is loaded first, so that a mistake in it is reported at once.
-    functions = UserFunctions(functions_in(scores_of(job.settings)), job.settings.function_timeout, progress)
+    function_names = [] if job.only_saves else functions_in(scores_of(job.settings))
+    functions = UserFunctions(function_names, job.settings.function_timeout, progress)
     with translating_oom_errors(), sharing_cores(job.rank), functions, ExitStack() as stack:
         write_parent = _parent_writer(job)
         recipe = _recipe(job, state, progress)
@@ -73,7 +74,8 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         state.settings = settings.model_dump(mode="json")
         objective = _objective(name, settings)
         functions.use_columns_of(data.scored_prompts)
-        record_function_files(functions, state, progress)
+        if not job.only_saves:
+            record_function_files(functions, state, progress)
         rollouts = None
         if data.rollout_prompts:
             rollouts = RolloutSetup(settings, recipe, data.rollout_prompts, functions, state, progress)
@@ -112,34 +114,29 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
                 warn=progress.warn,
             )
             trainer = _trainer(job, writer, model, validation, schedule, write_parent, recorder, progress)
-            recorder.start_at(state.step, schedule.total_steps, state.settings)
+            step = state.furthest_step if job.only_saves else state.step
+            recorder.start_at(step, schedule.total_steps, state.settings)
             recorder.add_facts(gather_facts() | data_facts(settings.data, state.data_fingerprint))
             recorder.add_facts(function_facts(state) | parent_facts(job.pretrained.adapter))
             on_training()
 
-            trainer.prepare()
+            if not job.only_saves:
+                trainer.prepare()
             with progress.graceful_stop(), progress.polling(recorder.stop_wanted):
-                _train_until_end_or_save(trainer)
+                if job.only_saves or not _try_to_train_to_the_end(trainer):
+                    end_early(trainer)
                 return finish(job, recipe, data, trainer, writer)
 
 
-def _train_until_end_or_save(trainer: Trainer) -> None:
-    """Train. A run that is stopped raises, unless it was asked to save its adapter and has taken a step."""
+def _try_to_train_to_the_end(trainer: Trainer) -> bool:
+    """Train, and return False if the run is cancelled with an adapter to save. A run that is only stopped raises."""
     try:
         trainer.train()
     except Interrupted:
-        step = trainer.state.step
-        best = trainer.state.best
-        if trainer.recorder.stop_request() != StopRequest.SAVE or (step == 0 and not best):
+        if trainer.recorder.stop_request() != StopRequest.SAVE or trainer.state.furthest_step == 0:
             raise
-        total = trainer.schedule.total_steps
-        warning = f"The run was cancelled after step {step:,} of {total:,}, and its adapter is saved."
-        if best and best.step > step:  # The run was killed between two checkpoints.
-            warning = (
-                f"The run was cancelled, and its best adapter, of step {best.step:,}, is saved. "
-                f"Its steps, tokens and training losses are those of its last checkpoint, at step {step:,}."
-            )
-        trainer.progress.warn(warning)
+        return False
+    return True
 
 
 def _objective(name: ObjectiveName, settings: TrainSettings) -> Objective:

@@ -24,14 +24,25 @@ def finish(job: Job, recipe: Recipe, data: TrainingData, trainer: Trainer, write
     saved = trainer.checkpoints.take_best()
     _warn_of_passed_limit(settings, trainer)
     _warn_if_worse_than_before(trainer, saved)
-    is_newer_than_checkpoint = saved is not None and saved.step > trainer.state.step
-    if not trainer.state.tokens and not is_newer_than_checkpoint:
+    if trainer.state.first_loss is not None and not trainer.state.tokens:
         trainer.progress.warn("No step had a reply to train on, so the adapter has learned nothing.")
     result = _result(job, settings, recipe, data, trainer, saved)
     result.checkpoints = list(map(str, writer.kept_checkpoints()))
     with trainer.recorder.finishing(result.model_dump_json(), result.summary_metrics()):
         writer.publish(result.summary_metrics())
     return result
+
+
+def end_early(trainer: Trainer) -> None:
+    """Prepare a run that was cancelled for `finish`, and say where it ends."""
+    state = trainer.state
+    total = trainer.schedule.total_steps
+    warning = f"The run was cancelled after step {state.furthest_step:,} of {total:,}, and its adapter is saved."
+    if state.furthest_step > state.step:
+        warning += f" Its tokens, time, memory and training loss are those of its checkpoint at step {state.step:,}."
+        state.last_validated = trainer.checkpoints.take_best()
+        state.step = state.furthest_step
+    trainer.progress.warn(warning)
 
 
 def _warn_of_passed_limit(settings: TrainSettings, trainer: Trainer) -> None:
@@ -89,7 +100,7 @@ def _result(
         base_metrics={name: before.metrics[name] for name in reply_metrics} if before else {},
         samples=_samples(data, saved, before) or _sampled_replies(state, saved),
         stopped_early=ended_early if ended_early or settings.patience else None,
-        memory=policy.name(replica.engine.report.layers),
+        memory=None if state.fewest_kept_layers is None else policy.name(replica.engine.report.layers),
         function_files=state.function_files,
         ranks=job.rank.world_size,
         shards=recipe.shards if settings.shard else None,

@@ -56,7 +56,7 @@ def train_here(
                     recorder.is_watched = True
                     on_start(job, is_queued)
                 if request.queue and is_queued:
-                    wait_for_slot(recorder, request.queue, held_slot, progress)
+                    wait_for_slot(recorder, request.queue, held_slot, progress, _how_to_go_on(job))
                 result = _train(job, recorder, tracking, dashboards, progress)
         finally:
             dashboards.finish()
@@ -139,7 +139,11 @@ def _cancellable(job: Job, recorder: RunRecorder, progress: Progress) -> Iterato
         if explain(interruption).code == "stopped" or not is_cancelled():
             raise
         message = f"Stopped before {'it resumed' if job.resumed else 'the first step'}."
-        # A run that overwrites another has only that one's files until its own first checkpoint.
-        can_resume = job.resumed is not None or is_empty(job.output)
-        hint = f"Continue with: {job.resume_command}" if can_resume else "Start it again."
-        raise Interrupted("cancelled", message, hint) from interruption
+        raise Interrupted("cancelled", message, _how_to_go_on(job)) from interruption
+
+
+def _how_to_go_on(job: Job) -> str:
+    """Return the next step for a run that is stopped before it trains."""
+    # A run that overwrites another has only that one's files until its own first checkpoint.
+    can_resume = job.resumed is not None or is_empty(job.output)
+    return f"Continue with: {job.resume_command}" if can_resume else "Start it again."

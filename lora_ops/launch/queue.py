@@ -35,12 +35,12 @@ def take_slot(recorder: RunRecorder, slots: int, held: ExitStack) -> bool:
     return has_slot
 
 
-def wait_for_slot(recorder: RunRecorder, slots: int, held: ExitStack, progress: Progress) -> None:
-    """Block until the run has a slot, and raise if it is cancelled first."""
+def wait_for_slot(recorder: RunRecorder, slots: int, held: ExitStack, progress: Progress, hint: str) -> None:
+    """Block until the run has a slot. If it is cancelled first, raise an error with this hint."""
     progress.note("Waiting for another run to end")
     while not take_slot(recorder, slots, held):
         if recorder.stop_wanted():
-            raise Interrupted("stopped", "Stopped while it was waiting in the queue.", "Start it again.")
+            raise Interrupted("stopped", "Stopped while it was waiting in the queue.", hint)
         time.sleep(POLL_SECONDS)
 
 

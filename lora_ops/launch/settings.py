@@ -342,6 +342,8 @@ class TrainRequest(Repeatable, RemoteCodeOption, TrainSettings):
     """Train into a folder that is not empty. An adapter in it is replaced only once the new one is finished."""
     resume: bool = False
     """Continue the unfinished run in the output folder, with its settings."""
+    only_save: Annotated[bool, Flag(for_commands=False, for_tools=False)] = False
+    """`optimize cancel` sets this, to finish a stopped run with no further step and without running its functions."""
     detach: Annotated[bool, Flag(for_tools=False)] = False
     """Return the task id at once, and train in the background."""
     queue: Annotated[Annotated[int, Field(ge=1, le=64)] | None, Flag(for_tools=False)] = None

@@ -95,7 +95,7 @@ def settings_for(
     located = {"model": pretrained.name, "data": locate(settings.get("data"))}
     parsed = TrainSettings.parse(settings | located)
     for setting in SCORE_SETTINGS:
-        if setting not in flags:
+        if setting not in flags and not request.only_save:
             require_no_functions(setting, getattr(parsed, setting), "The checkpoint")
     check_rollout_settings(parsed, progress)
     return parsed, pretrained

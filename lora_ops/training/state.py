@@ -94,6 +94,11 @@ class TrainingState(BaseModel):
         """Return a text that changes when the content of any of those files does."""
         return " ".join(sorted(self.function_files.values()))
 
+    @property
+    def furthest_step(self) -> int:
+        """Return the last step whose weights exist. A killed run's best ones may be newer than its checkpoint."""
+        return max(self.step, self.best.step) if self.best else self.step
+
     @classmethod
     def new(cls, task_id: str) -> "TrainingState":
         return cls(task_id=task_id, settings={}, started=datetime.now())
