@@ -1,7 +1,7 @@
 """Writes a run's adapter with the files that go with it: at each checkpoint, and when the run ends."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from peft import PeftModel
@@ -15,7 +15,12 @@ from lora_ops.launch.settings_files import write_settings
 from lora_ops.loading.base_fingerprint import base_fingerprint
 from lora_ops.training.state import TrainingState
 from mlkit_core.files import is_empty, sole_writer
-from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, folder_for_step, remove_checkpoint_adapter
+from mlkit_core.outputs.checkpoint_adapters import (
+    checkpoint_adapters,
+    folder_for_step,
+    remove_checkpoint_adapter,
+    user_of,
+)
 from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import publishing
 from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, RecordedRun, recorded_run
@@ -32,9 +37,10 @@ class AdapterWriter:
     has_images: bool
     needs_reference: bool
     warn: Callable[[str], None]
+    _warned_of: set[Path] = field(default_factory=set)
 
     def save_checkpoint(self) -> None:
-        """Write the adapter into checkpoint-STEP/, and remove the run's older ones beyond those that it keeps.
+        """Write the adapter into checkpoint-STEP/, and remove the older ones beyond those that the run keeps.
 
         An unfinished run always keeps its latest, so that it can be used if it is stopped.
         """
@@ -52,10 +58,6 @@ class AdapterWriter:
         with publishing(output, ADAPTER, self.warn, [PARENT_COPY], [CHECKPOINT_FILE, BEST_FILE]) as staging:
             self._write(staging, figures, checkpoint_step=None)
         self._remove_older_checkpoints(kept=self.settings.keep_checkpoints)
-        # Any other run's checkpoints belong to the output that this run has just replaced.
-        for adapter in checkpoint_adapters(output):
-            if adapter.task_id not in self._own_ids:
-                remove_checkpoint_adapter(adapter, self.warn)
 
     def kept_checkpoints(self) -> list[Path]:
         """Return the folders of the checkpoints that stay when the run has ended, the earliest first."""
@@ -84,9 +86,18 @@ class AdapterWriter:
         return True
 
     def _remove_older_checkpoints(self, kept: int) -> None:
-        own = [adapter for adapter in checkpoint_adapters(self.job.output) if adapter.task_id in self._own_ids]
-        for adapter in own[::-1][kept:]:
-            remove_checkpoint_adapter(adapter, self.warn)
+        """Remove all but this run's latest. Those of a run that it overwrites go too, so that the two never mix."""
+        adapters = checkpoint_adapters(self.job.output)
+        latest = [adapter for adapter in reversed(adapters) if adapter.task_id in self._own_ids][:kept]
+        for adapter in adapters:
+            if adapter in latest:
+                continue
+            user = user_of(adapter)
+            if user is None:
+                remove_checkpoint_adapter(adapter, self.warn)
+            elif adapter.folder not in self._warned_of:
+                self._warned_of.add(adapter.folder)
+                self.warn(f"{adapter.folder} is not deleted, because {user} uses it.")
 
     def _write(self, staging: Path, figures: Mapping[str, float], checkpoint_step: int | None) -> None:
         job = self.job

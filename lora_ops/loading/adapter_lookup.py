@@ -1,6 +1,7 @@
 """Finds the adapter that a user means: in a folder, in the local store or in ClearML."""
 
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from mlkit_core.files import is_empty
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, writer_of
 from mlkit_core.progress import Progress, warn_caller
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.run_file import CHECKPOINT_FILE, recorded_run
+from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, recorded_run
 from mlkit_core.store.runs import ALIVE, Run, find_run, runs_starting_with
 
 _RUN_OR_MODEL_REFERENCE = re.compile(r"local-.*|[0-9a-f]{8,32}|https?://.*")
@@ -80,7 +81,9 @@ def _from_folder(folder: Path) -> Adapter:
             warn_caller(f"The adapter in {folder} is from before the run {run_id}, which has not finished there.")
         return read_adapter(folder)
     runs = runs_starting_with(run_id)
-    status = runs[0].status if runs else "stopped"  # The folder may have come from another machine.
+    # The folder may be a copy, or may have come from another machine.
+    is_runs_own = bool(runs) and Path(runs[0].output) == folder.resolve()
+    status = runs[0].status if is_runs_own else "stopped"
     try:
         return _latest_checkpoint(folder, run_id, status)
     except BadInput as error:
@@ -100,9 +103,10 @@ def _latest_checkpoint(output: Path, run_id: str, status: str) -> Adapter:
     if status in ALIVE:
         hint = f"Wait for it with: {command('tasks wait')} {run_id}"
     else:
-        resume = f"{command('optimize train')} {flag('--resume', True)}"
-        save = f"{command('optimize cancel')} {run_id} {flag('--save', True)}"
-        hint = f"Continue it with {resume}, or end it with: {save}"
+        flags = f"{flag('--resume', True)} {flag('--output', shlex.quote(str(output)))}"
+        hint = f"Continue it with: {command('optimize train')} {flags}"
+        if checkpoints or writer_of(output / BEST_FILE) == run_id:
+            hint += f". Or end it with: {command('optimize cancel')} {run_id} {flag('--save', True)}"
     if checkpoints:
         hint = f"Its latest checkpoint is the adapter {checkpoints[-1].folder}. {hint}"
     raise BadInput("run_unfinished", f"The run {run_id} has no adapter: its status is {status}.", hint)

@@ -13,7 +13,10 @@ from typing import NamedTuple
 from mlkit_core.files import sole_writer
 from mlkit_core.outputs.kinds import ADAPTER
 from mlkit_core.outputs.publishing import withdraw
+from mlkit_core.store.conversations import all_open
+from mlkit_core.store.registry import all_registered
 from mlkit_core.store.run_file import ADAPTER_WEIGHTS, recorded_run
+from mlkit_core.store.runs import select_runs
 
 
 class CheckpointAdapter(NamedTuple):
@@ -54,6 +57,16 @@ def remove_checkpoint_adapter(adapter: CheckpointAdapter, warn: Callable[[str], 
     with suppress(OSError):  # The folder stays if it holds other files.
         folder.rmdir()
     return [folder / name for name in removed]
+
+
+def user_of(adapter: CheckpointAdapter) -> str | None:
+    """Describe a conversation, a registered name or an unfinished run that needs this adapter, if there is one."""
+    folder = str(adapter.folder)
+    users = [f"the conversation {each.id}" for each in all_open() if each.adapter == folder]
+    users += [f"the registered name {each.name}" for each in all_registered() if each.adapter == folder]
+    unfinished = select_runs("WHERE status != 'completed'")
+    users += [f"the run {run.id}" for run in unfinished if run.parameters.get("teacher") == folder]
+    return next(iter(users), None)
 
 
 def writer_of(path: Path) -> str | None:

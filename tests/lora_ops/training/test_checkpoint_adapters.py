@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from lora_ops.launch import execute
 from lora_ops.model.replica import Replica
@@ -14,6 +15,7 @@ from lora_ops.training.trainer import Trainer
 from mlkit_core.store.runs import StopRequest, all_runs, request_stop
 from tests.images import save_image, save_vision_model
 from tests.models import FAMILIES
+from tests.rollouts import SMALL, write_prompts
 from tests.workspace import save_model, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -61,9 +63,7 @@ def test_the_last_checkpoints_are_kept_as_the_adapters_of_their_steps(train, mlk
     assert json.loads(Path("branch/mlkit_run.json").read_text())["parents"][0]["checkpoint_step"] == 4
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["nf4 experts", "images", "streamed", "dora", "continued dpo", "sharded"])
-def test_a_checkpoint_has_the_files_of_a_run_that_ends_there(train, kind, tmp_path):
+def options_for(kind, train, tmp_path):
     options = {"streamed": {"stream_weights": "on"}, "dora": {"dora": True}}.get(kind, {})
     if kind == "sharded":
         options = {"nproc": 2, "shard": True, "device": "cpu"}
@@ -78,6 +78,13 @@ def test_a_checkpoint_has_the_files_of_a_run_that_ends_there(train, kind, tmp_pa
     elif kind == "continued dpo":
         pairs = write_jsonl(Path("pairs.jsonl"), [{"prompt": "Q", "chosen": "Yes", "rejected": "No"}])
         options = {"adapter": train(output="parent", max_steps=1).result["adapter"], "data": pairs}
+    return options
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["nf4 experts", "images", "streamed", "dora", "continued dpo", "sharded"])
+def test_a_checkpoint_has_the_files_of_a_run_that_ends_there(train, kind, tmp_path):
+    options = options_for(kind, train, tmp_path)
     assert train(max_steps=3, checkpoint_every=1, keep_checkpoints=2, **STEADY, **options).code == 0
     assert train(max_steps=2, output="short", **STEADY, **options).code == 0
     assert weights("out/checkpoint-2") == weights("short")
@@ -156,11 +163,54 @@ def test_a_killed_run_is_saved_with_best_weights_that_are_newer_than_its_checkpo
         train(max_steps=9, eval_data=data, eval_every=2, **STEADY)
     assert read_state(Path("out")).step == 0
     result = mlkit("optimize cancel", all_runs()[0].id, save=True).result
+    assert result["step"] == 2
+    metrics = mlkit("tasks metrics", result["task_id"]).result["metrics"]
+    assert [each["last_step"] for each in metrics if each["metric"] == "loss"] == [2, 2]
     assert weights(result["adapter"]) == weights(train(max_steps=2, output="short", **STEADY).result["adapter"])
 
 
+@pytest.mark.parametrize("user", ["conversation", pytest.param("teacher", marks=pytest.mark.exhaustive)])
+def test_a_checkpoint_that_is_in_use_outlives_its_run(train, mlkit, user):
+    with cancelled_in_step(2):
+        train(max_steps=3, **STEADY).error(130)
+    if user == "conversation":
+        mlkit("session create", adapter="out")
+    else:
+        with cancelled_in_step(2):
+            train(teacher="out", output="student", max_steps=3, max_tokens=2, group_size=1).error(130)
+    (warning,) = mlkit("optimize train", output="out", resume=True).result["warnings"]
+    assert "checkpoint-2 is not deleted" in warning
+    assert kept() == ["checkpoint-2"]
+    if user == "teacher":
+        assert mlkit("optimize cancel", "student", save=True).result["status"] == "completed"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["reward", "metric", "continued dpo", "nf4 experts", "images", "sharded"])
+def test_saving_a_stopped_run_of_any_kind_runs_no_function(train, mlkit, data, kind, tmp_path):
+    Path("scores.py").write_text("def size(completions, **rest):\n    return [len(str(each)) for each in completions]")
+    if kind == "reward":
+        write_prompts()
+        options = {"data": "prompts.jsonl", "reward": "scores.py:size", "beta": 0.1, **SMALL}
+    elif kind == "metric":
+        options = {"eval_data": data, "eval_every": 1, "eval_metric": "scores.py:size"}
+    else:
+        options = options_for(kind, train, tmp_path)
+    with cancelled_in_step(2):
+        train(max_steps=9, name="stopped", **STEADY, **options).error(130)
+    expected = weights(f"out/{kept()[0]}")
+    best = load_file("out/mlkit_best.safetensors") if kind == "metric" else None
+    Path("scores.py").unlink()
+    assert mlkit("optimize cancel", "stopped", save=True).result["status"] == "completed"
+    if best:
+        saved = load_file("out/adapter_model.safetensors")
+        assert sorted(each.sum() for each in saved.values()) == sorted(each.sum() for each in best.values())
+    else:
+        assert weights("out") == expected
+
+
 def test_a_run_that_overwrites_another_is_not_taken_for_it(train, mlkit, data, monkeypatch):
-    train(max_steps=1)
+    train(max_steps=2, keep_checkpoints=1)
     finished = weights("out")
 
     def load_for_ever(*arguments):
@@ -175,6 +225,7 @@ def test_a_run_that_overwrites_another_is_not_taken_for_it(train, mlkit, data, m
 
     with cancelled_in_step(1):
         train(max_steps=9, overwrite=True).error(130)
+    assert kept() == ["checkpoint-1"]
     session = mlkit("session create", adapter="out").result
     assert weights(session["adapter"]) == finished
     assert "has not finished there" in session["warnings"][0]
@@ -192,9 +243,7 @@ def test_cancelling_is_heard_while_the_model_loads_and_the_run_can_still_be_resu
         error = train(data=pairs, lr=None, rank=4).error(130)
     assert error["message"] == "Stopped before the first step."
     (run,) = all_runs()
-    cancelled = mlkit("optimize cancel", run.id, save=True).result
-    assert cancelled["status"] == "stopped"
-    assert cancelled["warnings"] == ["The run has no adapter to save."]
+    assert mlkit("optimize cancel", run.id, save=True).error(1)["code"] == "nothing_to_save"
 
     assert mlkit(error["hint"].removeprefix("Continue with: mlkit ")).result["task_id"] == run.id
     assert train(data=pairs, lr=None, rank=4, output="whole").code == 0
