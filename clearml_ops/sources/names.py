@@ -10,6 +10,8 @@ from clearml_ops.sources.server_values import padded_name
 from mlkit_core.errors import BadInput, Misconfigured, Unavailable
 from mlkit_core.page import Window
 from mlkit_core.progress import warn_caller
+from mlkit_core.spelling import by_front_end, command
+from mlkit_core.store.runs import runs_starting_with
 
 MAX_CANDIDATES = 10
 _ONLY_AN_ID = re.compile(r"local-[0-9a-f]*|[0-9a-f]{32}|.*://.*")
@@ -37,10 +39,10 @@ def task_named(sources: Sequence[Source], name: str) -> Task | None:
             if not candidates:
                 raise
             warn_caller(f"{error.message} So only this machine's runs were searched for {name}.")
-            return _only_one(name, candidates)
+            return _only_one(name, _without_replaced_runs(candidates))
     if candidates and _MAY_BEGIN_AN_ID.fullmatch(name):
         candidates += [record.details for source in sources for record in source.tasks_starting_with([name])]
-    return _only_one(name, _without_mirrors(candidates))
+    return _only_one(name, _without_replaced_runs(_without_mirrors(candidates)))
 
 
 def model_named(source: Source, name: str) -> Model | None:
@@ -56,13 +58,21 @@ def _with_name(found: Sequence[Named], name: str) -> list[Named]:
     return [each for each in found if each.name in (name, padded_name(name))]
 
 
-def _without_mirrors(tasks: Sequence[ListedTask | TaskDetails]) -> list[Task]:
+def _without_mirrors(tasks: Sequence[ListedTask | TaskDetails]) -> list[ListedTask | TaskDetails]:
     """Return each run once, as its first source has it. A tracked run is both in the local store and in ClearML."""
     run_of_task = {task.clearml_id: task.local_id for task in tasks if task.local_id}
-    by_run: dict[str, Task] = {}
+    by_run: dict[str, ListedTask | TaskDetails] = {}
     for task in tasks:
         by_run.setdefault(task.local_id or run_of_task.get(task.id) or task.id, task)
     return list(by_run.values())
+
+
+def _without_replaced_runs(tasks: Sequence[ListedTask | TaskDetails]) -> list[Task]:
+    """Of this machine's runs that share an output folder, keep the latest. It was started to replace the others."""
+    runs = [run for task in tasks if task.local_id for run in runs_starting_with(task.local_id)]
+    latest_in = {run.output: run.id for run in sorted(runs, key=lambda run: (not run.archived, run.created))}
+    replaced = {run.id for run in runs if latest_in[run.output] != run.id}
+    return [task for task in tasks if task.local_id not in replaced]
 
 
 def _only_one(name: str, candidates: Sequence[Named]) -> Named | None:
@@ -73,7 +83,9 @@ def _only_one(name: str, candidates: Sequence[Named]) -> Named | None:
     listed = ", ".join(map(_describe, current[:MAX_CANDIDATES]))
     if len(current) > MAX_CANDIDATES:
         listed += f", and {len(current) - MAX_CANDIDATES:,} more"
-    hint = "Give one of those ids, or rename or archive the others."
+    hint = "Give one of those ids."
+    if isinstance(current[0], Task):
+        hint += by_front_end(command_line=f" Or rename or archive the others with: {command('tasks update')}", tool="")
     raise BadInput("ambiguous_id", f"The name {name} could mean {listed}.", hint)
 
 

@@ -27,6 +27,16 @@ def test_an_ambiguous_name_lists_its_candidates_until_the_others_are_archived(ml
     assert mlkit("optimize cancel", "bot").result["task_id"] == "local-2bc000000002"
 
 
+def test_of_runs_in_one_folder_a_name_means_the_latest(mlkit, tmp_path):
+    record_run(tmp_path, 1, "bot")
+    record_run(tmp_path, 2, "bot")
+    update_run("local-1bc000000001", output=str(tmp_path / "2"))
+    assert mlkit("tasks show", "bot").result["id"] == "local-2bc000000002"
+    assert mlkit("optimize cancel", tmp_path / "2").result["status"] == "completed"
+    update_run("local-2bc000000002", archived=True)
+    assert mlkit("tasks show", "bot").result["id"] == "local-1bc000000001"
+
+
 def test_a_name_that_also_begins_another_runs_id_is_ambiguous(mlkit, tmp_path):
     record_run(tmp_path, 1, "2")
     assert mlkit("tasks show", "2").result["id"] == "local-1bc000000001"
