@@ -1,12 +1,14 @@
 """Turns the arguments of a tool call into a validated request."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from mlkit_core.errors import BadInput
 from mlkit_core.operation import Operation, Request
 
+from .call_operations import CALL_ID
 from .catalog import BACKGROUND, arguments_of
 from .functions import require_only_served_functions, with_function_files
 from .operations import ServeRequest
@@ -31,6 +33,10 @@ def parse_arguments(
         raise BadInput("invalid_argument", f"{BACKGROUND} must be true or false.", "Correct it.")
     if options.read_only and "output" in given:
         raise BadInput("read_only", "output writes a file, and this server is read-only.", "Leave it out.")
+    if re.fullmatch(CALL_ID, str(given.get("task_id"))):
+        raise BadInput("invalid_argument", "task_id is the id of a call.", "Give it to wait_for_call as call_id.")
+    if "call_id" in given and not re.fullmatch(CALL_ID, str(given["call_id"])):
+        raise BadInput("invalid_argument", "call_id is not the id of a call.", "For a run, use wait_for_task.")
     given = with_function_files(operation, given, functions)
 
     # Only the operator decides these, so they are not among a tool's arguments.
@@ -63,6 +69,8 @@ def _refuse_unknown(operation: Operation[Any, Any], given: dict[str, Any], known
         return
     if toolset := operation.request.flag_of(unknown[0]).toolset:
         hint = f"Tell the user that the server must be restarted with the toolset {toolset}."
+    elif unknown[0] == BACKGROUND:
+        hint = "Leave it out. This tool does not need it."
     elif similar := difflib.get_close_matches(unknown[0], known, n=1):
         hint = f"Did you mean {similar[0]}?"
     else:

@@ -16,10 +16,11 @@ from pydantic import BaseModel
 from mlkit_core.errors import Failed, Interrupted, MlkitError, NotFound, Unavailable, explain
 from mlkit_core.home import home_folder
 from mlkit_core.locks import is_held, named_lock
-from mlkit_core.operation import Operation, Request
+from mlkit_core.operation import Operation, Repeatable, Request
 from mlkit_core.process import Channel, Child
 from mlkit_core.progress import LineProgress, Progress
 from mlkit_core.store.stored_results import KEPT_SECONDS
+from mlkit_core.text import digest_of
 
 from .call_operations import CallRequest, CallState, FinishedCall, WaitForCallRequest
 from .child import call_for, run_call
@@ -49,15 +50,24 @@ class FailedCall(Exception):
 
 
 def start_call(operation: Operation[Any, Any], request: Request) -> dict[str, Any]:
-    """Start the call, and return its id as soon as its process holds its lock."""
+    """Start the call, and return its id as soon as its process holds its lock. A retry gets the same id."""
     _forget_old_calls()
+    key = request.request_key() if isinstance(request, Repeatable) else None
+    call_id = f"call-{digest_of(key) if key else uuid.uuid4().hex}"
+    with named_lock(f"start of {call_id}"):
+        is_retry = is_held(call_id) or (_file(call_id, ".json").exists() and _read(call_id).result is not None)
+        if not is_retry:
+            _start_process(call_id, operation, request)
+    return {"call_id": call_id}
+
+
+def _start_process(call_id: str, operation: Operation[Any, Any], request: Request) -> None:
     if sum(is_held(path.stem) for path in home_folder("calls").glob("*.json")) >= MAX_ALIVE:
         message = f"{MAX_ALIVE} calls are already in the background."
         raise Unavailable("queue_full", message, "Wait for one with wait_for_call.")
-    call_id = f"call-{uuid.uuid4().hex}"
+    _file(call_id, ".stop").unlink(missing_ok=True)  # An earlier try may have been cancelled.
     argument = {"id": call_id, "call": call_for(operation, request)}
     Child(__name__, argument, detached=True, log=_file(call_id, ".log")).result(Progress())
-    return {"call_id": call_id}
 
 
 def wait_for_call(request: WaitForCallRequest, progress: Progress) -> FinishedCall:
@@ -132,9 +142,12 @@ def _wait_until_ended(call_id: str, timeout: float, progress: Progress) -> _Reco
 
 def _error_of(record: _Record) -> MlkitError:
     """Return the error of a call that has ended without a result."""
-    if record.error:
-        return MlkitError.unpack(record.error)
-    return Failed("process_died", "The call's process died.", "Memory may have run out; free some.")
+    if not record.error:
+        return Failed("process_died", "The call's process died.", "Memory may have run out; free some.")
+    error = MlkitError.unpack(record.error)
+    if isinstance(error, Interrupted):
+        return Interrupted("cancelled", "The call was cancelled.", f"To have its result, call {record.tool} again.")
+    return error
 
 
 def _file(call_id: str, suffix: str) -> Path:

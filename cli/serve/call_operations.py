@@ -6,9 +6,11 @@ from pydantic import Field
 
 from mlkit_core.operation import Operation, Request, Result, Safety
 
+CALL_ID = r"^call-[0-9a-f]{32}$"
+
 
 class CallRequest(Request):
-    call_id: Annotated[str, Field(pattern=r"^call-[0-9a-f]{32}$")]
+    call_id: Annotated[str, Field(pattern=CALL_ID)]
     """The id that a call with background returned."""
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast, get_args
 from lora_ops.choices import MetricName
 from mlkit_core.confinement import permitted_code
 from mlkit_core.errors import NotFound
+from mlkit_core.spelling import by_front_end
 
 
 class FunctionName(NamedTuple):
@@ -29,7 +30,8 @@ def checked_score(score: str) -> str:
     file, _, name = score.rpartition(":")
     is_function = file.endswith(".py") and name.isidentifier()
     if not is_function and score not in get_args(MetricName):
-        raise ValueError(f"Give FILE.py:FUNCTION, or one of {', '.join(get_args(MetricName))}")
+        function = by_front_end(command_line="FILE.py:FUNCTION", tool="a function that the server was started with")
+        raise ValueError(f"Give {function}, or one of {', '.join(get_args(MetricName))}")
     return score
 
 

@@ -34,3 +34,19 @@ def test_a_call_waits_its_turn_can_be_cancelled_and_keeps_its_error(connect, mod
     assert error["code"] == "data_not_found"
     assert error["hint"].endswith("Then call inspect_training_data again.")
     assert agent.error("wait_for_call", call_id="call-" + "0" * 32)["code"] == "call_not_found"
+    assert "was cancelled" in agent.error("wait_for_call", **cancelled)["message"]
+    assert "wait_for_call" in agent.error("wait_for_task", task_id=failing["call_id"])["hint"]
+
+
+def test_a_retry_gets_the_same_call_and_starts_it_again_only_if_it_has_failed(connect):
+    agent = connect()
+    arguments = {"adapter": "missing", "output": "merged", "background": True, "request_id": "once"}
+    slots = [named_lock(f"background call {slot}").acquire() for slot in range(MAX_RUNNING)]
+    started = agent.call("merge_lora_adapter", **arguments)
+    assert agent.call("merge_lora_adapter", **arguments) == started
+    assert agent.call("cancel_call", **started)["status"] == "stopped"
+
+    assert agent.call("merge_lora_adapter", **arguments) == started
+    assert agent.error("wait_for_call", timeout=0.3, **started)["code"] == "timeout"
+    agent.call("cancel_call", **started)
+    slots[0].lock.release()
