@@ -95,7 +95,7 @@ def _evaluation(result: EvalResult) -> str:
     other_fields = field_table(result.model_copy(update=in_score_table))
     base_label = _label_of(result.compared_with) if result.compared_with else "base model"
     samples = [_sample_reply(sample, base_label) for sample in result.samples]
-    return join_sections(other_fields, _score_table(result), *samples, worst, verdicts(result.checks))
+    return join_sections(_score_table(result), *samples, worst, f"Details\n{other_fields}", verdicts(result.checks))
 
 
 def _label_of(other: OtherAdapterScores) -> str:

@@ -64,7 +64,7 @@ def _conclusion(plan: PlanResult) -> str:
         ("fits", f"{fits}: needs {needed} of {format_bytes(plan.budget_bytes)}"),
         *labelled_once("would fit with", plan.would_fit_with),
         ("saving", f"{plan.vram_peak_memory_savings_pct}% against {_TRAINER_LABELS[plan.baseline]}"),
-        ("longest sequence", longest),
+        ("longest sequence that fits", longest),
     ]
     if plan.steps:
         rows.append(("steps", f"{plan.steps:,}, over {plan.tokens:,} tokens"))
