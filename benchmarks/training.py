@@ -15,6 +15,13 @@ from tabulate import tabulate
 from benchmarks.processes import run_process
 from benchmarks.recipe import DTYPE, MLKIT_TRAIN, MODEL
 
+CHART_LABELS = {
+    "TRL, checkpointing": "TRL, checkpointing (its default)",
+    "TRL unpadded, checkpointing": "TRL unpadded, checkpointing (the best tried)",
+    "mlkit keep": "mlkit (its default when there is room)",
+    "mlkit recompute": "mlkit --memory recompute",
+}
+
 
 class TrainingMeasurement(NamedTuple):
     """Holds the cost of one run, and the speed of the machine at that time."""
@@ -61,9 +68,9 @@ def trainer_commands(data: Path, output: Path, mlkit_flags: list[str]) -> dict[s
     commands = {}
     for policy, suffix in (("keep", ""), ("recompute", ", checkpointing")):
         for peer in ("TRL", "TRL unpadded", "PEFT"):
-            arguments = [peer.lower(), policy, str(data), str(output)]
+            arguments = [peer.lower(), policy, str(data), str(output / "peer")]
             commands[peer + suffix] = [sys.executable, "-m", "benchmarks.peers", *arguments]
-        flags = [f"--memory={policy}", f"--data={data}", f"--output={output}", "--overwrite", "--json"]
+        flags = [f"--memory={policy}", f"--data={data}", f"--output={output}/mlkit", "--overwrite", "--json"]
         commands[f"mlkit {policy}"] = [*MLKIT_TRAIN, *mlkit_flags, *flags]
     return commands
 
@@ -93,11 +100,31 @@ def print_results(runs_by_trainer: dict[str, list[TrainingMeasurement]], data: P
     print(tabulate(table, "keys", disable_numparse=True))
 
 
+def save_chart(runs_by_trainer: dict[str, list[TrainingMeasurement]], path: Path) -> None:
+    """Save a bar chart of each trainer's peak resident memory."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    mebibytes = {name: median(run.resident_bytes for run in runs) / 2**20 for name, runs in runs_by_trainer.items()}
+    names = sorted(mebibytes, key=mebibytes.get)
+    colours = ["tab:blue" if name.startswith("mlkit") else "darkgray" for name in names]
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([CHART_LABELS.get(name, name) for name in names], list(map(mebibytes.get, names)), color=colours)
+    axes.bar_label(bars, fmt="{:,.0f} MiB", padding=4)
+    axes.margins(x=0.18)
+    axes.xaxis.set_visible(False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(f"Peak resident memory of a LoRA fine-tune of {Path(MODEL).name} on a CPU", fontsize=11)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
 def main(options: argparse.Namespace, scratch: Path) -> None:
     data = scratch / "chats.jsonl"
     lines = options.data.read_bytes().splitlines(keepends=True)
     data.write_bytes(b"".join(lines[: options.rows]))
-    commands = trainer_commands(data, scratch / "adapter", options.flags)
+    commands = trainer_commands(data, scratch / "adapters", options.flags)
 
     # The trainers take turns, so that other load on the machine slows them alike.
     runs_by_trainer = {name: [] for name in commands if re.search(options.only, name)}
@@ -105,6 +132,8 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
         for name, runs in runs_by_trainer.items():
             runs.append(measure(commands[name]))
     print_results(runs_by_trainer, data, options.rows)
+    if options.chart:
+        save_chart(runs_by_trainer, options.chart)
 
 
 if __name__ == "__main__":
@@ -114,6 +143,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="Run only the trainers whose name matches this pattern.")
     parser.add_argument("--flags", type=str.split, default=[], help="More flags for mlkit.")
+    parser.add_argument("--chart", type=Path, help="Save a chart of the memory to this file.")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["MLKIT_HOME"] = folder
         main(parser.parse_args(), Path(folder))
