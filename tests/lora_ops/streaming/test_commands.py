@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -338,11 +337,17 @@ def test_the_model_is_quantized_once_into_a_cache_that_can_be_cleared(train, mlk
 
 def test_an_interrupted_conversion_is_listed_as_such_and_goes_on(train, mlkit, home, monkeypatch):
     options = {"quantize": "nf4", "stream_weights": "on", "max_steps": 1}
+
+    def count_converted():
+        return len(list(home.glob("weights/*/*.stamp")))
+
     with monkeypatch.context() as patch:
-        patch.setattr(RunRecorder, "stop_request", lambda recorder: len(list(home.glob("weights/*/*"))) > 2)
+        patch.setattr(RunRecorder, "stop_request", lambda recorder: count_converted() >= 5)
         assert train(**options).error(130)["code"] == "cancelled"
     (entry,) = mlkit("optimize cache").result["items"]
     assert entry["complete"] is False
+    left_to_convert = 35 - count_converted()
+    assert 0 < left_to_convert <= 30
 
     monkeypatch.setattr(conversion, "WAITING_SECONDS", 0.01)
     other_process = named_lock(f"converting {entry['folder']}")
@@ -350,8 +355,7 @@ def test_an_interrupted_conversion_is_listed_as_such_and_goes_on(train, mlkit, h
     monkeypatch.setattr("mlkit_core.progress.Progress.check_stop", lambda progress: other_process.release())
     outcome = train(**options)
     assert "Waiting for another process" in outcome.err
-    left_to_convert = int(re.search(r"weight 1/(\d+)", outcome.err)[1])
-    assert 0 < left_to_convert < 35
+    assert f"weight {left_to_convert}/{left_to_convert}" in outcome.err
 
 
 def test_what_cannot_stream_is_refused_and_says_why(train, mlkit, model, data, tmp_path):
