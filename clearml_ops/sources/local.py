@@ -22,6 +22,7 @@ from clearml_ops.domain.entities import (
 from clearml_ops.domain.objectives import objective_of
 from clearml_ops.sources.interface import Query, TaskRecord
 from clearml_ops.sources.local_query import FRAMEWORK, count_runs, distinct_values, matching_runs, recorded_objectives
+from mlkit_core.outputs.checkpoint_adapters import successor_of
 from mlkit_core.outputs.earlier import ADAPTER_FILES
 from mlkit_core.outputs.hashes import is_plain_file
 from mlkit_core.outputs.kinds import ADAPTER
@@ -161,7 +162,7 @@ def _record(run: Run) -> TaskRecord:
     artifacts = _artifacts(run)
     details = TaskDetails(
         **_task_fields(run) | speed_fields(run),
-        status_reason=run.status_reason or None,
+        status_reason=_status_reason(run),
         started=_time(run.created),
         completed=_time(run.finished) if run.finished else None,
         step=run.step,
@@ -176,6 +177,13 @@ def _record(run: Run) -> TaskRecord:
         artifacts=artifacts,
         output_model_ids=[run.id] if artifacts else [],
     )
+
+
+def _status_reason(run: Run) -> str | None:
+    """Return why the run ended. The stored reason may say how to resume it, so add if that would resume another."""
+    if successor := successor_of(run):
+        return f"{run.status_reason} The run {successor} has since taken its folder, so it can no longer be resumed."
+    return run.status_reason or None
 
 
 def _metrics(run: Run) -> list[Metric]:

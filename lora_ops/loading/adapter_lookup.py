@@ -12,7 +12,7 @@ from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter, read_adapter
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Misconfigured, NotFound, Unavailable
 from mlkit_core.files import is_empty
-from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, writer_of
+from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters, successor_of, writer_of
 from mlkit_core.progress import Progress, warn_caller
 from mlkit_core.spelling import command, flag
 from mlkit_core.store.run_file import BEST_FILE, CHECKPOINT_FILE, recorded_run
@@ -128,12 +128,13 @@ def _clearml_reference(name: str) -> str | None:
 
 def _from_local_run(name: str) -> Adapter:
     run = find_run(name)
-    if run.status != "completed":
-        return _latest_checkpoint(Path(run.output), run.id, run.status)
-    if other := run.overwritten_by():
+    other = run.overwritten_by() if run.status == "completed" else successor_of(run)
+    if other:
         message = f"The adapter of {name} was overwritten by the run {other}."
         hint = f"Use that run, or train again into another {flag('--output')}."
         raise NotFound("adapter_not_found", message, hint)
+    if run.status != "completed":
+        return _latest_checkpoint(Path(run.output), run.id, run.status)
     adapter = read_adapter(permitted(run.output))
     # A job must record the id that it was given, and not a folder of the worker that happened to train the adapter.
     return replace(adapter, clearml_id=run.clearml_id) if name == run.clearml_id else adapter

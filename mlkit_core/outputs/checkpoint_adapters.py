@@ -15,8 +15,8 @@ from mlkit_core.outputs.kinds import ADAPTER
 from mlkit_core.outputs.publishing import withdraw
 from mlkit_core.store.conversations import all_open
 from mlkit_core.store.registry import all_registered
-from mlkit_core.store.run_file import ADAPTER_WEIGHTS, recorded_run
-from mlkit_core.store.runs import select_runs
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS, CHECKPOINT_FILE, recorded_run
+from mlkit_core.store.runs import Run, latest_run_in, select_runs
 
 
 class CheckpointAdapter(NamedTuple):
@@ -67,6 +67,17 @@ def user_of(adapter: CheckpointAdapter) -> str | None:
     unfinished = select_runs("WHERE status != 'completed'")
     users += [f"the run {run.id}" for run in unfinished if run.parameters.get("teacher") == folder]
     return next(iter(users), None)
+
+
+def successor_of(run: Run) -> str | None:
+    """Return the id of a later run that has taken over an unfinished run's folder, so that it cannot be resumed."""
+    if run.status not in ("stopped", "failed"):
+        return None
+    output = Path(run.output)
+    latest = latest_run_in(output)
+    if latest is None or latest.id == run.id or writer_of(output / CHECKPOINT_FILE) == run.id:
+        return None
+    return latest.id
 
 
 def writer_of(path: Path) -> str | None:

@@ -231,6 +231,17 @@ def test_a_run_that_overwrites_another_is_not_taken_for_it(train, mlkit, data, m
     assert "has not finished there" in session["warnings"][0]
 
 
+def test_a_stopped_run_says_that_another_has_taken_its_folder(train, mlkit):
+    with cancelled_in_step(1):
+        train(max_steps=9, name="first").error(130)
+        assert "no longer" not in mlkit("tasks show", "first").result["status_reason"]
+        train(max_steps=9, name="second", overwrite=True).error(130)
+    taker = f"run {all_runs()[1].id}"
+    assert f"{taker} has since taken its folder" in mlkit("tasks show", "first").result["status_reason"]
+    assert f"overwritten by the {taker}" in mlkit("session create", adapter="first").error(3)["message"]
+    assert "no longer" not in mlkit("tasks show", "second").result["status_reason"]
+
+
 def test_cancelling_is_heard_while_the_model_loads_and_the_run_can_still_be_resumed(train, mlkit, monkeypatch):
     pairs = write_jsonl(Path("pairs.jsonl"), [{"prompt": "Q", "chosen": "Yes", "rejected": "No"}])
 
