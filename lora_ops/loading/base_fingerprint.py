@@ -21,7 +21,9 @@ def base_fingerprint(model_name: str) -> str | None:
     if not folder.is_absolute():
         return None
     digest = hashlib.sha256()
-    for path in filter(Path.is_file, sorted(folder.glob("model*.safetensors"))):
+    # An index may give the shards any names. Beside files with the usual names, though, other files are never read.
+    weights = list(folder.glob("model*.safetensors")) or list(folder.glob("*.safetensors"))
+    for path in filter(Path.is_file, sorted(weights)):
         size = path.stat().st_size
         with path.open("rb") as file:
             for sample in range(SAMPLES):

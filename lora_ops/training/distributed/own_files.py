@@ -4,6 +4,7 @@ A model in a folder is too large to send, so each machine finds its own copy, an
 that the run continues and the features of its images are sent. Every rank must call `with_own_files` at the same point.
 """
 
+import os
 import platform
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,9 +16,11 @@ from typing import NamedTuple
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, read_adapter
 from lora_ops.loading.assembly import Recipe
 from lora_ops.loading.feature_stores import FeatureFolder
+from lora_ops.loading.model_files import weight_files
+from lora_ops.loading.pretrained import Pretrained
 from lora_ops.rank_info import RankInfo
 from lora_ops.training.distributed.group import broadcast, gather_when_ready
-from mlkit_core.errors import BadInput, NotFound
+from mlkit_core.errors import BadInput, MlkitError, NotFound
 from mlkit_core.home import home_folder
 from mlkit_core.spelling import flag
 from mlkit_core.text import file_digest
@@ -29,7 +32,7 @@ class _ModelCopy(NamedTuple):
     host: str
     folder: Path
     digests: dict[str, str]
-    """This has the SHA-256 of the config and of each weight file. It is empty if the folder has no model."""
+    """This has the SHA-256 of the config and of each weight file. It is empty if any of them cannot be read."""
 
 
 @contextmanager
@@ -41,7 +44,7 @@ def with_own_files(recipe: Recipe, rank: RankInfo, given_model: str | None = Non
     pretrained = recipe.pretrained
     with tempfile.TemporaryDirectory(prefix="rank-", dir=home_folder("scratch")) as scratch:
         if Path(pretrained.name).is_absolute():
-            pretrained = replace(pretrained, name=str(_own_model(Path(pretrained.name), rank, given_model)))
+            pretrained = replace(pretrained, name=str(_own_model(pretrained, rank, given_model)))
         if adapter := pretrained.adapter:
             names = [ADAPTER_CONFIG, adapter.weights_name, "generation_config.json"]
             folder = _send_files(adapter.folder, names, rank, Path(scratch, "adapter"))
@@ -54,8 +57,9 @@ def with_own_files(recipe: Recipe, rank: RankInfo, given_model: str | None = Non
         yield recipe if rank.is_on_first_machine else replace(recipe, pretrained=pretrained, image_features=features)
 
 
-def _own_model(leaders_folder: Path, rank: RankInfo, given_model: str | None) -> Path:
+def _own_model(leaders_model: Pretrained, rank: RankInfo, given_model: str | None) -> Path:
     """Return this machine's folder of the model. Raise, on every rank, unless all the machines have the same files."""
+    leaders_folder = Path(leaders_model.name)
     leaders_working_folder = broadcast(Path.cwd())
     candidates = [Path(given_model).expanduser()] if given_model else []
     if leaders_folder.is_relative_to(leaders_working_folder):
@@ -63,11 +67,13 @@ def _own_model(leaders_folder: Path, rank: RankInfo, given_model: str | None) ->
     found = next((each for each in candidates if (each / "config.json").is_file()), leaders_folder)
     folder = leaders_folder if rank.is_on_first_machine else found.resolve()
 
-    own_copy = _ModelCopy(platform.node(), folder, _digests(folder)) if rank.local_rank == 0 else None
+    own_copy = None
+    if rank.local_rank == 0:
+        own_copy = _ModelCopy(platform.node(), folder, _digests(replace(leaders_model, name=str(folder), adapter=None)))
     first, *others = [copy for copy in gather_when_ready(own_copy) if copy]
     for other in others:
         if not other.digests:
-            message = f"The machine {other.host} has no model in {other.folder}."
+            message = f"The machine {other.host} has no whole model in {other.folder}."
             raise NotFound(
                 "model_not_found", message, f"Copy it there, or give that machine its own {flag('--model')}."
             )
@@ -81,13 +87,15 @@ def _own_model(leaders_folder: Path, rank: RankInfo, given_model: str | None) ->
     return folder
 
 
-def _digests(folder: Path) -> dict[str, str]:
-    if not (folder / "config.json").is_file():
+def _digests(model: Pretrained) -> dict[str, str]:
+    """Hash the files that loading the model would read. Other files in its folder may differ between machines."""
+    config = Path(model.name, "config.json")
+    if not config.is_file():
         return {}
-    # Some folders also hold the weights in another layout, such as consolidated.safetensors, which is never read.
-    weights = list(folder.glob("model*.safetensors*")) or list(folder.glob("*.safetensors"))
-    files = [folder / "config.json", *weights]
-    return {path.name: file_digest(path) for path in files}
+    try:
+        return {os.path.relpath(path, model.name): file_digest(path) for path in (config, *weight_files(model))}
+    except (MlkitError, OSError, ValueError, KeyError):  # The other ranks are waiting, so all must raise together.
+        return {}
 
 
 def _send_files(folder: Path, names: Sequence[str], rank: RankInfo, target: Path) -> Path:

@@ -88,12 +88,19 @@ def test_the_machine_with_the_data_leads_and_each_machine_shards_its_own_copy(ma
 
 @pytest.mark.exhaustive
 def test_one_changed_weight_is_refused_on_both_machines(machines):
-    weights = {name: each.clone() for name, each in load_file("first/model/model.safetensors").items()}
-    weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-3
-    save_file(weights, "first/model/model.safetensors", {"format": "pt"})
+    for folder in (Path("first/model"), Path("second/model")):
+        weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+        if folder.parent.name == "first":
+            weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-3
+        # Only the index says that this file holds the weights.
+        save_file(weights, folder / "part-0.safetensors", {"format": "pt"})
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "part-0.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        (folder / "model.safetensors").rename(folder / "model.safetensors.bak")
+    Path("first/model/model.safetensors.bak").unlink()
     errors = [error_in(outcome) for outcome in machines(*FLAGS, "--data=rows.jsonl")]
     assert errors[0] == errors[1]
-    assert "different models: model.safetensors" in errors[0]["message"]
+    assert "different models: part-0.safetensors" in errors[0]["message"]
 
 
 @pytest.mark.exhaustive
