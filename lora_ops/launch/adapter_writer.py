@@ -48,7 +48,10 @@ class AdapterWriter:
         if step == 0:
             return
         folder = folder_for_step(self.job.output, step)
-        if not self._try_to_write_checkpoint(folder):
+        if user := self._user_of_other_runs_checkpoint(folder):
+            self._warned_of.add(folder)
+            self.warn(f"{folder} stays as it is, because {user} uses it. This run's adapter of that step is not kept.")
+        elif not self._try_to_write_checkpoint(folder):
             self.warn(f"{folder} was not written by mlkit, so it stays, and the adapter of that step is not kept.")
         self._remove_older_checkpoints(kept=max(1, self.settings.keep_checkpoints))
 
@@ -69,6 +72,13 @@ class AdapterWriter:
     def _own_ids(self) -> tuple[str | None, ...]:
         """Return the ids in this run's checkpoints. A run that began as a copy of another also has that one's."""
         return self.state.task_id, self.state.copied_from
+
+    def _user_of_other_runs_checkpoint(self, folder: Path) -> str | None:
+        """Describe what still needs the checkpoint that an overwritten run has left in this folder, if anything."""
+        for adapter in checkpoint_adapters(self.job.output):
+            if adapter.folder == folder and adapter.task_id not in self._own_ids:
+                return user_of(adapter)
+        return None
 
     def _try_to_write_checkpoint(self, folder: Path) -> bool:
         """Write the checkpoint's adapter, and return True, unless something else has the folder's name."""

@@ -15,6 +15,7 @@ from mlkit_core.errors import BadInput, MlkitError
 from mlkit_core.progress import warn_caller
 from mlkit_core.spelling import flag
 from mlkit_core.store.registry import find_registered
+from mlkit_core.store.run_file import recorded_run
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -58,7 +59,10 @@ def separate_teacher(
 
 
 def locate_teacher(name: str) -> str:
-    """Return a teacher's folder as an absolute path, a run's name as its id, and any other name as it is."""
+    """Return a teacher's folder as an absolute path, a run's name as its id, and any other name as it is.
+
+    A stopped run's id means other weights once that run goes on, so its checkpoint's folder is returned instead.
+    """
     teacher = find_teacher(name)
     folder = permitted(name)
     if folder.is_dir():
@@ -66,6 +70,9 @@ def locate_teacher(name: str) -> str:
     run_id = _run_id_of(name)
     if run_id and not run_id.startswith(name):
         warn_caller(f"The teacher {name} is the adapter of {run_id}, which has that name.")
+    adapter = teacher.adapter
+    if adapter and not adapter.clearml_id and recorded_run(adapter.folder).checkpoint_step is not None:
+        return str(adapter.folder)
     return run_id or name
 
 

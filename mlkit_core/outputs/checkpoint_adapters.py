@@ -16,7 +16,7 @@ from mlkit_core.outputs.publishing import withdraw
 from mlkit_core.store.conversations import all_open
 from mlkit_core.store.registry import all_registered
 from mlkit_core.store.run_file import ADAPTER_WEIGHTS, CHECKPOINT_FILE, recorded_run
-from mlkit_core.store.runs import Run, latest_run_in, select_runs
+from mlkit_core.store.runs import ALIVE, Run, latest_run_in, select_runs
 
 
 class CheckpointAdapter(NamedTuple):
@@ -64,13 +64,16 @@ def user_of(adapter: CheckpointAdapter) -> str | None:
     folder = str(adapter.folder)
     users = [f"the conversation {each.id}" for each in all_open() if each.adapter == folder]
     users += [f"the registered name {each.name}" for each in all_registered() if each.adapter == folder]
-    unfinished = select_runs("WHERE status != 'completed'")
-    users += [f"the run {run.id}" for run in unfinished if run.parameters.get("teacher") == folder]
+    for run in select_runs("WHERE status != 'completed'"):
+        # A run keeps its own copy of the adapter that it continues, but only from its first checkpoint on.
+        has_yet_to_copy = run.status in ALIVE and run.step == 0 and run.parameters.get("adapter") == folder
+        if has_yet_to_copy or run.parameters.get("teacher") == folder:
+            users.append(f"the run {run.id}")
     return next(iter(users), None)
 
 
 def successor_of(run: Run) -> str | None:
-    """Return the id of a later run that has taken over an unfinished run's folder, so that it cannot be resumed."""
+    """Return the id of a later run that has taken over an unfinished run's folder, if there is one."""
     if run.status not in ("stopped", "failed"):
         return None
     output = Path(run.output)
