@@ -159,10 +159,12 @@ def _record(run: Run) -> TaskRecord:
     warnings = list((run.result or {}).get("warnings", ()))
     if run.tracking_problem:
         warnings.append(run.tracking_problem)
+    if successor := successor_of(run):
+        warnings.append(f"The run {successor} has since taken over {run.output}, so this run cannot be resumed there.")
     artifacts = _artifacts(run)
     details = TaskDetails(
         **_task_fields(run) | speed_fields(run),
-        status_reason=_status_reason(run),
+        status_reason=run.status_reason or None,
         started=_time(run.created),
         completed=_time(run.finished) if run.finished else None,
         step=run.step,
@@ -177,13 +179,6 @@ def _record(run: Run) -> TaskRecord:
         artifacts=artifacts,
         output_model_ids=[run.id] if artifacts else [],
     )
-
-
-def _status_reason(run: Run) -> str | None:
-    """Return why the run ended. The stored reason may say how to resume it, so add if that would resume another."""
-    if successor := successor_of(run):
-        return f"{run.status_reason} The run {successor} has since taken its folder, so it can no longer be resumed."
-    return run.status_reason or None
 
 
 def _metrics(run: Run) -> list[Metric]:

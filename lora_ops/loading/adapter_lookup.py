@@ -128,13 +128,15 @@ def _clearml_reference(name: str) -> str | None:
 
 def _from_local_run(name: str) -> Adapter:
     run = find_run(name)
-    other = run.overwritten_by() if run.status == "completed" else successor_of(run)
-    if other:
+    if successor := successor_of(run):
+        message = f"The run {run.id} has no adapter: it is {run.status}, and the run {successor} has taken its folder."
+        raise BadInput("run_unfinished", message, "Use that run. If you moved this one's files, give their folder.")
+    if run.status != "completed":
+        return _latest_checkpoint(Path(run.output), run.id, run.status)
+    if other := run.overwritten_by():
         message = f"The adapter of {name} was overwritten by the run {other}."
         hint = f"Use that run, or train again into another {flag('--output')}."
         raise NotFound("adapter_not_found", message, hint)
-    if run.status != "completed":
-        return _latest_checkpoint(Path(run.output), run.id, run.status)
     adapter = read_adapter(permitted(run.output))
     # A job must record the id that it was given, and not a folder of the worker that happened to train the adapter.
     return replace(adapter, clearml_id=run.clearml_id) if name == run.clearml_id else adapter
