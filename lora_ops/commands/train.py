@@ -53,7 +53,9 @@ def _start(request: TrainRequest, progress: Progress) -> TrainResult:
     if request.queue:
         require_room_in_queue()
     if request.detach:
-        return start_detached(request)
+        started = start_detached(request)
+        progress.warn_all(started.warnings)
+        return started
 
     agent_task_id = os.environ.get("CLEARML_TASK_ID")
     if agent_task_id and request.track and not is_offline():

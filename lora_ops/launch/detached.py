@@ -75,7 +75,9 @@ def main(request_json: str, channel: Channel) -> None:
         log = home_folder("logs") / f"{job.task_id}.log"
         _redirect_output_to(log)
         status = "queued" if is_queued else "in_progress"
-        started = TrainResult(task_id=job.task_id, status=status, adapter=str(job.output), log=str(log))
+        started = TrainResult(
+            task_id=job.task_id, status=status, adapter=str(job.output), log=str(log), warnings=job.warnings
+        )
         channel.send(result=started.model_dump_json())
 
     progress = LineProgress(lambda line: sys.stderr.write(line + "\n"))

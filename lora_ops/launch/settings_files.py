@@ -57,7 +57,8 @@ def _refuse_flag_only_options(settings: dict[str, Any], path: Path) -> None:
     misplaced = settings.keys() & flag_only
     if misplaced:
         name = min(misplaced)
-        hint = f"Pass {flag(flag_name(name))} as a flag."
+        has_flag = TrainRequest.flag_of(name).for_commands
+        hint = f"Pass {flag(flag_name(name))} as a flag." if has_flag else "Remove it."
         raise BadInput("invalid_argument", f"{name} cannot be set in {path}.", hint)
 
 

@@ -60,7 +60,8 @@ class WorkerInputs:
         runs = runs_starting_with(run_id) if run_id else []
         if not runs or not runs[0].clearml_id:
             message = f"The adapter is only in {adapter.folder}, which a worker cannot read."
-            hint = f"Send its run with {command('tasks push')}, or give a ClearML model's id. {_shared_folder_hint()}"
+            hint = f"Send its run with {command('tasks push')} and give the run's id, or give a ClearML model's id. "
+            hint += _shared_folder_hint()
             raise BadInput("model_not_reachable", message, hint)
         return {"adapter": runs[0].clearml_id}
 
