@@ -16,9 +16,11 @@ from benchmarks.processes import run_process
 from benchmarks.recipe import DTYPE, MLKIT_TRAIN, MODEL
 
 CHART_LABELS = {
+    "TRL": "TRL, no checkpointing",
+    "TRL unpadded": "TRL unpadded, no checkpointing",
     "TRL, checkpointing": "TRL, checkpointing (its default)",
     "TRL unpadded, checkpointing": "TRL unpadded, checkpointing (the best tried)",
-    "mlkit keep": "mlkit (its default when there is room)",
+    "mlkit keep": "mlkit --memory keep (its default if there is room)",
     "mlkit recompute": "mlkit --memory recompute",
 }
 
