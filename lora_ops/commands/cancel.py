@@ -41,8 +41,11 @@ def cancel(request: CancelRequest, progress: Progress) -> CancelResult:
     task = record.details
     adapter = adapter_reference(record)
     if request.save and not adapter:
-        message = f"The run is {task.status}, and has no trained weights to save."
-        raise Failed("nothing_to_save", message, f"See what it did with: {command('tasks logs')} {task.id}")
+        message = f"The run is {task.status}, and its folder holds no trained weights of that run."
+        hint = f"If you moved the folder, resume the run there. See what it did with: {command('tasks logs')} {task.id}"
+        raise Failed("nothing_to_save", message, hint)
+    if request.save:
+        progress.warn_all(task.warnings)
     return CancelResult(
         task_id=task.local_id or task.id,
         clearml_task_id=task.clearml_id,
@@ -75,7 +78,8 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
         if task.status == "stopped":
             message += " Its id already works as an adapter."
         enqueue = f"{command('tasks update')} {task.id} {flag('--clearml-queue', 'NAME')}"
-        raise BadInput("run_unfinished", message, f"To finish it, cancel it again once it trains after: {enqueue}")
+        hint = f"Enqueue it again, and once it trains, cancel it with {flag('--save', True)}. To enqueue it: {enqueue}"
+        raise BadInput("run_unfinished", message, hint)
     runs = runs_starting_with(task.local_id or task.id)
     state = read_state(Path(runs[0].output)) if runs else None
     if state is None or state.task_id != runs[0].id or not has_trained_weights(state, Path(runs[0].output)):

@@ -220,7 +220,7 @@ class CancelRequest(Request):
     """The arguments of `optimize cancel`."""
 
     task_id: Text
-    """The run to stop, by its id or its name."""
+    """The run to stop, by its id, its name or its ./FOLDER."""
     save: bool = False
     """End the run for good, with its best adapter so far, or its latest. A stopped or failed run can be saved too."""
     may_change_clearml: Annotated[bool, _HIDDEN] = True

@@ -34,6 +34,8 @@ class CancelResult(RunState):
     """Why the run ended, and what to do next."""
     adapter: str | None = None
     """The adapter of a run that has completed: its folder, or for a job its task's id."""
+    warnings: list[str] = []
+    """The warnings of this command, and those of the run if it was asked to save."""
 
 
 class _EvalLoss(Result):

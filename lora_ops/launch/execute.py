@@ -52,7 +52,7 @@ from lora_ops.training.schedule import Schedule, ScheduleConfig
 from lora_ops.training.state import TrainingState, require_unchanged
 from lora_ops.training.trainer import Trainer, TrainerConfig
 from lora_ops.training.validation import Validation
-from mlkit_core.errors import Interrupted
+from mlkit_core.errors import BadInput, Interrupted
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import flag
 from mlkit_core.store.recorder import RunRecorder
@@ -63,7 +63,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
     """Train a job to its end. `on_training` is called once nothing is left that could refuse the run."""
     state = job.resumed or TrainingState.new(job.task_id)
     # A user's file is loaded first, so that a mistake in it is reported at once.
-    function_names = [] if job.only_saves else functions_in(scores_of(job.settings))
+    function_names = [] if job.only_save else functions_in(scores_of(job.settings))
     functions = UserFunctions(function_names, job.settings.function_timeout, progress)
     with translating_oom_errors(), sharing_cores(job.rank), functions, ExitStack() as stack:
         write_parent = _parent_writer(job)
@@ -74,7 +74,7 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
         state.settings = settings.model_dump(mode="json")
         objective = _objective(name, settings)
         functions.use_columns_of(data.scored_prompts)
-        if not job.only_saves:
+        if not job.only_save:
             record_function_files(functions, state, progress)
         rollouts = None
         if data.rollout_prompts:
@@ -114,18 +114,26 @@ def execute(job: Job, recorder: RunRecorder, progress: Progress, on_training: Ca
                 warn=progress.warn,
             )
             trainer = _trainer(job, writer, model, validation, schedule, write_parent, recorder, progress)
-            step = state.furthest_step if job.only_saves else state.step
+            step = _step_to_save(state) if job.only_save else state.step
             recorder.start_at(step, schedule.total_steps, state.settings)
             recorder.add_facts(gather_facts() | data_facts(settings.data, state.data_fingerprint))
             recorder.add_facts(function_facts(state) | parent_facts(job.pretrained.adapter))
             on_training()
 
-            if not job.only_saves:
+            if not job.only_save:
                 trainer.prepare()
             with progress.graceful_stop(), progress.polling(recorder.stop_wanted):
-                if job.only_saves or not _try_to_train_to_the_end(trainer):
+                if job.only_save or not _try_to_train_to_the_end(trainer):
                     end_early(trainer)
                 return finish(job, recipe, data, trainer, writer)
+
+
+def _step_to_save(state: TrainingState) -> int:
+    """Return the last step of which a restored run has weights. Raise if it has only those from before training."""
+    if state.furthest_step == 0:
+        message = "The run's checkpoint is from before its first step, and its best weights cannot be used."
+        raise BadInput("nothing_to_save", message, f"Train it again with {flag('--resume', True)}.")
+    return state.furthest_step
 
 
 def _try_to_train_to_the_end(trainer: Trainer) -> bool:

@@ -39,6 +39,7 @@ def end_early(trainer: Trainer) -> None:
     total = trainer.schedule.total_steps
     warning = f"The run was cancelled after step {state.furthest_step:,} of {total:,}, and its adapter is saved."
     if state.furthest_step > state.step:
+        warning += " It may have taken later steps, of which nothing was kept."
         warning += f" Its tokens, time, memory and training loss are those of its checkpoint at step {state.step:,}."
         state.last_validated = trainer.checkpoints.take_best()
         state.step = state.furthest_step

@@ -39,7 +39,7 @@ class Job:
     output: Path
     resumed: TrainingState | None
     """This is the state in the checkpoint that the run resumes, or None for a new run."""
-    only_saves: bool
+    only_save: bool
     """The run is resumed only to save its adapter, so it takes no step and loads none of the user's functions."""
     copy_of: str | None
     """If the output folder was copied from another run's, this is that run's id."""
@@ -89,7 +89,7 @@ def claim_job(request: TrainRequest, progress: Progress, agent_task_id: str | No
             pretrained=pretrained,
             output=output,
             resumed=resumed,
-            only_saves=request.only_save,
+            only_save=request.only_save,
             copy_of=copy_of,
             resume_command=_resume_command(output, settings),
             rank=rank,

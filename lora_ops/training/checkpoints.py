@@ -99,14 +99,18 @@ class Checkpoints:
     def _read_best(self, if_lost: str) -> _BestWeights | None:
         """Return this run's best weights. If it had some that are now lost, warn, and say what follows from that."""
         problem = f"{self.folder / BEST_FILE} is from another run."
+        is_damaged = False
         try:
             tensors, metadata = self._read(BEST_FILE)
             if metadata.get("task_id") == self._best_owner:
                 return _BestWeights(tensors, ValidationResult.from_metadata(metadata))
         except BadInput as error:
             problem = error.message
+            is_damaged = (self.folder / BEST_FILE).exists()
         if self._state.best:
             self._warn(f"{problem} It held the best weights, of step {self._state.best.step:,}. {if_lost}.")
+        elif is_damaged:  # A killed run may have found its first best weights after its last checkpoint.
+            self._warn(f"{problem} The best weights in it are not used.")
         return None
 
     def _read(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -46,6 +46,27 @@ def cancelled_in_step(step, request=StopRequest.STOP):
         yield
 
 
+def cancel_the_newest_run_and_wait(*arguments):
+    request_stop(all_runs()[-1].id)
+    time.sleep(600)
+
+
+def kill_after_a_validation(train, data):
+    """Leave a run whose checkpoint is from before its first step, and whose best weights are from its second."""
+
+    class Killed(BaseException):
+        pass
+
+    def die_in_third_step(trainer, take_step=Trainer._step):
+        if trainer.state.step == 2:
+            raise Killed
+        return take_step(trainer)
+
+    with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+        patch.setattr(Trainer, "_step", die_in_third_step)
+        train(max_steps=9, eval_data=data, eval_every=2, **STEADY)
+
+
 def test_the_last_checkpoints_are_kept_as_the_adapters_of_their_steps(train, mlkit, data):
     result = train(max_steps=7, checkpoint_every=2, keep_checkpoints=3, eval_data=data, eval_every=2, **STEADY).result
     assert kept() == ["checkpoint-4", "checkpoint-6", "checkpoint-7"]
@@ -149,39 +170,65 @@ def test_a_stopped_run_is_saved_with_its_best_adapter(train, mlkit, data):
     assert mlkit("optimize cancel", task_id, save=True).result == result
 
 
-def test_a_killed_run_is_saved_with_best_weights_that_are_newer_than_its_checkpoint(train, mlkit, data, monkeypatch):
-    class Killed(BaseException):
-        pass
+@pytest.mark.exhaustive
+def test_a_killed_run_with_damaged_best_weights_is_not_saved_untrained(train, mlkit, data):
+    kill_after_a_validation(train, data)
+    content = bytearray(Path("out/mlkit_best.safetensors").read_bytes())
+    content[-3] ^= 1
+    Path("out/mlkit_best.safetensors").write_bytes(content)
+    assert "best weights cannot be used" in mlkit("optimize cancel", "./out", save=True).error(1)["message"]
+    assert not Path("out/adapter_model.safetensors").exists()
+    assert "checksum" in " ".join(mlkit("optimize train", output="out", resume=True).result["warnings"])
 
-    def die_in_third_step(trainer, take_step=Trainer._step):
-        if trainer.state.step == 2:
-            raise Killed
-        return take_step(trainer)
 
-    with monkeypatch.context() as patch, suppress(Killed):
-        patch.setattr(Trainer, "_step", die_in_third_step)
-        train(max_steps=9, eval_data=data, eval_every=2, **STEADY)
+@pytest.mark.exhaustive
+def test_a_killed_run_is_saved_with_best_weights_that_are_newer_than_its_checkpoint(train, mlkit, data):
+    kill_after_a_validation(train, data)
     assert read_state(Path("out")).step == 0
     result = mlkit("optimize cancel", all_runs()[0].id, save=True).result
     assert result["step"] == 2
+    assert "those of its checkpoint at step 0" in result["warnings"][-1]
     metrics = mlkit("tasks metrics", result["task_id"]).result["metrics"]
     assert [each["last_step"] for each in metrics if each["metric"] == "loss"] == [2, 2]
     assert weights(result["adapter"]) == weights(train(max_steps=2, output="short", **STEADY).result["adapter"])
 
 
-@pytest.mark.parametrize("user", ["conversation", pytest.param("teacher", marks=pytest.mark.exhaustive)])
-def test_a_checkpoint_that_is_in_use_outlives_its_run(train, mlkit, user):
+def test_a_checkpoint_that_is_in_use_is_not_overwritten(train, mlkit):
+    train(max_steps=2, checkpoint_every=1, keep_checkpoints=2)
+    mlkit("models register", "prod", adapter="out/checkpoint-1")
+    registered = weights("out/checkpoint-1")
+    result = train(max_steps=2, checkpoint_every=1, keep_checkpoints=2, overwrite=True, seed=5).result
+    (warning,) = result["warnings"]
+    assert "checkpoint-1 stays as it is, because the registered name prod" in warning
+    assert weights("out/checkpoint-1") == registered
+    assert [Path(folder).name for folder in result["checkpoints"]] == ["checkpoint-2"]
+
+
+@pytest.mark.exhaustive
+def test_a_detached_run_says_at_once_that_it_continues_a_checkpoint(train, mlkit):
+    with cancelled_in_step(1):
+        train(max_steps=2).error(130)
+    started = train(adapter="out", output="next", max_steps=1, detach=True)
+    assert "checkpoint of step 1" in started.result["warnings"][0]
+    assert "checkpoint of step 1" in started.err
+    assert mlkit("tasks wait", started.result["task_id"]).code == 0
+
+
+@pytest.mark.parametrize(
+    "teacher", [None, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("out", "its name"))]
+)
+def test_a_checkpoint_that_is_in_use_outlives_its_run(train, mlkit, teacher):
     with cancelled_in_step(2):
-        train(max_steps=3, **STEADY).error(130)
-    if user == "conversation":
+        train(max_steps=3, name="its name", **STEADY).error(130)
+    if teacher is None:
         mlkit("session create", adapter="out")
     else:
         with cancelled_in_step(2):
-            train(teacher="out", output="student", max_steps=3, max_tokens=2, group_size=1).error(130)
+            train(teacher=teacher, output="student", max_steps=3, max_tokens=2, group_size=1).error(130)
     (warning,) = mlkit("optimize train", output="out", resume=True).result["warnings"]
     assert "checkpoint-2 is not deleted" in warning
     assert kept() == ["checkpoint-2"]
-    if user == "teacher":
+    if teacher:
         assert mlkit("optimize cancel", "student", save=True).result["status"] == "completed"
 
 
@@ -213,12 +260,8 @@ def test_a_run_that_overwrites_another_is_not_taken_for_it(train, mlkit, data, m
     train(max_steps=2, keep_checkpoints=1)
     finished = weights("out")
 
-    def load_for_ever(*arguments):
-        request_stop(max(all_runs(), key=lambda run: run.created).id)
-        time.sleep(600)
-
     with monkeypatch.context() as patch:
-        patch.setattr(execute, "load_for_training", load_for_ever)
+        patch.setattr(execute, "load_for_training", cancel_the_newest_run_and_wait)
         assert train(max_steps=2, overwrite=True).error(130)["hint"] == "Start it again."
     assert mlkit("optimize train", output="out", resume=True).error(2)["code"] == "run_finished"
     assert weights("out") == finished
@@ -234,12 +277,22 @@ def test_a_run_that_overwrites_another_is_not_taken_for_it(train, mlkit, data, m
 def test_a_stopped_run_says_that_another_has_taken_its_folder(train, mlkit):
     with cancelled_in_step(1):
         train(max_steps=9, name="first").error(130)
-        assert "no longer" not in mlkit("tasks show", "first").result["status_reason"]
+        assert mlkit("tasks show", "first").result["warnings"] == []
         train(max_steps=9, name="second", overwrite=True).error(130)
     taker = f"run {all_runs()[1].id}"
-    assert f"{taker} has since taken its folder" in mlkit("tasks show", "first").result["status_reason"]
-    assert f"overwritten by the {taker}" in mlkit("session create", adapter="first").error(3)["message"]
-    assert "no longer" not in mlkit("tasks show", "second").result["status_reason"]
+    assert f"{taker} has since taken over" in mlkit("tasks show", "first").result["warnings"][0]
+    assert f"{taker} has taken its folder" in mlkit("session create", adapter="first").error(2)["message"]
+    assert mlkit("tasks show", "second").result["warnings"] == []
+
+
+def test_a_name_means_the_run_that_was_resumed_and_not_a_later_one_that_never_trained(train, mlkit, monkeypatch):
+    with cancelled_in_step(1):
+        train(max_steps=2, name="try").error(130)
+    with monkeypatch.context() as patch:
+        patch.setattr(execute, "load_for_training", cancel_the_newest_run_and_wait)
+        train(max_steps=2, name="try", overwrite=True).error(130)
+    resumed = mlkit("optimize train", output="out", resume=True).result
+    assert mlkit("tasks show", "try").result["id"] == resumed["task_id"]
 
 
 def test_cancelling_is_heard_while_the_model_loads_and_the_run_can_still_be_resumed(train, mlkit, monkeypatch):
