@@ -146,6 +146,7 @@ def test_the_readme_and_the_tutorial_use_only_files_that_are_shipped():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_sweep_runs_in_a_shell(mlkit, model, data):
     (sweep,) = (block for block in blocks_in(ROOT / "docs/training.md") if block.startswith("for "))
     functions = f"""mlkit() {{ '{sys.executable}' -m mlkit_cli "$@"; }}; jq() {{ grep -o -m1 'local-[0-9a-f]*'; }}"""

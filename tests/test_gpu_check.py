@@ -15,17 +15,9 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 PEERS = ("speed.liger", "speed.unsloth", "speed.unsloth_families")
-IN_CI = (
-    "correctness.gradients",
-    "correctness.decoding",
-    "training.long_prefix",
-    "training.streamed",
-    "training.generate",
-    "speed.profile",
-    "speed.kernels",
-)
+QUICK = ("correctness.decoding", "training.generate", "speed.profile")
 STAGES = [
-    name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive)
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.exhaustive)
     for name in (*gpu_check.SIDE_BY_SIDE, *gpu_check.ALONE)
     if name not in PEERS
 ]

@@ -52,6 +52,7 @@ def modules_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.py")}
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_holds_every_module_and_man_page(environment):
     packages = site_packages(environment)
     assert modules_in(packages / "mlkit_cli") == modules_in(ROOT / "cli")
@@ -61,6 +62,7 @@ def test_the_wheel_holds_every_module_and_man_page(environment):
     assert installed_pages == {path.name for path in (ROOT / "man").iterdir()}
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_trains_lists_chats_and_serves(environment, tmp_path, monkeypatch, model, data):
     mlkit = environment / "bin/mlkit"
     monkeypatch.chdir(tmp_path)

@@ -68,7 +68,7 @@ def _without_mirrors(tasks: Sequence[ListedTask | TaskDetails]) -> list[ListedTa
 
 
 def _without_replaced_runs(tasks: Sequence[ListedTask | TaskDetails]) -> list[Task]:
-    """Of this machine's runs that share an output folder, keep the one that was last at work in it."""
+    """Leave out each of this machine's runs whose output folder another of the tasks has used more recently."""
     runs = [run for task in tasks if task.local_id for run in runs_starting_with(task.local_id)]
     latest_in = {run.output: run.id for run in sorted(runs, key=lambda run: (not run.archived, run.updated))}
     replaced = {run.id for run in runs if latest_in[run.output] != run.id}

@@ -47,7 +47,7 @@ DANGEROUS = [
     {"family": "gemma4_text with experts", "form": "multimodal", "stream_weights": "on", "objective": "distill"},
     {"family": "qwen3_5_moe_text", "form": "with images", "quantize": "nf4", "objective": "grpo"},
 ]
-"""These partial cases are among the quick ones, because a release had a fault there or at a similar place."""
+"""These partial cases are always in the table, because a release had a fault there or at a similar place."""
 
 
 def why_impossible(case: Case) -> str | None:
@@ -122,23 +122,25 @@ class TableBuilder:
 
 
 def build_table() -> tuple[list[Case], list[Case]]:
-    """Return the quick cases, which have every value, and the further cases that cover the remaining pairs."""
+    """Return the dangerous cases, and the further cases that cover the remaining values and then their pairs."""
     builder = TableBuilder()
-    quick = [builder.complete(partial, use_expensive=False) for partial in DANGEROUS]
+    dangerous = [builder.complete(partial, use_expensive=False) for partial in DANGEROUS]
+    further = []
     for column, value in all_values():
         if (column, value) not in builder.covered_values:
-            quick.append(builder.complete({column: value}, use_expensive=False))
+            further.append(builder.complete({column: value}, use_expensive=False))
 
-    further = []
     for pair in combinations(all_values(), 2):
         partial = dict(pair)
         has_two_columns = len(partial) == 2
         if has_two_columns and can_run(partial) and frozenset(pair) not in builder.covered_pairs:
             further.append(builder.complete(partial, use_expensive=True))
-    return quick, further
+    return dangerous, further
 
 
-QUICK_CASES, FURTHER_CASES = build_table()
-CASES = QUICK_CASES + FURTHER_CASES
+DANGEROUS_CASES, FURTHER_CASES = build_table()
+CASES = DANGEROUS_CASES + FURTHER_CASES
+QUICK_CASES = [case for case in DANGEROUS_CASES if EXPENSIVE.isdisjoint(case.items())]
+"""`make test` runs these cases, and `make test-exhaustive` runs the others."""
 REFUSED_CASES = [{column: values[0] for column, values in COLUMNS.items()} | pair for pair, _ in REFUSALS]
 """A refused case proves nothing about its other values, so it stands apart, with the first value of those columns."""

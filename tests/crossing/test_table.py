@@ -8,7 +8,6 @@ from tests.crossing.table import (
     CASES,
     COLUMNS,
     DANGEROUS,
-    QUICK_CASES,
     REFUSED_CASES,
     can_run,
     has_values,
@@ -32,11 +31,6 @@ def test_no_pair_is_hidden_in_a_case_that_cannot_run():
     assert all(can_run(case) for case in CASES)
 
 
-@pytest.mark.parametrize("column", COLUMNS)
-def test_the_quick_cases_have_every_value(column):
-    assert {case[column] for case in QUICK_CASES} == set(COLUMNS[column])
-
-
-def test_the_quick_cases_have_the_dangerous_combinations():
+def test_the_table_has_the_dangerous_combinations():
     for values in DANGEROUS:
-        assert any(has_values(case, values) for case in QUICK_CASES), values
+        assert any(has_values(case, values) for case in CASES), values

@@ -68,6 +68,7 @@ def test_lora_on_the_k_of_a_layer_that_reuses_k_is_unused(train, evaluate):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_adapter_on_nf4_experts_replies_as_its_merged_model(train, mlkit, data):
     train(model=save_model(Path("moe"), "qwen3_moe"), quantize="nf4", dtype="float32", lr=0.05, max_steps=2)
     mlkit("optimize merge", adapter="out", output="merged")

@@ -136,6 +136,7 @@ def test_added_stop_tokens_are_no_longer_taken_from_the_models_config():
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU can use the library")
+@pytest.mark.exhaustive
 def test_without_a_gpu_qwen3_5_loads_without_flash_linear_attention():
     program = """
 import sys

@@ -52,6 +52,7 @@ def worker_request(model, max_tokens=1, dtype="auto", thinking=None):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_worker_stays_warm_and_is_replaced_when_killed_or_outdated(mlkit, create, say, workers, model, monkeypatch):
     """These cases share one test because each new worker takes seconds to import torch."""
 
@@ -122,6 +123,7 @@ def test_unload_ends_the_worker(mlkit, workers):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_refused_run_names_a_live_worker(mlkit, train, workers):
     client._connect(Progress()).close()
     error = train(memory_limit="1KiB").error(1)

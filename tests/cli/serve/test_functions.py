@@ -10,6 +10,7 @@ from tests.rollouts import SMALL, write_prompts
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.exhaustive
 def test_a_served_function_is_a_reward_and_a_metric(connect, model, data, tmp_path_factory):
     outside = tmp_path_factory.mktemp("code") / "scores.py"
     outside.write_text("def quarter(completions, **columns):\n    return [0.25] * len(completions)\n")

@@ -171,6 +171,7 @@ def test_results_speak_of_arguments_and_either_spelling_is_taken(connect):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_read_only_server_evaluates_and_stores_nothing(connect, train, data):
     run_id = train(max_steps=1).result["task_id"]
     for read_only, stored_as in ((True, None), (False, "chats.jsonl")):

@@ -96,6 +96,7 @@ def test_progress_names_arguments(connect, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_detached_run_names_arguments(connect, model, data):
     agent = connect()
     task = agent.call("start_lora_training", model=str(model), data=str(data), train_tokens=["<|no such token|>"])

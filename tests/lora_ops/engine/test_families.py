@@ -48,6 +48,7 @@ def test_gradients_under_each_policy(family):
     "family", ["gemma2", "gemma4_text with experts", "phi3", "granite", "gpt_oss", "qwen3_5_text", "lfm2"]
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradients_through_the_triton_kernels(family):
     pytest.importorskip("triton")
     model = family_peft(family)

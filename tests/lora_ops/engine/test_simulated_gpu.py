@@ -173,6 +173,7 @@ def test_many_rows_after_one_prefix_take_one_call_for_every_32():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_counts_are_printed_as_json():
     flags = ["--model", "GEMMA_2_9B", "--tokens", "4096", "--rows", "13", "--json"]
     command = [sys.executable, "-m", "benchmarks.simulated_gpu", *flags]

@@ -41,7 +41,7 @@ OTHER_KERNELS = {
 }
 TARGETS = [
     ("sm_75", "float16"),  # It has no bfloat16.
-    ("sm_90", "bfloat16"),
+    pytest.param("sm_90", "bfloat16", marks=pytest.mark.exhaustive),
     pytest.param("sm_80", "bfloat16", marks=pytest.mark.exhaustive),
     pytest.param("sm_80", "float16", marks=pytest.mark.exhaustive),
     pytest.param("sm_90", "float16", marks=pytest.mark.exhaustive),

@@ -75,6 +75,7 @@ def test_the_experts_pipelined_matmul_repeats_to_the_bit(options):
     softcap=st.sampled_from([None, 2.0]),
     has_sinks=st.booleans(),
 )
+@pytest.mark.exhaustive
 def test_attention_over_any_tree_of_prefixes(shapes, window, softcap, has_sinks):
     """Each shape is a sequence's own length, and the fraction of the previous sequence that it begins with."""
     from lora_ops.kernels.triton import attention

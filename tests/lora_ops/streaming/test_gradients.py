@@ -108,7 +108,11 @@ def read_early(monkeypatch):
     monkeypatch.setattr(prefetch.Prefetcher, "prefetch", finish_reading)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
+def exhaustive_except(quick, families):
+    return [each if each in quick else pytest.param(each, marks=pytest.mark.exhaustive) for each in families]
+
+
+@pytest.mark.parametrize("family", exhaustive_except(("llama", "qwen3_moe", "gemma3"), [*FAMILIES, *MULTIMODAL]))
 @pytest.mark.slow
 def test_every_family_with_a_slow_reader_and_an_early_one(family, tmp_path, monkeypatch):
     folder = save_deep_model(tmp_path, family)
@@ -122,7 +126,12 @@ def test_every_family_with_a_slow_reader_and_an_early_one(family, tmp_path, monk
             assert_same_step(take_step(streamed, wave_tokens=1000), expected, tolerance=2e-5)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma4", "gemma4_text with experts", "gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family",
+    exhaustive_except(
+        ("qwen2", "gpt_oss"), ["qwen2", "gemma4", "gemma4_text with experts", "gpt_oss", "qwen3_5_moe_text"]
+    ),
+)
 @pytest.mark.slow
 def test_in_nf4(family, tmp_path):
     folder = save_deep_model(tmp_path, family)

@@ -54,6 +54,7 @@ def error_in(outcome):
     return json.loads(line)["error"]
 
 
+@pytest.mark.exhaustive
 def test_the_machine_with_the_checkpoint_leads_and_sends_the_others_the_parent(machines, train, monkeypatch):
     with monkeypatch.context() as patch:
         patch.chdir("second")

@@ -158,6 +158,7 @@ def test_nf4_bytes_survive_a_gather_that_copies_through_float32(tmp_path, monkey
     assert is_sharded(model.get_base_model().model.layers[0])
 
 
+@pytest.mark.exhaustive
 def test_a_dead_rank_ends_the_run_which_then_resumes(train, monkeypatch):
     def kill_rank_1(trainer):
         (follower,) = [

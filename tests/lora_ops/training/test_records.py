@@ -120,6 +120,7 @@ def one_thread():
 
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_at_any_write_leaves_one_whole_adapter(train, mlkit, tmp_path, home):
     options = {"model": save_model(tmp_path / "model", num_hidden_layers=1), "targets": "q_proj", "device": "cpu"}
     options |= {"max_steps": 1, "eval_fraction": 0.1, "name": "run", "batch_size": 1}

@@ -105,6 +105,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, monkeypatch):
     assert outcome_of(train(resume=True).result) == outcome_of(train(output="whole", **SETTINGS).result)
 
 
+@pytest.mark.exhaustive
 def test_signals_and_cancel_on_real_processes(train, mlkit, monkeypatch):
     """One run is interrupted, terminated, killed, and cancelled when detached, and still ends as if left alone."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -157,6 +158,7 @@ def test_a_detached_run_reports_a_refusal_at_once(train):
     assert train(detach=True, data="none.jsonl").error(3)["code"] == "data_not_found"
 
 
+@pytest.mark.exhaustive
 def test_a_detached_resume_that_is_refused_leaves_the_run_stopped_and_says_why(stopped, train, mlkit, data):
     other = write_jsonl(Path("other.jsonl"), [chat("Other", "rows")] * 10)
     assert train(resume=True, detach=True, data=other).result["task_id"] == stopped.id
