@@ -24,6 +24,15 @@ def is_held(name: str) -> bool:
         return True
 
 
+def lock_free_slot(name: str, slots: int, held: ExitStack) -> bool:
+    """Take one of the `slots` locks with this name until `held` closes, and return whether one was free."""
+    for slot in range(slots):
+        with suppress(Timeout):
+            held.enter_context(named_lock(f"{name} {slot}").acquire(timeout=0))
+            return True
+    return False
+
+
 @contextmanager
 def waiting_for(name: str, progress: Progress) -> Iterator[None]:
     """Hold a lock within the block. Wait for it until it is free, or until the caller cancels."""

@@ -10,12 +10,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
 from pydantic import BaseModel
 
 from mlkit_core.errors import Failed, Interrupted, MlkitError, NotFound, Unavailable, explain
 from mlkit_core.home import home_folder
-from mlkit_core.locks import is_held, named_lock
+from mlkit_core.locks import is_held, lock_free_slot, named_lock
 from mlkit_core.operation import Operation, Repeatable, Request
 from mlkit_core.process import Channel, Child
 from mlkit_core.progress import LineProgress, Progress
@@ -115,14 +114,10 @@ def main(argument: dict[str, Any], channel: Channel) -> None:
 
 def _wait_for_slot(held: ExitStack, progress: Progress) -> None:
     progress.note("It is waiting for other calls to end")
-    while True:
-        for slot in range(MAX_RUNNING):
-            with suppress(Timeout):
-                held.enter_context(named_lock(f"background call {slot}").acquire(timeout=0))
-                progress.note("It has begun")
-                return
+    while not lock_free_slot("background call", MAX_RUNNING, held):
         progress.check_stop()
         time.sleep(POLL_SECONDS)
+    progress.note("It has begun")
 
 
 def _wait_until_ended(call_id: str, timeout: float, progress: Progress) -> _Record:

@@ -3,10 +3,8 @@
 import time
 from contextlib import ExitStack
 
-from filelock import Timeout
-
 from mlkit_core.errors import Interrupted, Unavailable
-from mlkit_core.locks import named_lock
+from mlkit_core.locks import lock_free_slot
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command
 from mlkit_core.store.recorder import RunRecorder
@@ -30,7 +28,7 @@ def take_slot(recorder: RunRecorder, slots: int, held: ExitStack) -> bool:
     """
     waiting = queued_runs()
     is_next = not waiting or waiting[0].id == recorder.id
-    has_slot = is_next and _lock_free_slot(slots, held)
+    has_slot = is_next and lock_free_slot("training place", slots, held)
     recorder.set_queued(not has_slot)
     return has_slot
 
@@ -42,13 +40,3 @@ def wait_for_slot(recorder: RunRecorder, slots: int, held: ExitStack, progress: 
         if recorder.stop_wanted():
             raise Interrupted("stopped", "Stopped while it was waiting in the queue.", hint)
         time.sleep(POLL_SECONDS)
-
-
-def _lock_free_slot(slots: int, held: ExitStack) -> bool:
-    for slot in range(slots):
-        try:
-            held.enter_context(named_lock(f"training place {slot}").acquire(timeout=0))
-        except Timeout:
-            continue
-        return True
-    return False
