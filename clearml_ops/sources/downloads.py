@@ -29,7 +29,7 @@ from mlkit_core.outputs.publishing import in_the_way
 from mlkit_core.outputs.records import remember, remembered
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.run_file import CHECKPOINT_FILE
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS, CHECKPOINT_FILE
 from mlkit_core.text import digest_of
 
 SavedFiles = dict[Path, bool]
@@ -178,7 +178,7 @@ def _staging_folder(destination: Destination, is_one_file: bool) -> Iterator[Pat
             names = [str(name) for name in files_in(staging)]
             if not (is_one_file or destination.is_cache):
                 _require_only_downloads_replaced(folder, staging, names)
-            is_adapter = "adapter_config.json" in names and "adapter_model.safetensors" in names
+            is_adapter = "adapter_config.json" in names and ADAPTER_WEIGHTS in names
             if destination.overwrite and is_adapter:
                 to_remove.extend(_leftover_adapter_files(folder, names))
         if not destination.is_cache:

@@ -23,11 +23,12 @@ from lora_ops.export.modelfile import require_nameable
 from lora_ops.export.unused_tensors import saved_tensor_names
 from lora_ops.export.vocabulary import match_tokenization, warn_of_base_tokenization
 from lora_ops.inference.generation_config import stop_token_ids
-from lora_ops.loading.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, Adapter
+from lora_ops.loading.adapter_files import ADAPTER_CONFIG, PEFT_PREFIX, Adapter
 from lora_ops.loading.pretrained import Pretrained
 from mlkit_core.errors import BadInput, Failed
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS
 
 _PLAIN_PROMPTS = ["Once upon a time"]
 """Tokenization is checked on these prompts if the model has no chat template."""

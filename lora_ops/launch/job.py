@@ -12,7 +12,7 @@ from lora_ops.launch.output import Inputs, require_writable
 from lora_ops.launch.parent import warn_if_parent_has_changed
 from lora_ops.launch.settings import TrainRequest, TrainSettings
 from lora_ops.launch.settings_sources import settings_for
-from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS, SETTINGS_FILE
+from lora_ops.loading.adapter_files import SETTINGS_FILE
 from lora_ops.loading.pretrained import Pretrained
 from lora_ops.rank_info import RankInfo, own_rank
 from lora_ops.training.state import TrainingState, read_state
@@ -25,7 +25,7 @@ from mlkit_core.outputs.kinds import ADAPTER, PARENT_COPY
 from mlkit_core.outputs.publishing import require_free_names
 from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
-from mlkit_core.store.run_file import CHECKPOINT_FILE
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS, CHECKPOINT_FILE
 from mlkit_core.store.runs import GIVEN_SETTINGS_FACT, latest_run_in, new_run_id, runs_starting_with
 
 

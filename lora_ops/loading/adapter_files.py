@@ -15,6 +15,7 @@ from lora_ops.architectures.lora import LoraSpec
 from lora_ops.architectures.spec import ModelSpec
 from lora_ops.memory.streaming import needs_fused_path
 from mlkit_core.errors import BadInput, NotFound, first_line
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS
 from mlkit_core.text import decode_text
 from mlkit_core.yaml_text import load_yaml
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
 SETTINGS_FILE = "mlkit_settings.yaml"
 TOKENIZER_FILES = ("chat_template.jinja", "tokenizer*.json", "tokenizer.model", "special_tokens_map.json")

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlkit_core.outputs.earlier import EarlierOutput, earlier_adapter, earlier_model
 from mlkit_core.outputs.hashes import is_plain_file, unchanged_files
 from mlkit_core.outputs.records import read_record
-from mlkit_core.store.run_file import PARENT_FOLDER, REFERENCE_FILE, RUN_FILE
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS, PARENT_FOLDER, REFERENCE_FILE, RUN_FILE
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
@@ -53,7 +53,7 @@ class OutputKind:
 
 ADAPTER = OutputKind(
     name="adapter",
-    needed_names=("adapter_config.json", "adapter_model.safetensors", *_TOKENIZER, "mlkit_settings.yaml", RUN_FILE),
+    needed_names=("adapter_config.json", ADAPTER_WEIGHTS, *_TOKENIZER, "mlkit_settings.yaml", RUN_FILE),
     loaded_names=(*_TOKENIZER_EXTRAS, *PROCESSOR_FILES, REFERENCE_FILE),
     subfolders=(TEMPLATES_FOLDER, PARENT_FOLDER),
     find_earlier=earlier_adapter,

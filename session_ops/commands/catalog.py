@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lora_ops.architectures.presets import DEFAULT_MODEL
-from lora_ops.loading.adapter_files import ADAPTER_WEIGHTS
 from lora_ops.loading.configs import find_config
 from lora_ops.loading.pretrained import Pretrained, find_pretrained
 from mlkit_core.errors import BadInput, NotFound
@@ -13,6 +12,7 @@ from mlkit_core.progress import Progress
 from mlkit_core.spelling import command, flag
 from mlkit_core.store import registry
 from mlkit_core.store.registry import Registered
+from mlkit_core.store.run_file import ADAPTER_WEIGHTS
 from mlkit_core.store.runs import Run, all_runs
 from session_ops.commands.requests import RegisterRequest, UnregisterRequest
 from session_ops.commands.results import UsableModel, UsableModelPage
