@@ -25,6 +25,11 @@ def may_be_name(reference: str) -> bool:
     return not _ONLY_AN_ID.fullmatch(reference.strip())
 
 
+def is_path(reference: str) -> bool:
+    """Return whether a reference is plainly a path, and so is not to be looked for as a name."""
+    return reference.startswith((".", "/", "~"))
+
+
 def task_named(sources: Sequence[Source], name: str) -> Task | None:
     """Return the task with this name, or None. If there are two sources, the first is the local store.
 

@@ -11,11 +11,10 @@ from clearml_ops.domain.entities import CHECKPOINT, ENDED, SAVE_TAG, SUCCEEDED, 
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.interface import Source, TaskRecord
 from clearml_ops.sources.lookup import adapter_reference, find_task, read_task, resolve_name, server_source
+from clearml_ops.sources.names import is_path
 from lora_ops.commands.requests import CancelRequest
 from lora_ops.commands.results import CancelResult
-from lora_ops.launch.detached import start_detached
 from lora_ops.launch.settings import TrainRequest
-from lora_ops.training.state import has_trained_weights, read_state
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Failed, Misconfigured, Unavailable
 from mlkit_core.progress import Progress
@@ -72,6 +71,10 @@ def _stop_on_server(task: TaskDetails, request: CancelRequest) -> None:
 
 def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress) -> TaskRecord:
     """Finish a run that has stopped or failed, and return its new record. One that took no step stays as it is."""
+    # These imports take a third of a second, for which a plain request to stop need not wait.
+    from lora_ops.launch.detached import start_detached
+    from lora_ops.training.state import has_trained_weights, read_state
+
     task = record.details
     if any(artifact.key == CHECKPOINT for artifact in record.artifacts):
         message = f"The job is {task.status}, and only a worker can finish it."
@@ -81,11 +84,14 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
         hint = f"Enqueue it again, and once it trains, cancel it with {flag('--save', True)}. To enqueue it: {enqueue}"
         raise BadInput("run_unfinished", message, hint)
     runs = runs_starting_with(task.local_id or task.id)
-    state = read_state(Path(runs[0].output)) if runs else None
-    if state is None or state.task_id != runs[0].id or not has_trained_weights(state, Path(runs[0].output)):
+    if not runs:
+        return record
+    run = runs[0]
+    output = Path(run.output)
+    state = read_state(output)
+    if state is None or state.task_id != run.id or not has_trained_weights(state, output):
         return record
 
-    run = runs[0]
     progress.note("Loading the run's checkpoint, to save its adapter")
     start_detached(TrainRequest(output=run.output, resume=True, detach=True, only_save=True))
     local_source, _ = find_task("local", run.id)
@@ -98,8 +104,7 @@ def _save_from_checkpoint(record: TaskRecord, timeout: float, progress: Progress
 
 def _id_of(reference: str) -> str:
     """Return the id that a name or a folder stands for. The start of a local run's id needs no server."""
-    is_path = reference.startswith((".", "/", "~"))
-    if is_path and (run := latest_run_in(permitted(reference).resolve())):
+    if is_path(reference) and (run := latest_run_in(permitted(reference).resolve())):
         return run.id
     begins_local_id = bool(runs_starting_with(reference))
     if begins_local_id and len(reference) >= SHORTEST_SURE_PREFIX:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clearml_ops.server.settings import find_settings
 from clearml_ops.sources.lookup import find_task, resolve_name, server_source
-from clearml_ops.sources.names import may_be_name, model_named
+from clearml_ops.sources.names import is_path, may_be_name, model_named
 from lora_ops.loading.adapter_files import ADAPTER_CONFIG, Adapter, read_adapter
 from mlkit_core.confinement import permitted
 from mlkit_core.errors import BadInput, Misconfigured, NotFound, Unavailable
@@ -46,8 +46,7 @@ def holds_adapter(folder: Path) -> bool:
 
 def id_of_adapter(name: str) -> str | None:
     """Return the id or the address of the run or ClearML model that a text refers to, or None if it is neither."""
-    is_path = name.startswith((".", "/", "~"))
-    if is_path:
+    if is_path(name):
         return None
     looks_like_id = bool(_RUN_OR_MODEL_REFERENCE.fullmatch(name))
     if looks_like_id and runs_starting_with(name):
