@@ -24,7 +24,6 @@ from clearml_ops.tracking.lineage import link_to_parent
 from clearml_ops.tracking.script import upload_package
 from clearml_ops.tracking.tasks import create_task, send_parameters
 from mlkit_core.errors import BadInput, MlkitError
-from mlkit_core.files import files_in
 from mlkit_core.locks import named_lock
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.spelling import command
@@ -294,7 +293,7 @@ class Mirror:
         files = [checkpoint, output / BEST_FILE]
         if run.status not in ALIVE:
             for adapter in checkpoint_adapters(output, run.id):
-                files += [adapter.folder / name for name in files_in(adapter.folder)]
+                files += adapter.files()
         # The best weights alone may change at every validation, and are worth sending only with a checkpoint.
         version = (checkpoint.stat().st_mtime_ns, len(files))
         if version == self._sent_checkpoint:

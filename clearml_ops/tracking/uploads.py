@@ -19,7 +19,6 @@ from clearml_ops.sources.transfer import delete_files, upload_file
 from clearml_ops.tracking.lineage import parent_model_id
 from clearml_ops.tracking.task_lists import remove_artifact, set_artifact, set_model
 from mlkit_core.errors import MlkitError
-from mlkit_core.files import files_in
 from mlkit_core.outputs.checkpoint_adapters import checkpoint_adapters
 from mlkit_core.store.runs import Run
 from mlkit_core.text import file_digest
@@ -62,8 +61,8 @@ def send_kept_checkpoints(client: Client, task: Document, run: Run) -> None:
     """Upload each checkpoint that a finished job has kept, as an artifact with its folder's name."""
     for adapter in checkpoint_adapters(Path(run.output), run.id):
         folder = adapter.folder
-        files = [folder / name for name in files_in(folder)]
-        _send_artifact(client, task, folder.name, _upload_zip(client, task, f"{folder.name}.zip", folder, files))
+        uploaded = _upload_zip(client, task, f"{folder.name}.zip", folder, adapter.files())
+        _send_artifact(client, task, folder.name, uploaded)
 
 
 def drop_checkpoint(client: Client, task: Document) -> None:

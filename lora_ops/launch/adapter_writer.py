@@ -16,6 +16,7 @@ from lora_ops.loading.base_fingerprint import base_fingerprint
 from lora_ops.training.state import TrainingState
 from mlkit_core.files import is_empty, sole_writer
 from mlkit_core.outputs.checkpoint_adapters import (
+    CheckpointAdapter,
     checkpoint_adapters,
     folder_for_step,
     remove_checkpoint_adapter,
@@ -64,8 +65,12 @@ class AdapterWriter:
 
     def kept_checkpoints(self) -> list[Path]:
         """Return the folders of the checkpoints that stay when the run has ended, the earliest first."""
-        count = self.settings.keep_checkpoints
-        own = [adapter.folder for adapter in checkpoint_adapters(self.job.output) if adapter.task_id in self._own_ids]
+        adapters = checkpoint_adapters(self.job.output)
+        return [adapter.folder for adapter in self._own_latest(adapters, self.settings.keep_checkpoints)]
+
+    def _own_latest(self, adapters: list[CheckpointAdapter], count: int) -> list[CheckpointAdapter]:
+        """Return the last `count` of the adapters that are this run's, in their order."""
+        own = [adapter for adapter in adapters if adapter.task_id in self._own_ids]
         return own[-count:] if count else []
 
     @property
@@ -98,7 +103,7 @@ class AdapterWriter:
     def _remove_older_checkpoints(self, kept: int) -> None:
         """Remove all but this run's latest. Those of a run that it overwrites go too, so that the two never mix."""
         adapters = checkpoint_adapters(self.job.output)
-        latest = [adapter for adapter in reversed(adapters) if adapter.task_id in self._own_ids][:kept]
+        latest = self._own_latest(adapters, kept)
         for adapter in adapters:
             if adapter in latest:
                 continue

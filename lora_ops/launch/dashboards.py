@@ -9,6 +9,7 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lora_ops.choices import Dashboard
@@ -45,7 +46,7 @@ class Dashboards:
                 continue
             since = time.time() if name in self._used_before else 0
             argument = {"dashboard": name, "run_id": job.task_id, "since": since}
-            child = Child(__name__, argument, log=home_folder("logs") / f"{job.task_id}.{name}.log")
+            child = Child(__name__, argument, log=self._log_of(name))
             outcome = child.result_in_background(self._progress, on_failure=partial(self._warn_of_failure, name))
             self._children[name] = (child, outcome)
 
@@ -58,10 +59,12 @@ class Dashboards:
             child.stop()
             wait([outcome])
 
+    def _log_of(self, name: Dashboard) -> Path:
+        return home_folder("logs") / f"{self._job.task_id}.{name}.log"
+
     def _warn_of_failure(self, name: Dashboard, error: BaseException) -> None:
-        log = home_folder("logs") / f"{self._job.task_id}.{name}.log"
         cause = explain(error).message.rstrip(".")
-        self._progress.warn(f"Not all of the run was sent to {name}: {cause}. Its log is {log}.")
+        self._progress.warn(f"Not all of the run was sent to {name}: {cause}. Its log is {self._log_of(name)}.")
 
 
 def main(argument: dict[str, Any], channel: Channel) -> None:

@@ -51,8 +51,6 @@ class Checkpoints:
         self._spec = spec
         self._warn = warn
         self._write_with_first = write_with_first
-        # A run that began as a copy of another goes on using that run's best weights.
-        self._best_owner = state.copied_from or state.task_id
 
     def save(self) -> None:
         self._state.loss_scaler = self._optimizer.scaler.state_dict()
@@ -80,7 +78,7 @@ class Checkpoints:
 
     def keep_as_best(self, validation: ValidationResult) -> None:
         """Save the present weights as the best so far."""
-        metadata = {"task_id": self._best_owner} | validation.as_metadata()
+        metadata = {"task_id": self._state.best_owner} | validation.as_metadata()
         with staged(self.folder) as staging:
             _write(staging / BEST_FILE, self._optimizer.weights(), metadata)
         self._state.best = validation
@@ -102,7 +100,7 @@ class Checkpoints:
         is_damaged = False
         try:
             tensors, metadata = self._read(BEST_FILE)
-            if metadata.get("task_id") == self._best_owner:
+            if metadata.get("task_id") == self._state.best_owner:
                 return _BestWeights(tensors, ValidationResult.from_metadata(metadata))
         except BadInput as error:
             problem = error.message

@@ -95,6 +95,11 @@ class TrainingState(BaseModel):
         return " ".join(sorted(self.function_files.values()))
 
     @property
+    def best_owner(self) -> str:
+        """Return the id in the run's best weights. A run that began as a copy of another goes on using that one's."""
+        return self.copied_from or self.task_id
+
+    @property
     def furthest_step(self) -> int:
         """Return the last step whose weights exist. A killed run's best ones may be newer than its checkpoint."""
         return max(self.step, self.best.step) if self.best else self.step
@@ -125,7 +130,7 @@ def read_state(folder: Path) -> TrainingState | None:
 
 def has_trained_weights(state: TrainingState, folder: Path) -> bool:
     """Return whether a run has weights to save. If it was killed, its best ones may be newer than its checkpoint."""
-    return state.step > 0 or writer_of(folder / BEST_FILE) == (state.copied_from or state.task_id)
+    return state.step > 0 or writer_of(folder / BEST_FILE) == state.best_owner
 
 
 def read_metadata(path: Path) -> dict[str, str]:

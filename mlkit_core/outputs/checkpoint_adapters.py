@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mlkit_core.files import sole_writer
+from mlkit_core.files import files_in, sole_writer
 from mlkit_core.outputs.kinds import ADAPTER
 from mlkit_core.outputs.publishing import withdraw
 from mlkit_core.store.conversations import all_open
@@ -25,6 +25,10 @@ class CheckpointAdapter(NamedTuple):
     step: int
     folder: Path
     task_id: str
+
+    def files(self) -> list[Path]:
+        """Return the paths of all the files in its folder."""
+        return [self.folder / name for name in files_in(self.folder)]
 
 
 def folder_for_step(output: Path, step: int) -> Path:
