@@ -90,6 +90,7 @@ def foreign_adapter(base, **options):
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)
+@pytest.mark.exhaustive
 def test_a_multimodal_checkpoint_trains_its_language_model_for_the_class_that_it_names(
     train, mlkit, loss, tmp_path, family
 ):
@@ -119,6 +120,7 @@ def test_a_multimodal_checkpoint_trains_its_language_model_for_the_class_that_it
         ),
     ],
 )
+@pytest.mark.exhaustive
 def test_an_adapter_made_on_any_class_loads_and_trains_further(train, loss, tmp_path, family, load, older_names):
     model = save_model(tmp_path / "model", family)
     peft_model = foreign_adapter(load(model), target_modules=["q_proj", "down_proj"])
@@ -138,6 +140,7 @@ def test_an_adapter_made_on_any_class_loads_and_trains_further(train, loss, tmp_
     [("qwen3_moe", {}), ("qwen3_moe", {"quantize": "nf4"}), ("gpt_oss", {"targets": "all-linear,experts,router"})],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_an_adapter_on_experts_is_pefts_own_and_merges(train, mlkit, loss, tmp_path, family, options):
     model = save_model(tmp_path / "model", family, **FAMILIES[family] | {"intermediate_size": 40})
     train(model=model, **options)

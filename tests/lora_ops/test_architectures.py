@@ -59,6 +59,7 @@ def test_a_preset_counts_what_transformers_builds(preset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
+@pytest.mark.exhaustive
 def test_plan_fills_in_an_omitted_key_as_transformers_does(family, tmp_path):
     full_config = json.loads(tiny_config(family, **FAMILIES.get(family, {})).to_json_string(use_diff=False))
     for key in text_config(full_config).keys() - {"model_type", "hidden_size"}:
@@ -91,6 +92,7 @@ def test_plan_fills_in_an_omitted_key_as_transformers_does(family, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_plan_and_train_agree(mlkit, tmp_path, family, options):
     model = save_model(tmp_path / "model", family, **FAMILIES.get(family, {}) | WIDER)
     data = write_jsonl(tmp_path / "texts.jsonl", [{"text": "The quick brown fox jumps over a lazy dog. " * 10}])

@@ -30,6 +30,7 @@ def assert_small(document):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_reads_equal_the_commands_json_and_change_nothing(connect, mlkit, train, model, data):
     task = train().result["task_id"]
     session = mlkit("session create", model=model).result["session_id"]
@@ -94,6 +95,7 @@ def test_a_plot_comes_as_an_image_and_a_cut_reply_is_read_once(connect, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_cut_pages_lose_nothing(connect):
     lines = [f"{number} " + "x" * 200 for number in range(1000)]
     for number in range(150):
@@ -171,6 +173,7 @@ def test_cancelling_a_heavy_call_ends_its_process(connect, model, data):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_runs_start_once_and_take_turns(connect, model, data):
     agent = connect()
     options = {"model": str(model), "data": str(data), "max_steps": 10**6}
@@ -236,6 +239,7 @@ def test_tools_stay_inside_the_root(connect, mlkit, train, model, data, home, tm
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_agent_is_told_how_to_free_the_workers_memory(connect, tmp_path, model, data):
     config = json.loads((model / "config.json").read_text())
     huge = shutil.copytree(model, tmp_path / "huge")
@@ -253,6 +257,7 @@ def test_a_tool_cannot_predict_to_standard_output(connect, model, data):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tool_can_name_a_metric_as_its_reward_but_no_function(connect, model, data):
     agent = connect()
     Path("rewards.py").write_text("open('ran', 'w')")

@@ -62,6 +62,7 @@ def test_the_whole_loop_across_two_servers(connect, http_server, model, data, fi
     assert older_agent.error("get_session", session_id=session)["code"] == "session_closed"
 
 
+@pytest.mark.exhaustive
 def test_standard_output_is_json_rpc_alone_and_the_run_outlives_the_server(mlkit, model, data, tmp_path, monkeypatch):
     shutil.copytree(model, "model")
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")

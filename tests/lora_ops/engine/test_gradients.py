@@ -116,6 +116,7 @@ def test_odd_shapes(architecture, heads, head_size, sizes, lengths, targets, ran
         pytest.param("triton", "recompute", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.exhaustive
 def test_dropout(backend, memory):
     model = optimize_model(tiny_peft("qwen2", {"lora_dropout": 0.3}), memory, backend=backend)
     reference = in_float64(tiny_peft("qwen2", {"lora_dropout": 0.3}))

@@ -118,6 +118,7 @@ def test_so_does_a_softcap_in_bfloat16_without_tritons_attention():
     [("QWEN_3_30B_A3B", False), ("QWEN_3_30B_A3B", True), ("GPT_OSS_20B", False), ("QWEN_3_5_9B", False)],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_so_do_experts_and_linear_attention(preset, nf4, batch, memory):
     # With the real vocabulary, the head's tiles would hide the layers' workspace.
     model = adapted_preset(preset, 3, nf4, vocab_size=2048)

@@ -76,6 +76,7 @@ def test_transformers_trainer(tmp_path, rows_per_batch):
     [(1, {}), (2, {"loss_type": "dft"}), (2, {"padding_free": True, "max_length": None}), (4, {"bf16": True})],
     ids=["accumulating", "dft", "padding free", "autocast"],
 )
+@pytest.mark.exhaustive
 def test_trl_sft_trainer(tmp_path, rows_per_batch, options):
     trl = pytest.importorskip("trl")
     rows = pytest.importorskip("datasets").Dataset.from_list(ROWS)
@@ -120,6 +121,7 @@ def test_trl_preference_trainers(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "config"), [("GRPO", {"beta": 0.1}), ("GRPO", {"entropy_coef": 0.5}), ("RLOO", {})], ids=str
 )
+@pytest.mark.exhaustive
 def test_trl_online_trainers_keep_their_temperature(tmp_path, name, config):
     def reward(completion_ids, **_):
         return [float(ids[0] % 5) for ids in completion_ids]

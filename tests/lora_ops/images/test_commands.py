@@ -44,6 +44,7 @@ def lines(name):
     return [json.loads(line) for line in Path(name).read_bytes().splitlines()]
 
 
+@pytest.mark.exhaustive
 def test_each_image_goes_through_the_tower_once_and_leaves_nothing_behind(
     train, mlkit, chats, model, tower_passes, home
 ):
@@ -82,6 +83,7 @@ def test_the_adapter_remembers_its_image_size_also_for_peft_and_a_merge(train, m
     assert lines("merged.jsonl") == lines("out.jsonl")
 
 
+@pytest.mark.exhaustive
 def test_pairs_and_rewards_see_their_images(train, mlkit, model, chats):
     pairs = [{"prompt": messages[:1], "chosen": messages[1:], "rejected": [reply("Nope")]} for messages in chats]
     write_jsonl(Path("pairs.jsonl"), pairs)

@@ -241,6 +241,7 @@ def test_rows_that_differ_only_in_their_image_have_different_prompts(mlkit, mode
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_inspect_shows_each_image_in_a_process_without_torch(mlkit, model):
     write_jsonl(Path("rows.jsonl"), [{"messages": [asked("What?", save_image("cat.png", (64, 48))), ANSWER]}])
     output, errors = spawn("optimize", "inspect", "--model", model, "--data", "rows.jsonl", "--json").communicate()

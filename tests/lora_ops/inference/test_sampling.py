@@ -112,6 +112,7 @@ def test_a_seed_repeats_a_reply_and_no_seed_does_not():
     ],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_generation_configs_setting_is_applied_as_transformers_does(setting):
     model = tiny_peft()
     endless = by_transformers(model, PROMPTS, 16, stop_ids=[])

@@ -39,6 +39,7 @@ def kernels(monkeypatch):
     return triton_kernels().wrapped(interpreted)
 
 
+@pytest.mark.exhaustive
 def test_joined_sequences_and_given_states(kernels, monkeypatch):
     # Of the three sequences, which have 50, 25 and 75 tokens, the first two are joined.
     monkeypatch.setattr(flash_linear_attention, "MIN_JOINED_TOKENS", 64)

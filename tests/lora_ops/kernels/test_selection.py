@@ -129,6 +129,7 @@ def test_without_triton(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", self_check.TOLERANCE, ids=str)
+@pytest.mark.exhaustive
 def test_the_checks_tolerance_admits_correct_kernels(dtype):
     for trial in trials.TRIALS:
         cases = self_check.cases_for(trial.__name__, with_nf4_experts=True)

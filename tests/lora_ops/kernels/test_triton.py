@@ -137,6 +137,7 @@ def test_odd_shapes(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("trial", STRIDED_TRIALS)
 @pytest.mark.parametrize("layout", STRIDED_LAYOUTS)
+@pytest.mark.exhaustive
 def test_strided_inputs(trial, layout):
     for kernels in (TRITON, REFERENCE):
         errors = errors_against_float64(kernels, trial, SMALL, torch.float32, layout)

@@ -89,12 +89,14 @@ def assert_bounded(model, tokens, shared=0):
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("architecture", SHAPES)
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_estimate_bounds_every_policy_closely(architecture, adapter, tokens):
     assert_bounded(tiny_peft(architecture, ADAPTERS[adapter], **SHAPES[architecture]), tokens)
 
 
 @pytest.mark.parametrize("family", slow_except_llama(FAMILIES))
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_estimate_bounds_every_family(family):
     # The estimate for the delta rule has room for shared prefixes, which it needs more memory for.
     assert_bounded(family_peft(family, **WIDER), 600, shared=70 if family.startswith("qwen3_5") else 0)
@@ -122,6 +124,7 @@ def test_the_estimate_bounds_the_float32_sums_of_16_bit_gradients(family):
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("architecture", SHAPES)
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_baselines_are_estimated_within_10_percent(architecture, adapter, checkpointing):
     model = tiny_peft(architecture, ADAPTERS[adapter], **SHAPES[architecture]).cpu()
     engine = engine_of(optimize_model(copy.deepcopy(model)))

@@ -176,6 +176,7 @@ def test_a_stopped_run_resumes_to_the_bit(sample_and_train, mlkit, monkeypatch, 
     assert series(resumed) == series(whole)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_sample_the_same_replies_and_get_the_same_gradient(sample_and_train, monkeypatch):
     groups = record_groups(monkeypatch)
     updates = record_updates(monkeypatch)
@@ -294,6 +295,7 @@ def test_inspect_and_plan_see_the_prompts_and_plan_bounds_the_run(sample_and_tra
     [{"batch_size": 1, "group_size": 16, "max_tokens": 128}, {"batch_size": 1, "max_tokens": 8, "eval_fraction": 0.8}],
     ids=["a group beyond a usual micro-batch", "more validation prompts than a step has"],
 )
+@pytest.mark.exhaustive
 def test_plan_bounds_the_peak(sample_and_train, mlkit, tmp_path, options):
     write_prompts(40)
     wide = save_model_that_stops(tmp_path / "wide", hidden_size=64, intermediate_size=512, num_hidden_layers=6)

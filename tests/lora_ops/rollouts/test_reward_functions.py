@@ -91,6 +91,7 @@ def by_ids(completion_ids, level, trainer_state):
 
 
 @pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.exhaustive
 def test_a_failure_names_the_function_and_the_row(sample_and_train, failure):
     statement, words = FAILURES[failure]
     write_rewards(FAILING.format(statement))

@@ -235,6 +235,7 @@ def replace_with_zeros(path):
         (Path.unlink, "was removed", {}),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_damaged_file_ends_the_run_with_a_checkpoint(train, model, monkeypatch, damage, words, options):
     options = OPTIONS | options | {"model": shutil.copytree(model, "copy"), "stream_weights": "on"}
     train(output="whole", **options)

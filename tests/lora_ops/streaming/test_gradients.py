@@ -148,6 +148,7 @@ def test_in_nf4(family, tmp_path):
     ids=["two waves", "half the layers", "one layer"],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_policy_and_plan_even_with_dropout(tmp_path, memory, plan, wave_tokens):
     folder = save_deep_model(tmp_path, "lfm2")
     expected = take_step(load(folder, None, dropout=0.2))

@@ -100,6 +100,7 @@ def test_two_ranks_give_the_gradients_and_the_adapter_of_one(train, data, tmp_pa
     assert two["eval_loss"] == pytest.approx(one["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_sharded_layer_is_gathered_once_a_pass_and_before_the_layer_ahead_of_it_computes(
     train, tmp_path, monkeypatch
 ):
@@ -179,6 +180,7 @@ def test_a_dead_rank_ends_the_run_which_then_resumes(train, monkeypatch):
     assert_same_adapter("one", "out")
 
 
+@pytest.mark.exhaustive
 def test_under_torchrun_only_rank_0_writes(train, model, data):
     train(output="one", **OPTIONS)
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in (OPTIONS | {"model": model, "data": data}).items()]

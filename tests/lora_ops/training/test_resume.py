@@ -145,6 +145,7 @@ def test_signals_and_cancel_on_real_processes(train, mlkit, monkeypatch):
     assert outcome_of(train(resume=True).result) == outcome_of(whole)
 
 
+@pytest.mark.exhaustive
 def test_a_detached_run_reads_standard_input_and_finishes(mlkit, model, data):
     with data.open() as rows:
         process = spawn("optimize", "train", "--model", model, "--data", "-", "--detach", "--json", stdin=rows)

@@ -118,6 +118,7 @@ def test_the_triton_kernels_train_to_the_reference_losses(train):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_other_models_train_and_say_how(train, mlkit, data, tmp_path, architecture, options, path):
     model = save_model(tmp_path / "model", architecture, intermediate_size=40)
     outcome = train(model=model, **{"epochs": 3} | options)

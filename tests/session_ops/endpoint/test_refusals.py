@@ -168,6 +168,7 @@ def test_models_that_cannot_be_served_together(mlkit, folders, model, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_serves_until_it_is_terminated(tmp_path):
     model = save_model(tmp_path / "model")
     with spawn("session", "serve", "--model", model, "--port", 0) as process:
